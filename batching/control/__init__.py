@@ -1,0 +1,1 @@
+"""Control flow and collectives that know about the open maps."""

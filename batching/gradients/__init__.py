@@ -1,0 +1,1 @@
+"""Per-sample gradients, their norms and clipped sums, and Jacobians."""

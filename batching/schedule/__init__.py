@@ -1,0 +1,1 @@
+"""Which examples run together: chunks, splits, the loop, memory and random state."""
