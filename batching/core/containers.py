@@ -1,0 +1,146 @@
+"""One level of the containers that optree does not open, or opens without their batch size."""
+
+import copy
+import dataclasses
+import sys
+from collections import UserDict
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from torch.utils import _pytree as python_pytree
+
+
+class Container:
+    """What is left of a container when its children are taken out."""
+
+    def __init__(self, value: Any, keys: list[Any]) -> None:
+        self.kind = type(value)
+        self.keys = keys
+
+    def unflatten(self, children: list[Any]) -> Any:
+        raise NotImplementedError
+
+    def steps(self) -> list[str]:
+        return [f"[{key!r}]" for key in self.keys]
+
+    def child_dim(self, dim: int) -> int:
+        """The dim of each child that a dim of the container stands for."""
+        return dim
+
+
+class Registered(Container):
+    """A type that only torch's Python pytree module knows."""
+
+    def __init__(self, value: Any, keys: list[Any], context: Any) -> None:
+        super().__init__(value, keys)
+        self.context = context
+
+    def unflatten(self, children: list[Any]) -> Any:
+        return python_pytree.SUPPORTED_NODES[self.kind].unflatten_fn(children, self.context)
+
+    def steps(self) -> list[str]:
+        return [f".{key}" if isinstance(key, str) else f"[{key}]" for key in self.keys]
+
+
+class Dataclass(Container):
+    def __init__(self, value: Any, keys: list[str]) -> None:
+        super().__init__(value, keys)
+        self.extras = {k: v for k, v in getattr(value, "__dict__", {}).items() if k not in keys}
+
+    def unflatten(self, children: list[Any]) -> Any:
+        # The fields have been through __post_init__ once, and must not go through it again.
+        value = object.__new__(self.kind)
+        for key, child in (*self.extras.items(), *zip(self.keys, children)):
+            object.__setattr__(value, key, child)
+        return value
+
+    def steps(self) -> list[str]:
+        return [f".{key}" for key in self.keys]
+
+
+class AnyMapping(Container):
+    def __init__(self, value: Any, keys: list[Any]) -> None:
+        super().__init__(value, keys)
+        self.template = value
+
+    def unflatten(self, children: list[Any]) -> Any:
+        entries = dict(zip(self.keys, children))
+        # A copy keeps other attributes, but only these two bases promise it a store of its own.
+        if isinstance(self.template, (dict, UserDict)):
+            value: MutableMapping[Any, Any] = copy.copy(self.template)
+            for key, child in entries.items():
+                value[key] = child
+            return value
+        for build in (lambda: self.kind(entries), lambda: self.kind(**entries)):
+            try:
+                value = build()
+            except TypeError:
+                continue
+            if list(value) == self.keys:
+                return value
+        return entries
+
+
+class TensorDict(Container):
+    """A TensorDict or tensorclass, whose batch size loses or gains the mapped dim."""
+
+    def __init__(self, value: Any, keys: list[Any], dim: int | None, shift: int) -> None:
+        super().__init__(value, keys)
+        self.device = value.device
+        self.batch_size = list(value.batch_size)
+        self.names = list(value.names)
+        self.settings = getattr(value, "_non_tensordict", None)
+        self.span = len(self.batch_size) + (shift > 0)
+        if dim is not None and -self.span <= dim < self.span:
+            if shift > 0:
+                self.names.insert(dim % self.span, None)
+            elif shift < 0:
+                del self.names[dim], self.batch_size[dim]
+
+    def child_dim(self, dim: int) -> int:
+        return dim + self.span if -self.span <= dim < 0 else dim
+
+    def unflatten(self, children: list[Any]) -> Any:
+        shapes = [child.shape for child in children if hasattr(child, "shape")]
+        size = shapes[0][: len(self.names)] if shapes else self.batch_size
+        names = self.names if any(self.names) else None
+        value = sys.modules["tensordict"].TensorDict(
+            dict(zip(self.keys, children)), batch_size=size, device=self.device, names=names
+        )
+        if self.settings is None:
+            return value
+        return self.kind._from_tensordict(value, dict(self.settings))
+
+
+def is_tensordict(value: Any) -> bool:
+    return hasattr(type(value), "batch_dims") and bool(
+        sys.modules["tensordict"].is_tensor_collection(value)
+    )
+
+
+def open_container(value: Any, dim: int | None, shift: int) -> tuple[Container, list[Any]] | None:
+    """The container and its children, or None for a leaf.
+
+    `shift` is -1 if the children are about to lose `dim`, and 1 if they are about to gain it.
+    """
+    kind = type(value)
+    if "tensordict" in sys.modules and is_tensordict(value):
+        entries = dict(getattr(value, "_tensordict", value).items())
+        is_setting = sys.modules["tensordict"].is_non_tensor
+        children = [child.data if is_setting(child) else child for child in entries.values()]
+        return TensorDict(value, list(entries), dim, shift), children
+    if kind in python_pytree.SUPPORTED_NODES:
+        node = python_pytree.SUPPORTED_NODES[kind]
+        children, context = node.flatten_fn(value)
+        keys: list[Any] = list(range(len(children)))
+        if dataclasses.is_dataclass(kind) and node.flatten_with_keys_fn is not None:
+            keyed = node.flatten_with_keys_fn(value)[0]
+            keys = [getattr(key, "name", n) for n, (key, _) in enumerate(keyed)]
+        return Registered(value, keys, context), list(children)
+    if dataclasses.is_dataclass(kind):
+        keys = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
+        return Dataclass(value, keys), [getattr(value, key) for key in keys]
+    if isinstance(value, Mapping):
+        keys = list(value)
+        return AnyMapping(value, keys), [value[key] for key in keys]
+    return None

@@ -1,0 +1,112 @@
+"""The random draws of a run, kept so that running again does not change the answer."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from batching.core import native
+
+Source = torch.Generator | torch.device
+
+
+class Draw(NamedTuple):
+    family: str
+    value: Tensor
+    # Which examples made the draw, unless all did.
+    drawn: Tensor | None
+
+
+class Draws:
+    """Where each generator stood before the first draw and, on request, a tape of what was drawn.
+
+    Going back to the start gives the same draws to the same examples. A part of the examples needs
+    the tape: it replays their rows up to the split, and the generators supply what comes after.
+    """
+
+    def __init__(self, tape: list[Draw] | None = None) -> None:
+        self.starts: dict[Any, tuple[Source, Tensor]] = {}
+        self.tape = tape
+        self.position = 0
+        self.count = 0
+        self.longest: tuple[int, dict[Any, tuple[Source, Tensor]]] = 0, {}
+
+    def note(self, generator: torch.Generator | None, device: torch.device) -> None:
+        """Call before each draw."""
+        self.count += 1
+        # Each call hands us a new Python object for the same generator.
+        key = device if generator is None else generator._cdata  # type: ignore[attr-defined]
+        if generator is None and device.type == "cpu":
+            generator = torch.default_generator
+            key = generator._cdata  # type: ignore[attr-defined]
+        if key not in self.starts and device.type != "meta":
+            source = generator or device
+            self.starts[key] = source, _state_of(source)
+
+    def rewind(self) -> None:
+        if self.count > self.longest[0]:
+            now = {key: (source, _state_of(source)) for key, (source, _) in self.starts.items()}
+            self.longest = self.count, now
+        if self.count:
+            restore(self.starts)
+        self.count = 0
+
+    def fast_forward(self) -> None:
+        """Leave the generators past the longest run, so that later draws repeat none of it."""
+        if self.longest[0] > self.count:
+            restore(self.longest[1])
+
+    def settle(
+        self, family: str, fresh: Tensor, rows: Tensor | None = None, full_size: int = 0
+    ) -> Tensor:
+        """The value of a draw: the taped one while this run follows the tape, else `fresh`.
+
+        Inside `cond`, the draw is only for some `rows` out of `full_size`.
+        """
+        if self.tape is None:
+            return fresh
+        self.position += 1
+        if self.position <= len(self.tape):
+            taped = self.tape[self.position - 1]
+            value = taped.value if rows is None else taped.value[rows]
+            if (taped.family, value.shape, value.dtype) == (family, fresh.shape, fresh.dtype):
+                return value.clone()
+            del self.tape[self.position - 1 :]
+        if rows is None:
+            self.tape.append(Draw(family, fresh.clone(), None))
+        else:
+            value = fresh.new_zeros(full_size, *fresh.shape[1:])
+            value = value.index_copy(0, rows.to(fresh.device), fresh)
+            with native.without_transforms():
+                drawn = torch.zeros(full_size, dtype=torch.bool).index_fill_(0, rows, True)
+            self.tape.append(Draw(family, value, drawn))
+        return fresh
+
+
+def tape_for(tape: list[Draw], rows: Tensor | int) -> list[Draw]:
+    """The part of a tape that belongs to some of its examples, or to one."""
+    part = []
+    for family, value, drawn in tape:
+        with native.without_transforms():
+            mine = None if drawn is None else drawn[rows]
+            skipped = mine is not None and not mine.any()
+        if not skipped:
+            part.append(Draw(family, value[rows], mine))
+    return part
+
+
+def restore(states: dict[Any, tuple[Source, Tensor]]) -> None:
+    for source, saved in states.values():
+        with native.without_transforms():
+            if isinstance(source, torch.device):
+                torch.get_device_module(source).set_rng_state(saved, source)
+            else:
+                source.set_state(saved)
+
+
+def _state_of(source: Source) -> Tensor:
+    with native.without_transforms():
+        if isinstance(source, torch.device):
+            saved: Tensor = torch.get_device_module(source).get_rng_state(source)
+            return saved
+        return source.get_state()

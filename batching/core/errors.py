@@ -1,0 +1,93 @@
+"""Our error types, and the wording that errors share."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterable
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple
+
+import torch
+
+_LIBRARY_FOLDERS = tuple(
+    folder + os.sep
+    for folder in (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
+)
+
+
+class FallbackWarning(UserWarning):
+    """A mapped function, or one operator in it, runs one example at a time."""
+
+
+class FallbackError(RuntimeError):
+    """Under `fallback="error"`, something would have run one example at a time."""
+
+
+class Place(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def user_place(traceback: TracebackType | None = None) -> Place:
+    """The innermost line outside PyTorch and this package, on the stack or in a traceback."""
+    lines = []
+    while traceback is not None:
+        lines.append(Place(traceback.tb_frame.f_code.co_filename, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    for place in reversed(lines):
+        if _is_users(place.file):
+            return place
+    frame = _user_frame()
+    return Place(frame.f_code.co_filename, frame.f_lineno) if frame else Place("<unknown>", 0)
+
+
+def names_in_use(names: set[str]) -> bool:
+    """Whether the user's innermost function mentions one of these names."""
+    frame = _user_frame()
+    return frame is not None and not names.isdisjoint(frame.f_code.co_names)
+
+
+def _user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def _is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARY_FOLDERS) and not file.endswith("contextlib.py")
+
+
+def name_of(func: Any) -> str:
+    while isinstance(func, functools.partial):
+        func = func.func
+    return str(getattr(func, "__name__", type(func).__name__))
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a tensor of shape {list(value.shape)}"
+    if value is None or isinstance(value, (bool, int, float, complex, str)):
+        return repr(value)
+    name = type(value).__name__
+    return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"
+
+
+def table(rows: Iterable[tuple[str, ...]]) -> str:
+    """Indented rows with aligned columns."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join(
+        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
+        for row in rows
+    )
+
+
+def add_note(error: BaseException, note: str) -> None:
+    # BaseException.add_note needs Python 3.11.
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]

@@ -1,0 +1,149 @@
+"""The open levels of this thread, and the signals that ask a level's scheduler for another run."""
+
+import threading
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torch import Tensor
+
+from batching.core import native
+from batching.core.errors import Place, user_place
+from batching.core.options import Options
+
+if TYPE_CHECKING:
+    from batching.core.draws import Draws
+    from batching.core.updates import Update
+
+
+class Level:
+    """One open map: the examples that now run together, and what their run has met so far."""
+
+    # False in a loop of plain calls. Its number is then that of the transform around it, or 0.
+    vectorised = True
+    # Whether a scheduler is there to catch a signal and to apply updates.
+    scheduled = False
+    # Why these are not all the examples of the call, if they are not.
+    partial: str | None = None
+    # The rows still running inside `cond` or `while_loop`, out of `full_size`.
+    rows: Tensor | None = None
+    full_size = 0
+    questions = 0
+    most_questions = float("inf")
+    signal: "Signal | None" = None
+    draws: "Draws | None" = None
+    drawing = False
+    updates: "tuple[Update, ...]" = ()
+    # Storages written in inference mode, where tensors have no version counter.
+    written: frozenset[int] = frozenset()
+    # Whether `per_example` has stepped out of the level for now.
+    suspended = False
+    watched = False
+    # In a watched run: the places whose tensors get a batch dim, and the place that made each
+    # other shared storage.
+    sites: frozenset[Any] = frozenset()
+    made: Mapping[int | None, Any] = MappingProxyType({})
+    # The places where this mapped function has already warned.
+    warned: set[Any] | None = None
+
+    def __init__(self, number: int, size: int, options: Options, parent: "Level | None") -> None:
+        self.number = number
+        self.size = size
+        self.options = options
+        self.parent = parent
+
+
+class _State(threading.local):
+    top: Level | None = None
+    # Collects what happens, while `explain` runs.
+    events: list[Any] | None = None
+
+
+state = _State()
+
+
+def find(number: int) -> Level | None:
+    """Our level with this number. None if that is a level of torch.vmap, or no vmap at all."""
+    level = state.top
+    while level is not None and not (level.number == number and level.vectorised):
+        level = level.parent
+    return level
+
+
+def current() -> Level | None:
+    """From a kernel, the level that handles the operator."""
+    return find(native.depth())
+
+
+class Signal(BaseException):
+    """Ends a run so that its examples can run another way.
+
+    It is no Exception, so that a user's `except Exception` lets it through.
+    """
+
+    def __init__(self, level: Level, cause: str, cure: str, place: Place | None = None) -> None:
+        super().__init__(cause)
+        self.level = level
+        self.cause = cause
+        self.cure = cure
+        self.place = place or user_place()
+
+
+class Split(Signal):
+    """The examples disagree. Those with equal labels can go on together."""
+
+    labels: Tensor
+    # Whether the line may be `torch.tensor([...])`, which needs no split in a watched run.
+    builds_tensor = False
+
+
+class Refusal(Signal):
+    """The code cannot run vectorised as it is."""
+
+    # What may cure it: "watch", "grad" (watch, with a grad level), or None for the loop.
+    remedy: str | None = None
+    # The storage of the shared tensor that an example was about to be written into.
+    target: int | None = None
+
+
+def send(signal: Signal) -> NoReturn:
+    level = signal.level
+    if not level.scheduled:
+        raise RuntimeError(
+            f"{level.options.name}: {signal.cause} at {signal.place}. That needs another run of "
+            f"the function, which only batching.vmap can start, outside torch.compile and "
+            f"torch.export. {signal.cure}"
+        )
+    # The note survives a bare `except:`, and C++ code that turns the signal into another error.
+    level.signal = level.signal or signal
+    raise signal
+
+
+def refuse(
+    cause: str,
+    cure: str,
+    *,
+    level: Level | None = None,
+    remedy: str | None = None,
+    target: Tensor | None = None,
+) -> NoReturn:
+    """Give up the vectorised run of a level: by default, the one that handles this operator."""
+    level = level or current()
+    if level is None:
+        raise RuntimeError(
+            f"Under torch.vmap, {cause} at {user_place()}. Use batching.vmap for that map too."
+        )
+    refusal = Refusal(level, cause, cure)
+    refusal.remedy = remedy
+    refusal.target = None if target is None else native.storage_id(target)
+    send(refusal)
+
+
+def refuse_write(target: Tensor, level: Level | None = None) -> NoReturn:
+    refuse(
+        "an example is written into a shared tensor",
+        "Make that tensor inside the function, or pass one for each example and map it.",
+        level=level,
+        remedy="watch",
+        target=target,
+    )

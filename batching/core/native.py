@@ -1,0 +1,141 @@
+"""PyTorch's private functorch API, under our names. No other module touches it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._functorch import predispatch
+from torch._functorch.autograd_function import custom_function_call
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C._functorch
+_VMAP = _C.TransformType.Vmap
+
+open_vmap: Callable[[int, str], int] = _C._vmap_increment_nesting
+open_grad: Callable[[], int] = _C._grad_increment_nesting
+close_to: Callable[[int], None] = _C.pop_dynamic_layer_stack_and_undo_to_depth
+# Transforms are numbered from 1, so the depth is also the number of the innermost one.
+depth: Callable[[], int] = _C.get_dynamic_layer_stack_depth
+
+attach: Callable[[Tensor, int, int], Tensor] = _C._add_batch_dim
+detach: Callable[[Tensor, int], tuple[Tensor, int | None]] = _C._unwrap_batched
+attach_grad: Callable[[Tensor, int], Tensor] = _C._wrap_for_grad
+detach_grad: Callable[[Tensor, int], Tensor] = _C._unwrap_for_grad
+drop_dead_wrapper: Callable[[Tensor], Tensor] = _C.unwrap_if_dead
+
+level_of: Callable[[Tensor], int] = _C.maybe_get_level
+is_wrapped: Callable[[Tensor], bool] = _C.is_functorch_wrapped_tensor
+is_batched: Callable[[Tensor], bool] = _C.is_batchedtensor
+batch_dim_of: Callable[[Tensor], int] = _C.maybe_get_bdim
+unwrapped: Callable[[Tensor], Tensor] = _C.get_unwrapped
+relabel: Callable[[Tensor, int], None] = _C._maybe_unsafe_set_level
+
+requires_grad_allowed: Callable[[], bool] = _C.get_inplace_requires_grad_allowed
+allow_requires_grad: Callable[[bool], None] = _C.set_inplace_requires_grad_allowed
+
+# The same calls in the slower form that torch.compile and torch.export can record.
+traced_open = predispatch._vmap_increment_nesting
+traced_close = predispatch._vmap_decrement_nesting
+traced_attach = predispatch._add_batch_dim
+traced_detach = predispatch._remove_batch_dim
+traced_depth = torch._C._functorch.get_dynamic_layer_stack_depth
+load_decompositions = predispatch.lazy_load_decompositions
+
+# What a TorchFunctionMode sees when an autograd.Function is applied under a transform.
+apply_function = custom_function_call
+
+without_transforms: Callable[[], Any] = torch._C._DisableFuncTorch  # type: ignore[attr-defined]
+
+_hooks: Any = torch._C._autograd
+hooks_refusal: Callable[[], str | None] = _hooks._saved_tensors_hooks_get_disabled_error_message
+refuse_hooks: Callable[[str, bool], None] = _hooks._saved_tensors_hooks_disable
+allow_hooks: Callable[[], None] = _hooks._saved_tensors_hooks_enable
+
+
+def innermost_is_vmap() -> bool:
+    layer = _C.peek_interpreter_stack()
+    return layer is not None and layer.key() == _VMAP
+
+
+def open_vmaps() -> list[int]:
+    """The numbers of all open vmap levels, ours or not, outermost first."""
+    return [layer.level() for layer in _C.get_interpreter_stack() or () if layer.key() == _VMAP]
+
+
+def innermost_randomness() -> str:
+    return str(_C.CVmapInterpreterPtr(_C.peek_interpreter_stack()).randomness().name.lower())
+
+
+def innermost_size() -> int:
+    size: int = _C.CVmapInterpreterPtr(_C.peek_interpreter_stack()).batchSize()
+    return size
+
+
+@contextmanager
+def innermost_lifted() -> Iterator[None]:
+    """Take the innermost transform off the stack for a while. Not for use inside a kernel."""
+    layer = _C.pop_dynamic_layer_stack()
+    try:
+        yield
+    finally:
+        _C.push_dynamic_layer_stack(layer)
+
+
+def layers(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor and everything it wraps, down to the plain tensor that holds the data."""
+    yield tensor
+    while is_wrapped(tensor):
+        tensor = unwrapped(tensor)
+        yield tensor
+
+
+def plain(tensor: Tensor) -> Tensor:
+    while is_wrapped(tensor):
+        tensor = unwrapped(tensor)
+    return tensor
+
+
+def mapped_size(tensor: Tensor, level: int) -> int | None:
+    """How many examples the tensor holds at a level, under any wrappers. None if it is shared."""
+    while is_wrapped(tensor):
+        inner = unwrapped(tensor)
+        if level_of(tensor) == level and is_batched(tensor):
+            return inner.shape[batch_dim_of(tensor)]
+        tensor = inner
+    return None
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether the tensor is mapped at any level."""
+    return any(map(is_batched, layers(tensor)))
+
+
+def needs_grad(tensor: Tensor) -> bool:
+    """`requires_grad`, also where a batched wrapper hides it."""
+    return any(layer.requires_grad for layer in layers(tensor))
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that the tensor shares with its views."""
+    tensor = plain(tensor)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return id(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+def never_compiled(function: F) -> F:
+    """Keep torch.compile out of a function and all it calls, at no cost per call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def run_while_compiling(function: F) -> F:
+    """Have torch.compile call a function as it traces, and take the result as a constant."""
+    # torch.compiler.assume_constant_result sets the same mark, but takes a second to import.
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
