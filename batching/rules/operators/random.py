@@ -1,0 +1,237 @@
+"""Random draws: refused, shared or separate by `randomness`, and taped for a later run."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import dispatcher, levels, native
+from batching.core.dispatcher import Op
+from batching.core.errors import user_place
+from batching.core.levels import Level, state
+from batching.rules import arguments, looped, registry
+from batching.rules.arguments import aligned, batch_first, is_mapped
+from batching.rules.registry import Info, decomposition, kernel
+
+aten = torch.ops.aten
+
+_FACTORIES = ["rand", "randn", "randint", "randperm", "normal.float_float"]
+_FILLS = ["cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"]
+_FILLS += ["bernoulli_.float"]
+# These take no more than a shape and a dtype from their first argument.
+_SHAPED = ["rand_like", "randn_like", "randint_like", "bernoulli.p", "normal_functional"]
+_SHAPED += ["cauchy", "exponential", "geometric", "log_normal", "random", "uniform"]
+_PARAMETRISED = ["bernoulli.default", "binomial", "multinomial", "poisson", "_standard_gamma"]
+_PARAMETRISED += ["_sample_dirichlet", "normal.Tensor_Tensor", "normal.Tensor_float"]
+_PARAMETRISED += ["normal.float_Tensor"]
+
+_factories = set(registry.overloads(_FACTORIES))
+_shaped = set(registry.overloads(_SHAPED + _FILLS))
+
+
+def _family(op: Op) -> str:
+    """The name that a draw has both in a plain call and under a level."""
+    return str(op._opname).removesuffix("_like").removesuffix("_functional").strip("_")
+
+
+def _refuse(level: Level | None, op: Op) -> RuntimeError:
+    name = "torch.vmap" if level is None else level.options.name
+    return RuntimeError(
+        f'{name}: {op.name()} draws random numbers at {user_place()}, but randomness is "error". '
+        f'Pass randomness="different" for separate draws in each example, or "same" to share them.'
+    )
+
+
+def _note(level: Level | None, args: Any, kwargs: dict[str, Any]) -> None:
+    if level is not None and level.draws is not None:
+        values = (*args, *kwargs.values())
+        generator = next((x for x in values if isinstance(x, torch.Generator)), None)
+        device = kwargs.get("device") or next((x.device for x in arguments.tensors_of(args)), "cpu")
+        level.draws.note(generator, torch.device(device))
+
+
+def _open_loop() -> Level | None:
+    """The innermost loop of plain calls that has yet to see this draw."""
+    level, depth = state.top, native.depth()
+    while level is not None and (level.vectorised or level.drawing or level.number != depth):
+        level = level.parent
+    return level
+
+
+def _concerns_us() -> bool:
+    return _open_loop() is not None or dispatcher.at_vmap_level()
+
+
+@kernel(_FACTORIES, _FILLS, _SHAPED, _PARAMETRISED)
+def draw(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    if (loop := _open_loop()) is not None:
+        return _draw_in_loop(loop, op, args, kwargs)
+    if not dispatcher.at_vmap_level():
+        return NotImplemented
+    info = arguments.info_for(op, args, native.depth())
+    if info.randomness == "error":
+        raise _refuse(info.level, op)
+    _note(info.level, args, kwargs)
+    if info.randomness == "different":
+        if op._schema.is_mutable and not is_mapped(args[0]):
+            levels.refuse_write(args[0])
+        return arguments.run_rule(_different, op, args, kwargs)
+    mapped = [is_mapped(arg) for arg in args]
+    if any(mapped[op in _shaped :]):
+        return _same_for_parameters(op, args, kwargs)
+    return arguments.run_rule(_same, op, args, kwargs)
+
+
+def _draw_in_loop(loop: Level, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    if loop.options.randomness == "error":
+        raise _refuse(loop, op)
+    _note(loop, args, kwargs)
+    try:
+        loop.drawing = True
+        return _settle(loop, op, op(*args, **kwargs))
+    finally:
+        loop.drawing = False
+
+
+def _settle(level: Level | None, op: Op, fresh: Tensor) -> Tensor:
+    if level is None or level.draws is None:
+        return fresh
+    value = level.draws.settle(_family(op), fresh, level.rows, level.full_size)
+    return fresh.copy_(value) if op._schema.is_mutable and value is not fresh else value
+
+
+def _different(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
+    op, size = info.op, info.batch_size
+    values = list(args)
+    if op._opname == "randperm":
+        device, generator = kwargs.get("device"), kwargs.get("generator")
+        keys = torch.rand(size, args[0], dtype=torch.float64, device=device, generator=generator)
+        fresh = keys.argsort(-1).to(kwargs.get("dtype") or torch.int64)
+    elif op in _factories:
+        slot = [argument.name for argument in op._schema.arguments].index("size")
+        values[slot] = [size, *args[slot]]
+        fresh = op(*values, **kwargs)
+    elif op._opname == "multinomial" and args[0].ndim - (in_dims[0] is not None) in (1, 2):
+        weights = batch_first(args[0], in_dims[0], size)
+        fresh = op(weights.flatten(0, -2), *args[1:], **kwargs).unflatten(0, weights.shape[:-1])
+    else:
+        slots = [n for n, arg in enumerate(args) if isinstance(arg, Tensor)]
+        if op in _shaped and len(slots) > 1:
+            return _below_bound(info, in_dims, *args, **kwargs)
+        fronts = aligned([args[n] for n in slots], [in_dims[n] for n in slots], size)
+        for n, front in zip(slots, fronts):
+            values[n] = front
+        fresh = op(*values, **kwargs)
+    value = _settle(info.level, op, fresh)
+    return (args[0], in_dims[0]) if op._schema.is_mutable else (value, 0)
+
+
+def _below_bound(info: Info, in_dims: Any, like: Tensor, high: Tensor, **kwargs: Any) -> Any:
+    like, high = aligned([like, high], in_dims, info.batch_size)
+    generator = kwargs.get("generator")
+    unit = torch.rand(like.shape, dtype=torch.float64, device=like.device, generator=generator)
+    fresh = (unit * high).floor().to(kwargs.get("dtype") or like.dtype)
+    return _settle(info.level, info.op, fresh), 0
+
+
+def _same(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
+    """One draw for all. At most the first argument is mapped, and only its shape matters."""
+    if not args or not isinstance(in_dims[0], int):
+        return info.op(*args, **kwargs), None
+    one = args[0].new_empty(arguments.example_shape(args[0], in_dims[0]))
+    value = info.op(one, *args[1:], **kwargs)
+    if not info.op._schema.is_mutable:
+        return value, None
+    args[0].movedim(in_dims[0], 0).copy_(value)
+    return args[0], in_dims[0]
+
+
+def _same_for_parameters(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Each example puts its own parameters to the same random numbers."""
+    first = next(arguments.tensors_of(args))
+    options = {"dtype": first.dtype, "device": first.device, "generator": kwargs.get("generator")}
+    if op._opname == "bernoulli":
+        options["dtype"] = torch.promote_types(first.dtype, torch.float32)
+        return (torch.rand(first.shape, **options) < first).to(first.dtype)
+    if op._opname == "normal":
+        shape = torch.broadcast_shapes(*(x.shape for x in arguments.tensors_of(args)))
+        return (torch.randn(shape, **options) * args[1] + args[0]).detach()
+    if op._opname == "multinomial" and (args[1] == 1 or not args[2]):
+        generator = options.pop("generator")
+        waits = torch.empty(first.shape, **options).exponential_(generator=generator)
+        return (first / waits).topk(args[1]).indices
+    return looped.run(op, args, kwargs, f'{op.name()} has mapped parameters under "same"')
+
+
+@kernel("bernoulli_.Tensor", "bernoulli.Tensor")
+def bernoulli_into(op: Op, keys: Any, x: Tensor, p: Tensor, *, generator: Any = None) -> Any:
+    if not _concerns_us():
+        return NotImplemented
+    value = torch.bernoulli(p.to(x.device).expand(x.shape), generator=generator)
+    return x.copy_(value) if op._schema.is_mutable else value.to(x.dtype)
+
+
+def _with_out() -> list[Op]:
+    packets = {op.overloadpacket for op in registry.overloads(_FACTORIES + _PARAMETRISED)}
+    found = (getattr(packet, name) for packet in packets for name in packet.overloads())
+    return [op for op in found if registry.has_out(op)]
+
+
+@kernel(_with_out())
+def draw_into(op: Op, keys: Any, *args: Any, out: Tensor, **kwargs: Any) -> Any:
+    if not _concerns_us():
+        return NotImplemented
+    if not any(isinstance(arg, Tensor) for arg in args):
+        kwargs = {**kwargs, "dtype": out.dtype, "device": out.device}
+    value = op.overloadpacket(*args, **kwargs)
+    return (out if out.shape == value.shape else out.resize_(value.shape)).copy_(value)
+
+
+def _keep_mask(x: Tensor, p: float) -> Tensor:
+    return torch.bernoulli(x.detach(), 1 - p)
+
+
+@kernel("native_dropout")
+def native_dropout(op: Op, keys: Any, x: Tensor, p: float, train: bool | None) -> Any:
+    """The mask is drawn apart from its use, so that a replayed draw leaves the gradient whole."""
+    if not _concerns_us():
+        return NotImplemented
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    keep = _keep_mask(x, p)
+    return x * keep * (0.0 if p == 1 else 1 / (1 - p)), keep.bool()
+
+
+@decomposition("dropout", when=lambda x, p, train: train and 0 < p < 1 and x.numel() > 0)
+def dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    return x * (_keep_mask(x, p) / (1 - p))
+
+
+@kernel("rrelu_with_noise", "rrelu_with_noise_")
+def rrelu_with_noise(op: Op, keys: Any, x: Tensor, noise: Tensor, *options: Any) -> Any:
+    if not _concerns_us():
+        return NotImplemented
+    value, slopes = _rrelu(x, *options)
+    if slopes is not None:
+        noise.copy_(slopes)
+    return x.copy_(value) if op._schema.is_mutable and op._opname.endswith("_") else value
+
+
+@decomposition("rrelu")
+def rrelu(x: Tensor, *options: Any) -> Tensor:
+    return _rrelu(x, *options)[0]
+
+
+@decomposition("rrelu_", shared_writes=True)
+def rrelu_(x: Tensor, *options: Any) -> Tensor:
+    return x.copy_(_rrelu(x.clone(), *options)[0])
+
+
+def _rrelu(
+    x: Tensor, lower: float, upper: float, training: bool, generator: Any
+) -> tuple[Tensor, Tensor | None]:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), None
+    slopes = aten.uniform.default(x.detach(), lower, upper, generator=generator)
+    slopes = slopes.masked_fill(x > 0, 1)
+    return x * slopes, slopes

@@ -1,0 +1,131 @@
+"""The table of rules and decompositions.
+
+A *rule* sees one level's tensors with their batch dims, and says where the results have theirs:
+
+    @rule("flip")
+    def flip(info, in_dims, x, dims):
+        x = x.movedim(in_dims[0], 0)
+        return x.flip([d + 1 if d >= 0 else d for d in dims]), 0
+
+It runs as plain PyTorch code outside that level. At least one argument is mapped. Outer maps may
+still map any tensor, so it writes only into tensors that it made from all the tensors involved.
+
+A *decomposition* sees what one example sees, and rewrites the operator in other operators:
+
+    @decomposition("square")
+    def square(x):
+        return x * x
+
+Either can return NotImplemented, to pass the call on to the next handler and then the native kernel.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+from torch._ops import OpOverloadPacket
+
+from batching.core.dispatcher import Op
+from batching.core.levels import Level
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Info(NamedTuple):
+    """What a rule knows of its level. The first two are as in `torch.library.register_vmap`."""
+
+    batch_size: int
+    randomness: str
+    op: Op
+    # None at a level of torch.vmap inside one of ours.
+    level: Level | None
+
+
+class Handler(NamedTuple):
+    # A "kernel" takes the operator and the dispatch keys, and is called even with nothing mapped.
+    kind: Literal["rule", "decomposition", "kernel"]
+    function: Callable[..., Any]
+    when: Callable[..., bool] | None = None
+    # Whether it deals with a shared tensor among those that the operator writes.
+    shared_writes: bool = False
+    # A user's function gets the arguments as the dispatcher passes them, without added defaults.
+    from_user: bool = False
+
+
+handlers: dict[str, list[Handler]] = {}
+# Names that this release of PyTorch does not have.
+unknown: list[str] = []
+# Told of each operator that gains a handler.
+listeners: list[Callable[[str], None]] = []
+
+
+def overloads(ops: Any) -> list[Op]:
+    """The overloads meant by an overload, a packet, an ATen name or a list of them.
+
+    A packet, or a name without an overload, stands for all its overloads but those with `out=`.
+    """
+    if isinstance(ops, Op):
+        return [ops]
+    if isinstance(ops, OpOverloadPacket):
+        found = [getattr(ops, name) for name in ops.overloads()]
+        return [op for op in found if _is_dispatched(op) and not has_out(op)]
+    if isinstance(ops, str):
+        base, _, overload = ops.partition(".")
+        packet = getattr(torch.ops.aten, base, None)
+        if packet is None or (overload and overload not in packet.overloads()):
+            unknown.append(ops)
+            return []
+        return overloads(getattr(packet, overload) if overload else packet)
+    if isinstance(ops, Iterable):
+        return [op for entry in ops for op in overloads(entry)]
+    raise TypeError(
+        f"Expected an operator such as torch.ops.aten.sin or torch.ops.aten.sin.default, or a "
+        f"list of them, but got {ops!r}."
+    )
+
+
+def _is_dispatched(op: Op) -> bool:
+    return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
+def has_out(op: Op) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
+
+
+def add(ops: Any, handler: Handler) -> None:
+    for op in overloads(ops):
+        chain = handlers.setdefault(op.name(), [])
+        chain.insert(0 if handler.from_user else len(chain), handler)
+        for listener in listeners:
+            listener(op.name())
+
+
+def rule(
+    *ops: Any, when: Callable[..., bool] | None = None, shared_writes: bool = False
+) -> Callable[[F], F]:
+    """Register `(info, in_dims, *args, **kwargs) -> (outputs, out_dims)`.
+
+    All positional arguments are passed, defaults included. `when` takes the arguments as one example
+    sees them: it is the cheap way to leave most calls to the native kernel.
+    """
+    return _registrar(ops, "rule", when, shared_writes)
+
+
+def decomposition(
+    *ops: Any, when: Callable[..., bool] | None = None, shared_writes: bool = False
+) -> Callable[[F], F]:
+    """Register a function with the operator's own signature. It is used before the native kernel."""
+    return _registrar(ops, "decomposition", when, shared_writes)
+
+
+def kernel(*ops: Any) -> Callable[[F], F]:
+    """Register `(op, keys, *args, **kwargs)` for operators that matter with nothing mapped."""
+    return _registrar(ops, "kernel", None, True)
+
+
+def _registrar(ops: Any, kind: Any, when: Any, shared_writes: bool) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        add(ops, Handler(kind, function, when, shared_writes))
+        return function
+
+    return register
