@@ -1,0 +1,72 @@
+"""What a mapped function remembers between calls, so that it pays for discovery once."""
+
+from typing import Any
+
+import torch
+
+from batching.core.errors import Place
+from batching.core.inputs import Batch
+from batching.core.levels import Refusal, Signal, Split
+from batching.core.options import Options
+
+# What led to the loop may lie in state that we cannot see, such as `model.training`.
+_CALLS_BEFORE_RETRY = 64
+
+Reason = tuple[str, str, Place]
+
+
+class Plan:
+    watch = False
+    # Whether the function differentiates inside the map, and so needs a grad level.
+    grad = False
+    # Whether it has split after drawing random numbers, and so should tape them from the start.
+    tape = False
+    # The places that make a tensor which an example is later written into.
+    sites: frozenset[Any] = frozenset()
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.warned: set[Any] = set()
+        self.loops: dict[Any, tuple[Reason, int]] = {}
+        self.chunk_sizes: dict[Any, Any] = {}
+
+    def learn(self, signal: Signal) -> bool:
+        """Take on what may cure a signal. False if there is nothing left to try."""
+        remedy = signal.remedy if isinstance(signal, Refusal) else None
+        if isinstance(signal, Split) and signal.builds_tensor:
+            remedy = "watch"
+        if remedy == "grad" and not self.grad:
+            self.watch = self.grad = True
+            return True
+        if remedy == "watch" and not signal.level.watched:
+            self.watch = True
+            return True
+        site = signal.level.made.get(signal.target) if isinstance(signal, Refusal) else None
+        if site is None or site in signal.level.sites:
+            return False
+        self.sites |= {site}
+        return True
+
+    def remember_loop(self, batch: Batch, reason: Reason) -> None:
+        if len(self.loops) > 64:
+            self.loops.clear()
+        self.loops[signature(batch)] = reason, _CALLS_BEFORE_RETRY
+
+    def recall_loop(self, batch: Batch) -> Reason | None:
+        key = signature(batch)
+        reason, calls = self.loops.pop(key, (None, 0))
+        if reason is not None and calls > 1:
+            self.loops[key] = reason, calls - 1
+        return reason
+
+
+def signature(batch: Batch) -> Any:
+    """What a function may decide on without looking at the data, as far as the call shows it."""
+    values = (*batch.leaves, *batch.kwargs.values())
+    return torch.is_grad_enabled(), tuple(batch.kwargs), tuple(map(_mark, values))
+
+
+def _mark(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.layout, value.requires_grad
+    return value if value is None or isinstance(value, (int, str)) else type(value)

@@ -1,0 +1,108 @@
+"""The one place that tells PyTorch's refusals of a mapped tensor from a user's own errors."""
+
+import dis
+import re
+
+from batching.core.errors import FallbackError, user_place
+from batching.core.levels import Level, Refusal
+
+HOOKS_MESSAGE = "saved-tensor hooks cannot run on mapped tensors"
+
+_PER_EXAMPLE = "Move that part into batching.per_example, so that the rest stays vectorised."
+
+# What PyTorch says, then our cause, our cure, and what to try before the loop.
+_KNOWN = [
+    (
+        r"Cannot access data pointer of Tensor that doesn't have storage|"
+        r"Cannot access storage of BatchedTensorImpl",
+        "the memory of a mapped tensor is read, as .numpy() and .tolist() do",
+        _PER_EXAMPLE,
+        "watch",
+    ),
+    (
+        r"under vmap transform is not allowed|mutating directly with `\.data`",
+        "`.data` of a mapped tensor is used",
+        "Use .detach().",
+        "watch",
+    ),
+    (
+        r"You are attempting to call Tensor\.requires_grad_\(\)",
+        "a tensor is made to require grad inside the map",
+        "Use torch.func.grad.",
+        "grad",
+    ),
+    (
+        r"of tensors does not require grad|One of the differentiated Tensors does not require grad",
+        "autograd is used inside the map",
+        "Use torch.func.grad.",
+        "grad",
+    ),
+    (
+        r"backward\(\) called inside a functorch transform",
+        ".backward() is called inside the map",
+        "Use torch.autograd.grad, or batching.per_sample_grad.",
+        None,
+    ),
+    (
+        r"cannot register a hook on a tensor that doesn't require gradient|"
+        r"can't retain_grad on Tensor that has requires_grad=False|"
+        r"Tensor\.retain_grad\(\)",
+        "a gradient hook is put on a mapped tensor",
+        "Put the hook on a tensor outside the map.",
+        None,
+    ),
+    (
+        r"You tried to vmap over \w+, but it does not have vmap support",
+        "an autograd.Function has no vmap rule",
+        "Set generate_vmap_rule = True on it.",
+        "watch",
+    ),
+    (
+        r"it must override the setup_context staticmethod",
+        "an autograd.Function has no setup_context",
+        "Give it a setup_context method. " + _PER_EXAMPLE,
+        None,
+    ),
+    (
+        re.escape(HOOKS_MESSAGE),
+        "saved-tensor hooks are used, as in activation checkpointing",
+        "Turn checkpointing off and use chunk_size to save memory.",
+        None,
+    ),
+    (
+        r"^vmap: (?!called random operation)|^vmap over |Batching rule not implemented for|"
+        r"^NYI: querying is_contiguous inside of vmap|INTERNAL ASSERT FAILED at \S*/functorch/|"
+        r"TransformType\.Vmap",
+        "PyTorch cannot batch an operator as it is used",
+        _PER_EXAMPLE,
+        None,
+    ),
+]
+
+
+def recognise(error: Exception, level: Level, has_grad_level: bool) -> Refusal | None:
+    """The refusal that an error amounts to, or None if it is the user's to see."""
+    if not isinstance(error, (RuntimeError, KeyError)) or isinstance(error, FallbackError):
+        return None
+    text = str(error)
+    for pattern, cause, cure, remedy in _KNOWN:
+        if re.search(pattern, text):
+            if (remedy == "grad" and has_grad_level) or _raised_by_user(error):
+                return None
+            refusal = Refusal(level, cause, cure, user_place(error.__traceback__))
+            refusal.remedy = remedy
+            return refusal
+    return None
+
+
+def _raised_by_user(error: Exception) -> bool:
+    """Whether the error comes from a `raise` of the user's, however much it sounds like ours."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or error.__context__ is not None:
+        return False
+    place = user_place(last)
+    if place != (last.tb_frame.f_code.co_filename, last.tb_lineno):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

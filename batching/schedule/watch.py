@@ -1,0 +1,150 @@
+"""The watched run: a TorchFunctionMode for what the dispatcher cannot see."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import levels, modes, native, questions
+from batching.core.inputs import Batch
+from batching.core.levels import Level
+from batching.rules.arguments import tensors_of
+from batching.schedule import functions
+from batching.schedule.inner_grad import GradLevel
+from batching.schedule.plan import Plan
+
+_MAKERS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
+# These may return the memory of an object that lives outside the function.
+_BORROWERS = {torch.as_tensor, torch.asarray, torch.from_numpy, torch.frombuffer}
+_MEMORY_READERS = {Tensor.numpy, Tensor.__array__, Tensor.tolist}
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
+
+def call(plan: Plan, batch: Batch, leaves: list[Any], level: Level) -> Any:
+    """Call the function under the watcher. The level is open, and its owner closes all above it."""
+    level.watched, level.sites = True, plan.sites
+    grad = GradLevel(level) if plan.grad else None
+    watcher = _Watcher(level, grad)
+    level.made = watcher.made
+    if grad is None:
+        return modes.call_under(watcher, batch.call, plan.options.func, leaves)
+    return grad.call(modes.call_under, watcher, batch.call, plan.options.func, leaves)
+
+
+class _Watcher(torch.overrides.TorchFunctionMode):
+    def __init__(self, level: Level, grad: GradLevel | None) -> None:
+        super().__init__()
+        self.level = level
+        self.grad = grad
+        self.made: dict[int | None, Any] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if native.depth() < self.level.number or self.level.suspended:
+            return func(*args, **kwargs)
+        if self.grad is not None:
+            args, kwargs = self.grad.prepare(func, args, kwargs)
+        if func in _SPECIAL:
+            result = _SPECIAL[func](self.level, func, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor):
+            return self._note(result, func, args, kwargs, 0)
+        if type(result) is tuple and result and isinstance(result[0], Tensor):
+            return tuple(self._note(x, func, args, kwargs, n) for n, x in enumerate(result))
+        return result
+
+    def _note(self, result: Any, func: Any, args: Any, kwargs: Any, position: int) -> Any:
+        """Remember where a new shared tensor was made, or give it a batch dim if that is known."""
+        level = self.level
+        if not isinstance(result, Tensor) or native.mapped_size(result, level.number) is not None:
+            return result
+        storage = native.storage_id(result)
+        given = tensors_of((*args, *kwargs.values()))
+        if any(native.storage_id(tensor) == storage for tensor in given):
+            return result
+        if getattr(func, "__name__", "") == "__get__" or (
+            func in _BORROWERS and not isinstance(args[0], (Tensor, list, tuple, int, float))
+        ):
+            return result
+        caller = modes.caller(sys._getframe(2))
+        site = func, caller.f_code, caller.f_lasti, position
+        if site not in level.sites or result.layout != torch.strided:
+            self.made[storage] = site
+            return result
+        with native.without_transforms():
+            seed = torch.empty(level.size, device=result.device)
+        anchor = native.attach(seed, 0, level.number)
+        return anchor.new_empty(result.shape, dtype=result.dtype).copy_(result)
+
+
+def _make_tensor(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`torch.tensor([[c, -s], [s, c]])` is a stack of mapped values."""
+    slot = _MAKERS[func]
+    data = args[slot] if len(args) > slot else kwargs.get("data")
+    if not isinstance(data, (list, tuple)) or not any(map(native.is_mapped, tensors_of([data]))):
+        return NotImplemented
+    like = args[0] if slot else None
+    dtype = kwargs.get("dtype") or (like.dtype if like is not None else _common_dtype(data))
+    device = kwargs.get("device") or (
+        like.device if like is not None else torch.get_default_device()
+    )
+
+    def build(entry: Any) -> Tensor:
+        if isinstance(entry, Tensor):
+            if entry.numel() != 1:
+                raise ValueError(
+                    f"torch.tensor takes tensors of one element in a list, but got one of shape "
+                    f"{list(entry.shape)}. Use torch.stack."
+                )
+            return entry.detach().reshape(()).to(device, dtype)
+        if isinstance(entry, (list, tuple)) and next(tensors_of(entry), None) is not None:
+            return torch.stack([build(inner) for inner in entry])
+        return torch.tensor(entry, dtype=dtype, device=device)
+
+    result = build(data)
+    return result.requires_grad_() if kwargs.get("requires_grad") else result
+
+
+def _common_dtype(entry: Any) -> torch.dtype:
+    if not isinstance(entry, (list, tuple)):
+        return (entry if isinstance(entry, Tensor) else torch.tensor(entry)).dtype
+    dtype = torch.bool
+    for inner in entry:
+        dtype = torch.promote_types(dtype, _common_dtype(inner))
+    return dtype
+
+
+def _get_data(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return args[0].detach() if native.is_mapped(args[0]) else NotImplemented
+
+
+def _read_memory(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensor = args[0]
+    if not native.is_wrapped(tensor):
+        return NotImplemented
+    cause = f"Python reads a mapped tensor with {'.tolist()' if func is Tensor.tolist else 'NumPy'}"
+    cure = "Move that part into batching.per_example, so that the rest stays vectorised."
+    exact = not (tensor.is_floating_point() or tensor.is_complex())
+    if func is Tensor.tolist and (exact or not native.is_mapped(tensor)):
+        answer = questions.agree(tensor, cause, cure)
+        with native.without_transforms():
+            return answer.tolist()
+    levels.refuse(cause, cure, level=level)
+
+
+def _apply_function(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(functions.with_vmap_rule(args[0], level.options), *args[1:], **kwargs)
+
+
+_SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
+    **dict.fromkeys(_MAKERS, _make_tensor),
+    **dict.fromkeys(_MEMORY_READERS, _read_memory),
+    _GET_DATA: _get_data,
+    native.apply_function: _apply_function,
+}
