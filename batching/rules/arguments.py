@@ -25,6 +25,11 @@ def is_mapped(value: Any) -> bool:
     return isinstance(value, Tensor) and native.level_of(value) == native.depth()
 
 
+def as_mapped(tensor: Tensor, size: int) -> Tensor:
+    """From a decomposition, a shared tensor as a mapped one that is equal in all examples."""
+    return native.attach(tensor.expand(size, *tensor.shape), 0, native.depth())
+
+
 def detach_all(values: Sequence[Any], number: int) -> tuple[list[Any], list[Any]]:
     """The values outside a level, and their batch dims. A list has a list of dims."""
     inner, dims = [], []

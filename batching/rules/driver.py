@@ -9,7 +9,7 @@ from torch import Tensor
 from batching.core import dispatcher, levels, native
 from batching.core.dispatcher import Kernel, Op
 from batching.core.levels import state
-from batching.rules import arguments, generic, registry
+from batching.rules import arguments, generic, registry, twins
 
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS"}
@@ -91,9 +91,21 @@ class Gate:
                     return result
         if shared_target:
             levels.refuse_write(shared_target[0])
+        if signature.twin_handlers and self._twin_is_handled(args, kwargs):
+            result = generic.attempt(twins.run, op, signature.complete(args), kwargs)
+            if result is not NotImplemented:
+                return result
         if self.is_native:
             return self.previous(keys, *args, **kwargs)
-        return generic.run(op, signature.complete(args), kwargs)
+        return generic.run(op, signature.ways, signature.complete(args), kwargs)
+
+    def _twin_is_handled(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Where the native kernel of an operator needs our help, so does its in-place form."""
+        args = self.signature.complete(args)
+        return any(
+            handler.kind != "kernel" and (handler.when is None or handler.when(*args, **kwargs))
+            for handler in self.signature.twin_handlers
+        )
 
     def _handle(self, handler: registry.Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         if not handler.from_user:
@@ -137,6 +149,12 @@ class _Signature:
             for n, argument in enumerate(schema)
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
+        twin = twins.functional(op) if self.writes == [0] and op.namespace == "aten" else None
+        self.twin_handlers = [] if twin is None else registry.handlers.setdefault(twin.name(), [])
+
+    @cached_property
+    def ways(self) -> list[generic.Way]:
+        return generic.ways_for(self.op)
 
     def complete(self, args: Any) -> Any:
         """The dispatcher drops trailing arguments that equal their defaults."""

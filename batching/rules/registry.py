@@ -68,7 +68,7 @@ def overloads(ops: Any) -> list[Op]:
         return [ops]
     if isinstance(ops, OpOverloadPacket):
         found = [getattr(ops, name) for name in ops.overloads()]
-        return [op for op in found if _is_dispatched(op) and not has_out(op)]
+        return [op for op in found if is_dispatched(op) and not has_out(op)]
     if isinstance(ops, str):
         base, _, overload = ops.partition(".")
         packet = getattr(torch.ops.aten, base, None)
@@ -84,7 +84,7 @@ def overloads(ops: Any) -> list[Op]:
     )
 
 
-def _is_dispatched(op: Op) -> bool:
+def is_dispatched(op: Op) -> bool:
     return bool(torch._C._dispatch_has_kernel(op.name()))
 
 

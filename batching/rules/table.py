@@ -1,0 +1,72 @@
+"""The decompositions for operators that have no other way to run: PyTorch's, and a few more."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import dispatcher
+from batching.core.dispatcher import Op
+from batching.rules import registry
+
+Table = dict[Op, Callable[..., Any]]
+
+aten = torch.ops.aten
+
+# Their decompositions are meant for tracing, and give other values or aliases than a plain call.
+_UNFAITHFUL = ["lift", "lift_fresh", "resize_as", "_fused_dropout"]
+
+
+def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(x.device, x.dtype).expand(x.shape).clone()
+
+
+def _fill(x: Tensor, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        return x.clone().fill_(value)
+    if value.ndim:
+        raise RuntimeError(f"fill takes a 0-d value, but got one of shape {list(value.shape)}.")
+    return _copy(x, value)
+
+
+def _stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
+    return torch.stack(tensors, dim)
+
+
+_OWN: dict[str, Callable[..., Any]] = {
+    "copy": _copy,
+    "fill": _fill,
+    "zero": lambda x: x.clone().zero_(),
+    "_stack": _stack,
+    "_lazy_clone": torch.clone,
+    "_logcumsumexp": torch.logcumsumexp,
+    "_reshape_copy": lambda x, size: x.reshape(size).clone(),
+}
+
+
+@cache
+def known() -> Table:
+    """Every decomposition that we know of, also for operators that need none."""
+    from torch._decomp import decomposition_table
+
+    table = {op: function for op, function in decomposition_table.items() if isinstance(op, Op)}
+    for name, function in _OWN.items():
+        table.update(dict.fromkeys(registry.overloads(name), function))
+    return table
+
+
+@cache
+def defaults() -> Table:
+    """Those that run where there is neither a rule nor a native kernel."""
+    unfaithful = registry.overloads(_UNFAITHFUL)
+    return {
+        op: function
+        for op, function in known().items()
+        if op.namespace == "aten"
+        and registry.is_dispatched(op)
+        and not (op._schema.is_mutable or op in unfaithful)
+        and torch.Tag.nondeterministic_seeded not in op.tags
+        and not dispatcher.has_kernel(op.name(), dispatcher.BATCHED)
+    }
