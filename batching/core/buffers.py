@@ -20,11 +20,11 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     """An uninitialised tensor, on huge pages where that saves most of its page faults."""
     buffer = like.new_empty(shape)
     size = math.prod(shape) * buffer.element_size()
-    if type(buffer) is Tensor and size >= 2 * _HUGE_PAGE and buffer.is_cpu:
-        if not native.is_wrapped(buffer) and (madvise := _madvise()) is not None:
-            start = -(-buffer.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-            length = (buffer.data_ptr() + size - start) // _HUGE_PAGE * _HUGE_PAGE
-            madvise(start, length, mmap.MADV_HUGEPAGE)
+    is_memory = type(buffer) is Tensor and buffer.is_cpu and not native.is_wrapped(buffer)
+    if is_memory and size >= 2 * _HUGE_PAGE and (madvise := _madvise()) is not None:
+        start = -(-buffer.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+        length = (buffer.data_ptr() + size - start) // _HUGE_PAGE * _HUGE_PAGE
+        madvise(start, length, mmap.MADV_HUGEPAGE)
     return buffer
 
 
@@ -40,7 +40,8 @@ def _madvise() -> Any:
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether nothing records what is done to the tensor, so that `out=` and copies are safe."""
     return (
-        type(tensor) is Tensor
+        not torch.compiler.is_compiling()
+        and type(tensor) is Tensor
         and tensor.layout == torch.strided
         and not (tensor.requires_grad and torch.is_grad_enabled())
         and not native.depth()

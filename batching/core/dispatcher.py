@@ -110,6 +110,14 @@ def inside_kernel() -> bool:
     return bool(_C._dispatch_tls_is_dispatch_key_excluded(_FRONT_KEY))
 
 
+def is_tracing() -> bool:
+    """Whether make_fx records the operators, or fake tensors stand in for all tensors."""
+    keys = _C._TorchDispatchModeKey
+    return bool(_C._len_torch_dispatch_stack()) and any(
+        _C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE)
+    )
+
+
 def at_vmap_level() -> bool:
     """From a kernel at MODE, whether a vmap level sent the operator here, and not a loop."""
     return inside_kernel() and native.innermost_is_vmap()

@@ -1,9 +1,11 @@
 """Our error types, and the wording that errors share."""
 
+import contextlib
 import functools
+import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -91,3 +93,18 @@ def table(rows: Iterable[tuple[str, ...]]) -> str:
 def add_note(error: BaseException, note: str) -> None:
     # BaseException.add_note needs Python 3.11.
     error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def quiet_fakes() -> Iterator[None]:
+    """Fake tensors log an error before they raise it, which is noise where we expect one."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    try:
+        logger.addFilter(drop)
+        yield
+    finally:
+        logger.removeFilter(drop)

@@ -57,6 +57,8 @@ class _State(threading.local):
     top: Level | None = None
     # Collects what happens, while `explain` runs.
     events: list[Any] | None = None
+    # While `eval_shape` runs, the examples are taken to agree on sizes that depend on their data.
+    shapes_only = False
 
 
 state = _State()

@@ -41,7 +41,6 @@ traced_open = predispatch._vmap_increment_nesting
 traced_close = predispatch._vmap_decrement_nesting
 traced_attach = predispatch._add_batch_dim
 traced_detach = predispatch._remove_batch_dim
-traced_depth = torch._C._functorch.get_dynamic_layer_stack_depth
 load_decompositions = predispatch.lazy_load_decompositions
 
 # What a TorchFunctionMode sees when an autograd.Function is applied under a transform.
@@ -139,3 +138,45 @@ def run_while_compiling(function: F) -> F:
     # torch.compiler.assume_constant_result sets the same mark, but takes a second to import.
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def tie_graph_to_depth() -> None:
+    """While torch.compile traces: level numbers are constants, and tracing really opens levels."""
+    torch._dynamo.comptime.comptime(_guard_and_clean_up)
+
+
+def _guard_and_clean_up(context: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    install_guard(GlobalStateSource().make_guard(GuardBuilder.FUNCTORCH_STACK_MATCH))
+    graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    start = depth()
+
+    def clean_up() -> None:
+        close_to(min(start, depth()))
+        for hook in after_tracing:
+            hook()
+
+    graph.add_cleanup_hook(clean_up)
+
+
+# Called when torch.compile has finished or given up a trace that opened a level.
+after_tracing: list[Callable[[], None]] = []
+
+
+def replace_vmap_rule(operator: Any, rule: Callable[..., Any]) -> None:
+    """Put `rule(previous, *args)` in charge of a higher-order operator at vmap levels."""
+    table = operator.functorch_table
+    previous = getattr(table.get(_VMAP), "previous", table.get(_VMAP))
+
+    def gate(interpreter: Any, *args: Any, **kwargs: Any) -> Any:
+        def defer() -> Any:
+            if previous is None:
+                raise KeyError(_VMAP)
+            return previous(interpreter, *args, **kwargs)
+
+        return rule(defer, *args, **kwargs)
+
+    gate.previous = previous  # type: ignore[attr-defined]
+    table[_VMAP] = gate

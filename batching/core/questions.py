@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from batching.core import levels, native
-from batching.core.errors import names_in_use
+from batching.core import dispatcher, levels, native
+from batching.core.errors import names_in_use, user_place
 
 _TENSOR_MAKERS = {"tensor", "as_tensor", "new_tensor", "asarray"}
 
@@ -54,6 +54,8 @@ def agree(tensor: Tensor, cause: str, cure: str, *, split: bool = True) -> Tenso
     `split` they run again watched, which is the way to the loop.
     """
     data, numbers = by_level(tensor)
+    if numbers and (dispatcher.is_tracing() or hasattr(data, "fake_mode") or data.is_meta):
+        return _agree_blindly(data, len(numbers), cause, cure)
     owners = [levels.find(number) for number in numbers]
     with native.without_transforms():
         disputed = False
@@ -77,6 +79,16 @@ def agree(tensor: Tensor, cause: str, cure: str, *, split: bool = True) -> Tenso
                 f"that map too."
             )
         return data[(0,) * len(numbers)] if numbers else data
+
+
+def _agree_blindly(data: Tensor, depth: int, cause: str, cure: str) -> Tensor:
+    if not levels.state.shapes_only:
+        raise RuntimeError(
+            f"At {user_place()}, {cause}. That cannot be traced, nor run on fake or meta tensors, "
+            f"since the examples may disagree. {cure}"
+        )
+    with native.without_transforms():
+        return data[(0,) * depth]
 
 
 def _for_all_rows(level: levels.Level, labels: Tensor) -> Tensor:

@@ -36,6 +36,16 @@ class Selection:
             start += size
             yield chunk
 
+    def part(self, start: int, size: int) -> "Selection":
+        """One chunk of consecutive examples."""
+        leaves = [
+            leaf if dim is None else _narrow(leaf, dim, start, size)
+            for leaf, dim in zip(self.leaves, self.dims)
+        ]
+        chunk = Selection(leaves, self.dims, size)
+        chunk.start = self.start + start
+        return chunk
+
     def take(self, rows: Tensor) -> "Selection":
         """A group, holding copies of these rows. A tensor that is passed twice is copied once."""
         copies: dict[tuple[int, int], Tensor] = {}
@@ -67,21 +77,21 @@ def unbind(leaf: Any, dim: int) -> Sequence[Tensor]:
         return tuple(values.split_with_sizes(lengths, ragged_dim))
     if leaf.is_nested:
         return tuple(leaf.unbind())
-    if leaf.layout != torch.strided or (leaf.requires_grad and not native.depth()):
-        # Autograd forbids writing into a result of unbind, but not into one of select.
-        if leaf.layout != torch.strided or leaf.shape[dim] <= 64:
-            return [leaf.select(dim, n) for n in range(leaf.shape[dim])]
+    if leaf.layout != torch.strided:
+        return [leaf.select(dim, n) for n in range(leaf.shape[dim])]
     return tuple(leaf.unbind(dim))
 
 
+def _narrow(leaf: Any, dim: int, start: int, size: int) -> Any:
+    return leaf[start : start + size] if isinstance(leaf, tuple) else leaf.narrow(dim, start, size)
+
+
 def _cut(leaf: Any, dim: int, sizes: Sequence[int]) -> Any:
-    starts = itertools.accumulate(sizes, initial=0)
-    if isinstance(leaf, tuple):
-        return (leaf[start : start + size] for start, size in zip(starts, sizes))
-    if native.needs_grad(leaf) and torch.is_grad_enabled():
+    if not isinstance(leaf, tuple) and native.needs_grad(leaf) and torch.is_grad_enabled():
         # The backward of each narrow would fill a tensor as large as the whole.
         return leaf.split_with_sizes(list(sizes), dim)
-    return (leaf.narrow(dim, start, size) for start, size in zip(starts, sizes))
+    starts = itertools.accumulate(sizes, initial=0)
+    return (_narrow(leaf, dim, start, size) for start, size in zip(starts, sizes))
 
 
 def _take(leaf: Any, dim: int, rows: Tensor) -> Tensor:

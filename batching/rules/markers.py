@@ -19,21 +19,27 @@ def release() -> None:
         state.top = state.top.parent
 
 
-def _enter(name: str, fallback: str) -> None:
-    # A graph that failed half way may have left its mark behind.
-    while state.top is not None and not state.top.scheduled and state.top.number >= native.depth():
+def _drop_stale(opening: int = 0) -> None:
+    """A graph or a trace that stopped half way has left its mark behind."""
+    while (top := state.top) and not top.scheduled and top.number > native.depth() - opening:
         release()
+
+
+def _enter(name: str, fallback: str, axis_name: str | None) -> None:
+    _drop_stale(opening=1)
 
     def stand_in() -> None: ...
 
     stand_in.__name__ = name
-    adopt(Options(stand_in, randomness=native.innermost_randomness(), fallback=fallback))
+    randomness = native.innermost_randomness()
+    adopt(Options(stand_in, randomness=randomness, fallback=fallback, axis_name=axis_name))
 
 
 def define() -> None:
+    native.after_tracing[:] = [_drop_stale]
     library = dispatcher.library("batching")
     kernels: dict[str, tuple[str, Any]] = {
-        "enter": ("(str name, str fallback) -> ()", _enter),
+        "enter": ("(str name, str fallback, str? axis_name) -> ()", _enter),
         "leave": ("() -> ()", release),
     }
     for name, (schema, kernel) in kernels.items():

@@ -15,6 +15,9 @@ from batching.schedule.reduction import Reduction
 # The examples of a piece, counted in the whole batch: the first of a consecutive run, or all.
 Rows = int | Tensor
 
+# Holds the place of a leaf in the first piece, whose memory must not be kept.
+_A_TENSOR = torch.empty(0, device="cpu")
+
 
 class Assembler:
     def __init__(self, options: Options, size: int) -> None:
@@ -23,9 +26,14 @@ class Assembler:
         self.first: Piece | None = None
         self.first_row = 0
         self.columns: dict[int, _Column | Reduction] = {}
-        self.progress: Any = None
 
-    def add(self, piece: Piece, rows: Rows, count: int) -> None:
+    def add_all(self, results: list[tuple[Piece, Rows, int]]) -> None:
+        """Empties the list as it goes, so that each piece is freed once it is placed."""
+        results.reverse()
+        while results:
+            self.add(*results.pop()[:2])
+
+    def add(self, piece: Piece, rows: Rows) -> None:
         options = self.options
         row = rows if isinstance(rows, int) else as_list(rows)[0]
         if self.first is None:
@@ -39,14 +47,12 @@ class Assembler:
             shape = leaf.shape[:dim] + leaf.shape[dim + 1 :]
             if n not in self.columns:
                 self.columns[n] = self._column(n, dim, shape)
-                self.first.leaves[n] = leaf.new_empty(0)
+                self.first.leaves[n] = _A_TENSOR
             column = self.columns[n]
             if shape != column.shape and not self._tolerates(shape, column.shape):
                 shapes = [(self.first_row, column.shape), (row, shape)]
                 raise pieces.ragged_error(options, piece.name(n), shapes)
             column.add(leaf.movedim(dim, 0) if dim else leaf, rows)
-        if self.progress is not None:
-            self.progress.update(count)
 
     def _column(self, n: int, dim: int, shape: torch.Size) -> "_Column | Reduction":
         if self.options.reduce is None:
@@ -82,8 +88,8 @@ class _Column:
         if (
             self.ragged != "error"
             or self.parts
-            or len(part) == self.size
             or not buffers.is_ordinary(part)
+            or len(part) == self.size
         ):
             self.parts.append((rows, part))
             return

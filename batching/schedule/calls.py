@@ -1,6 +1,5 @@
 """One call of a mapped function: from its arguments, through chunks, to its result."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from batching.core.inputs import Batch
 from batching.core.options import Options
 from batching.core.selections import Selection, unbind
 from batching.rules import loader
-from batching.schedule import steps
+from batching.schedule import chunks, empty, steps
 from batching.schedule.assembler import Assembler
 from batching.schedule.plan import Plan
 
@@ -19,47 +18,59 @@ from batching.schedule.plan import Plan
 @native.never_compiled
 def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     loader.load()
-    return run(plan, inputs.read(plan.options, args, kwargs))
-
-
-def run(plan: Plan, batch: Batch) -> Any:
-    options = plan.options
-    if batch.irregular:
-        _unbind_irregular(batch)
-    same = Draws() if options.randomness == "same" else None
-    assembler = Assembler(options, batch.size)
-    if batch.size == 0:
-        from batching.schedule import empty
-
-        assembler.add(empty.run(plan, batch), 0, 0)
+    batch = inputs.read(plan.options, args, kwargs)
+    if plan.in_one_piece and batch.size and not batch.irregular:
+        results = steps.run(plan, batch, batch, None)
+        piece, rows, count = results[0]
+        if count == batch.size and type(rows) is int:
+            return trees.unflatten(piece.tree, piece.leaves)
+        assembler = Assembler(plan.options, batch.size)
+        assembler.add_all(results)
         return assembler.result()
-    for chunk in _chunks(options, batch):
-        results = steps.run(plan, batch, chunk, same)
-        if (
-            chunk is batch
-            and len(results) == 1
-            and options.reduce is None
-            and options.ragged != "list"
-        ):
-            if isinstance(results[0][1], int):
-                return trees.unflatten(results[0][0].tree, results[0][0].leaves)
-        while results:
-            assembler.add(*results.pop(0))
+    return assemble(plan, batch).result()
+
+
+def assemble(plan: Plan, batch: Batch) -> Assembler:
+    """Run every example of a batch into an assembler."""
+    options = plan.options
+    assembler = Assembler(options, batch.size)
+    if batch.irregular:
+        unbind_irregular(batch)
+    if batch.size == 0:
+        assembler.add(empty.run(plan, batch), 0)
+        return assembler
+    same = Draws() if options.randomness == "same" else None
+    bar = _progress_bar(options, batch.size) if options.progress else None
+
+    def work(chunk: Selection) -> None:
+        assembler.add_all(steps.run(plan, batch, chunk, same))
+        if bar is not None:
+            bar.update(chunk.size)
+
+    try:
+        chunks.each(plan, batch, work, can_rehearse=True)
+    finally:
+        if bar is not None:
+            bar.close()
     if same is not None:
         same.fast_forward()
-    return assembler.result()
+    return assembler
 
 
-def _chunks(options: Options, batch: Batch) -> Iterable[Selection]:
-    size = options.chunk_size
-    if not isinstance(size, int) or size >= batch.size:
-        return (batch,)
-    whole, rest = divmod(batch.size, size)
-    return batch.cut([size] * whole + [rest] * (rest > 0))
-
-
-def _unbind_irregular(batch: Batch) -> None:
+def unbind_irregular(batch: Batch) -> None:
     """Sparse and nested inputs take no batch dim, so they are held as tuples of examples."""
     for n, (leaf, dim) in enumerate(zip(batch.leaves, batch.dims)):
-        if dim is not None and (leaf.is_nested or leaf.layout != torch.strided):
-            batch.leaves[n] = tuple(unbind(leaf, dim))
+        if dim is not None and not isinstance(leaf, tuple):
+            is_dense = leaf.layout == torch.strided and not leaf.is_nested
+            batch.leaves[n] = leaf if is_dense else tuple(unbind(leaf, dim))
+
+
+def _progress_bar(options: Options, size: int) -> Any:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        raise ImportError(
+            f"{options.name}: progress=True needs tqdm, which is not installed. Install it with "
+            f"`pip install tqdm`, or with this package's `progress` extra."
+        ) from None
+    return tqdm(total=size, desc=options.name, unit=" examples")

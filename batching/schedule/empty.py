@@ -1,28 +1,23 @@
 """An empty batch. The loop would never call the function, yet the result needs its shapes."""
 
-import copy
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from batching.core import native
-from batching.core.draws import Draws
-from batching.core.errors import add_note
+from batching.core.errors import add_note, quiet_fakes
 from batching.core.inputs import Batch
-from batching.core.levels import Level, Refusal
+from batching.core.levels import Refusal
 from batching.core.outputs import Piece
 from batching.core.selections import Selection
-from batching.schedule import loop, runner
+from batching.schedule import loop, trial
 from batching.schedule.plan import Plan
-
-# A made-up example may never leave a `while` loop.
-_MOST_QUESTIONS = 1000
 
 
 def run(plan: Plan, batch: Batch) -> Piece:
     """Run on no examples if that works, else on a made-up one, else on fake tensors."""
-    plan = _lenient(plan)
+    plan = trial.lenient(plan)
     attempts: list[Callable[[], Piece | None]] = [
         lambda: None if batch.irregular else _attempt(plan, batch, batch),
         lambda: _made_up(plan, batch, torch.ones),
@@ -49,34 +44,12 @@ def run(plan: Plan, batch: Batch) -> Piece:
     raise errors[0]
 
 
-def _lenient(plan: Plan) -> Plan:
-    """No example is looped over here, so there is no fallback to report or to remember."""
-    options = copy.copy(plan.options)
-    options.fallback = "allow"
-    lenient = Plan(options)
-    lenient.watch, lenient.grad, lenient.sites = plan.watch, plan.grad, plan.sites
-    return lenient
-
-
 def _attempt(plan: Plan, batch: Batch, selection: Selection) -> Piece | None:
-    while True:
-        level = runner.new_level(plan, selection.size)
-        level.most_questions = _MOST_QUESTIONS
-        level.draws = draws = Draws()
-        try:
-            piece = runner.run(plan, batch, selection, level)
-        finally:
-            draws.rewind()
-        if piece is not None or level.signal is None:
-            return piece
-        if not plan.learn(level.signal):
-            return _call_plainly(plan, batch, selection, level) if selection.size else None
-
-
-def _call_plainly(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Piece | None:
-    signal = level.signal
-    writes_outside = isinstance(signal, Refusal) and signal.target is not None
-    if writes_outside or level.questions > _MOST_QUESTIONS:
+    piece, level = trial.run(plan, batch, selection)
+    if piece is not None or selection.size == 0:
+        return piece
+    writes_outside = isinstance(level.signal, Refusal) and level.signal.target is not None
+    if writes_outside or level.questions > trial.MOST_QUESTIONS:
         return None
     with torch.random.fork_rng(devices=[]):
         return next(loop.run(plan.options, batch, selection, None, None, {}))[0]
@@ -102,7 +75,7 @@ def _made_up(plan: Plan, batch: Batch, fill: Callable[..., Tensor]) -> Piece | N
 def _fake(plan: Plan, batch: Batch) -> Piece | None:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with quiet_fakes(), FakeTensorMode(allow_non_fake_inputs=True):
         piece = _made_up(plan, batch, torch.zeros)
     if piece is None or any(
         dim is None and isinstance(leaf, Tensor) for leaf, dim in zip(piece.leaves, piece.dims)

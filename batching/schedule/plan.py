@@ -28,7 +28,15 @@ class Plan:
         self.options = options
         self.warned: set[Any] = set()
         self.loops: dict[Any, tuple[Reason, int]] = {}
-        self.chunk_sizes: dict[Any, Any] = {}
+        self.estimates: dict[Any, Any] = {}
+        # Whether a run of all the examples is the result as it stands.
+        self.in_one_piece = (
+            options.chunk_size is None
+            and options.reduce is None
+            and options.ragged != "list"
+            and options.randomness != "same"
+            and not options.progress
+        )
 
     def learn(self, signal: Signal) -> bool:
         """Take on what may cure a signal. False if there is nothing left to try."""

@@ -64,6 +64,13 @@ _KNOWN = [
         None,
     ),
     (
+        r"call a compiled backward function within vmap|"
+        r"doesn't work unless it is captured completely with torch\.compile",
+        "code that torch.compile has captured meets a mapped tensor",
+        "Compile the mapped function as a whole, or use batching.cond and batching.while_loop.",
+        None,
+    ),
+    (
         re.escape(HOOKS_MESSAGE),
         "saved-tensor hooks are used, as in activation checkpointing",
         "Turn checkpointing off and use chunk_size to save memory.",

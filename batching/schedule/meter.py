@@ -1,0 +1,112 @@
+"""Counts the memory and the operators that some code uses."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from batching.rules.arguments import tensors_of
+
+
+class Cost(NamedTuple):
+    """Bytes that any chunk needs, and bytes for each of its examples."""
+
+    fixed: float
+    each: float
+
+
+class Usage(NamedTuple):
+    # What was alive at each moment when that was at a high.
+    peaks: list[Cost]
+    # All that operators read and wrote.
+    traffic: Cost
+    operators: int
+
+
+class Meter(TorchDispatchMode):
+    """Watches the run of `size` examples.
+
+    With a prime size, a tensor grows with the examples if its length is a multiple of that size.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.operators = 0
+        self.traffic = [0.0, 0.0]
+        self.costs: list[Cost] = []
+        # An index into `costs` for an allocation, and its complement for the release.
+        self.events: list[int] = []
+        self.alive: dict[int, tuple[int, Any]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first operator imports the compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = self.call(func, args, kwargs)
+        self.operators += 1
+        if not func.is_view:
+            given = [x for x in tensors_of((*args, *kwargs.values())) if _is_dense(x)]
+            made = [x for x in tensors_of([result]) if _is_dense(x)]
+            is_factory = not given or "empty" in func._opname
+            for tensor in () if is_factory else given + made:
+                length = min(tensor.numel(), _stored(tensor))
+                for n, amount in enumerate(self._cost(length, tensor)):
+                    self.traffic[n] += amount
+            old = {tensor.untyped_storage()._cdata for tensor in given}
+            for tensor in made:
+                if tensor.untyped_storage()._cdata not in old:
+                    self._allocated(tensor)
+        return result
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def _cost(self, length: int, tensor: Tensor) -> Cost:
+        amount = length * tensor.element_size()
+        return Cost(0, amount / self.size) if length % self.size == 0 else Cost(amount, 0)
+
+    def _allocated(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        key, index, events, alive = storage._cdata, len(self.costs), self.events, self.alive
+
+        def released(_: Any) -> None:
+            events.append(~index)
+            alive.pop(key, None)
+
+        if key not in alive:
+            self.costs.append(self._cost(_stored(tensor), tensor))
+            events.append(index)
+            alive[key] = index, weakref.ref(storage, released)
+
+    def kept(self) -> float:
+        """The bytes that were allocated here and are still in use."""
+        costs = [self.costs[index] for index, _ in list(self.alive.values())]
+        return sum(cost.fixed + cost.each * self.size for cost in costs)
+
+    def usage(self, without_kept: bool) -> Usage:
+        skipped = {index for index, _ in list(self.alive.values())} if without_kept else set()
+        fixed = each = 0.0
+        peaks = [Cost(0, 0)]
+        rising = False
+        for event in list(self.events):
+            if event in skipped:
+                continue
+            cost, sign = (self.costs[event], 1) if event >= 0 else (self.costs[~event], -1)
+            fixed, each = fixed + sign * cost.fixed, each + sign * cost.each
+            if sign > 0:
+                peaks[len(peaks) - rising :] = [Cost(fixed, each)]
+            rising = sign > 0
+        return Usage(peaks, Cost(*self.traffic), self.operators)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _stored(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage().nbytes()) // tensor.element_size()

@@ -1,0 +1,176 @@
+import dataclasses
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from batching import vmap
+from tests.oracle import assert_same, loop
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def needs_our_rules(x, s):
+    """PyTorch's own kernels have no rule for the first, and promote the second wrongly."""
+    return F.scaled_dot_product_attention(x, x, x, is_causal=True), torch.where(x > 0, x, s)
+
+
+def inputs(size=3):
+    return torch.randn(size, 1, 2, 4, 8), torch.randn(size, dtype=torch.float64)
+
+
+def compiled(func, backend="aot_eager", **options):
+    return torch.compile(func, fullgraph=True, backend=backend, **options)
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, func):
+        super().__init__()
+        self.func = func
+
+    def forward(self, *args):
+        return self.func(*args)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compile_uses_our_rules(backend):
+    mapped = compiled(vmap(needs_our_rules, fallback="error"), backend)
+    for size in (3, 5, 7):
+        args = inputs(size)
+        assert_same(mapped(*args), loop(needs_our_rules)(*args))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"chunk_size": 2}, {"chunk_size": "auto"}, {"out_dims": -1}], ids=str
+)
+def test_compile_a_map_made_inside_over_trees(options):
+    def f(batch, w, *, scale):
+        return {"y": (batch["x"] @ w).sin() * scale + batch["b"][0], "none": None}
+
+    def run(batch, w):
+        return vmap(f, ({"b": 0, "x": 1}, None), **options)(batch, w, scale=2.0)
+
+    batch = {"x": torch.randn(4, 5), "b": [torch.randn(5)]}
+    w = torch.randn(4, 2, requires_grad=True)
+    got = compiled(run)(batch, w)
+    want = loop(f, ({"b": 0, "x": 1}, None), options.get("out_dims", 0))(batch, w, scale=2.0)
+    assert_same(got, want)
+    assert_same(*(torch.autograd.grad(result["y"].square().sum(), w) for result in (got, want)))
+
+
+@dataclasses.dataclass
+class Pair:
+    a: torch.Tensor
+    b: torch.Tensor
+
+
+def test_compile_over_a_dataclass():
+    pair = Pair(torch.randn(3, 2), torch.randn(3, 2))
+    got = compiled(vmap(lambda p: Pair(p.a @ p.b, p.a)))(pair)
+    assert_same((got.a, got.b), ((pair.a * pair.b).sum(1), pair.a))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_compile_a_reduction(reduce):
+    xs = torch.randn(5, 3)
+    want = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[reduce](xs.sin(), 0)
+    assert_same(compiled(vmap(torch.sin, reduce=reduce, chunk_size=2))(xs), want)
+
+
+def test_compile_nested_maps_and_grad():
+    f = torch.func.grad(lambda w, x: (w * x).sin().sum())
+    ws, xs = torch.randn(2, 4), torch.randn(3, 4)
+    got = compiled(vmap(vmap(f, (None, 0)), (0, None)))(ws, xs)
+    assert_same(got, loop(loop(f, (None, 0)), (0, None))(ws, xs))
+
+
+def test_compile_keeps_out_dims_none_honest():
+    xs, w = torch.randn(3, 2), torch.randn(2)
+    assert_same(compiled(vmap(lambda x: (x, w + 1), out_dims=(0, None)))(xs), (xs, w + 1))
+    with pytest.raises(ValueError, match="depends on the example"):
+        torch.compile(vmap(torch.sin, out_dims=None), backend="eager")(xs)
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_compile_randomness_across_chunks(randomness):
+    mapped = vmap(lambda x: x + torch.rand(2), randomness=randomness, chunk_size=2)
+    distinct = len(compiled(mapped)(torch.zeros(5, 2)).unique(dim=0))
+    assert distinct == (1 if randomness == "same" else 5)
+
+
+def branches(x):
+    return x.sqrt() if x > 0 else x * x
+
+
+def test_a_split_breaks_the_graph_and_runs_eagerly():
+    run = torch.compile(
+        lambda xs: vmap(branches, fallback="error")(xs * 2) + 1, backend="aot_eager"
+    )
+    for _ in range(2):
+        xs = torch.randn(6)
+        assert_same(run(xs), loop(branches)(xs * 2) + 1)
+    assert_same(torch.compile(vmap(branches), backend="aot_eager")(xs), loop(branches)(xs))
+
+
+def test_a_split_is_refused_in_a_full_graph():
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException):
+        compiled(vmap(branches))(torch.randn(6))
+
+
+def test_a_compiled_map_can_be_mapped():
+    inner, rows = torch.compile(vmap(torch.sin), backend="eager"), torch.randn(4, 2)
+    assert_same(inner(rows), rows.sin())
+    xs = torch.randn(3)
+    assert_same(vmap(lambda x: x + inner(rows))(xs), xs[:, None, None] + rows.sin())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_export_with_a_dynamic_batch(strict, chunk_size):
+    size = torch.export.Dim("size", min=2)
+    program = torch.export.export(
+        Calls(vmap(needs_our_rules, fallback="error", chunk_size=chunk_size)),
+        inputs(),
+        dynamic_shapes={"args": ({0: size}, {0: size})},
+        strict=strict,
+    )
+    args = inputs(6)
+    want = loop(needs_our_rules)(*args)
+    assert_same(program.module()(*args), want)
+    lowered = program.run_decompositions({})
+    assert "batching" not in lowered.graph_module.code
+    stored = io.BytesIO()
+    torch.export.save(lowered, stored)
+    assert_same(torch.export.load(stored).module()(*args), want)
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_make_fx(mode):
+    mapped = vmap(needs_our_rules, fallback="error", chunk_size=2)
+    graph = make_fx(lambda x, s: mapped(x, s), tracing_mode=mode)(*inputs())
+    args = inputs(5 if mode == "symbolic" else 3)
+    assert_same(graph(*args), loop(needs_our_rules)(*args))
+
+
+def test_make_fx_keeps_same_randomness_across_chunks():
+    mapped = vmap(lambda x: x + torch.rand(2), randomness="same", chunk_size=2)
+    graph = make_fx(lambda x: mapped(x))(torch.zeros(5, 2))
+    assert len(graph(torch.zeros(5, 2)).unique(dim=0)) == 1
+
+
+def test_make_fx_never_records_one_branch_as_the_function():
+    with pytest.raises(RuntimeError, match="cannot be traced"):
+        make_fx(lambda x: vmap(branches)(x))(torch.ones(3))
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2, "auto"])
+def test_fake_tensors(chunk_size):
+    with FakeTensorMode():
+        got = vmap(needs_our_rules, fallback="error", chunk_size=chunk_size)(*inputs())
+    assert [(x.shape, x.dtype) for x in got] == [((3, 1, 2, 4, 8), torch.float32)] * 2
