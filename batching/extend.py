@@ -1,1 +1,17 @@
 """For authors of rules and transforms."""
+
+from batching.rules.public import (
+    default_decompositions,
+    get_decompositions,
+    register_decomposition,
+    register_rule,
+    remove_decompositions,
+)
+
+__all__ = [
+    "default_decompositions",
+    "get_decompositions",
+    "register_decomposition",
+    "register_rule",
+    "remove_decompositions",
+]

@@ -73,11 +73,6 @@ def run_rule(function: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
     result = dispatcher.lowered(function, info, tuple(dims), *inner, **kwargs)
     if result is NotImplemented:
         return result
-    if not (isinstance(result, tuple) and len(result) == 2):
-        raise TypeError(
-            f"The rule for {op.name()} returned {type(result).__name__}. A rule returns a pair: "
-            f"the outputs, and the dim of the examples in each (None for a shared output)."
-        )
     outputs, out_dims = result
     if op._schema.is_mutable:
         # What was written in place goes back as the object that came in.

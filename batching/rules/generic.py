@@ -64,32 +64,32 @@ def run(op: Op, ways: list[Way], args: Any, kwargs: dict[str, Any]) -> Any:
     return looped.run(op, args, kwargs)
 
 
-def attempt(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    """NotImplemented if this way leads back to itself, or cannot be taken with a batch."""
+def once(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """NotImplemented if this way has led back to itself."""
     key, running = (way, op, native.depth()), _running.ways
     if key in running:
         return NotImplemented
     try:
         running.add(key)
         return way(op, args, kwargs)
+    finally:
+        running.discard(key)
+
+
+def attempt(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Like `once`, and NotImplemented too if this way cannot be taken with a batch."""
+    # An operator that writes may have written a part by then.
+    if op._schema.is_mutable:
+        return once(way, op, args, kwargs)
+    try:
+        return once(way, op, args, kwargs)
     except Refusal as refusal:
-        if not _may_try_again(op, way):
-            raise
         if refusal.level.signal is refusal:
             refusal.level.signal = None
     except RuntimeError as error:
         if isinstance(error, FallbackError) or not _CANNOT_BATCH.search(str(error)):
             raise
-        if not _may_try_again(op, way):
-            raise
-    finally:
-        running.discard(key)
     return NotImplemented
-
-
-def _may_try_again(op: Op, way: Way) -> bool:
-    """An operator that writes may have written a part already."""
-    return not op._schema.is_mutable and way is not pointwise.run
 
 
 def _composite(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -16,7 +16,7 @@ A *decomposition* sees what one example sees, and rewrites the operator in other
     def square(x):
         return x * x
 
-Either can return NotImplemented, to pass the call on to the next handler and then the native kernel.
+Either can return NotImplemented, to pass the call to the next handler and then the native kernel.
 """
 
 from collections.abc import Callable, Iterable
@@ -53,34 +53,43 @@ class Handler(NamedTuple):
 
 
 handlers: dict[str, list[Handler]] = {}
+# Operators whose native kernel is right, but for what autocast does to the parts it is made of.
+autocast_only: list[str] = []
 # Names that this release of PyTorch does not have.
 unknown: list[str] = []
 # Told of each operator that gains a handler.
 listeners: list[Callable[[str], None]] = []
 
 
-def overloads(ops: Any) -> list[Op]:
-    """The overloads meant by an overload, a packet, an ATen name or a list of them.
+def overloads(ops: Any, strict: bool = False) -> list[Op]:
+    """The overloads meant by an overload, a packet, a custom operator, a name or a list of them.
 
     A packet, or a name without an overload, stands for all its overloads but those with `out=`.
+    A name without a namespace is ATen's. Unless `strict`, unknown names are skipped.
     """
     if isinstance(ops, Op):
         return [ops]
+    if isinstance(ops, torch.library.CustomOpDef):
+        return [ops._opoverload]
     if isinstance(ops, OpOverloadPacket):
         found = [getattr(ops, name) for name in ops.overloads()]
-        return [op for op in found if is_dispatched(op) and not has_out(op)]
+        found = [op for op in found if is_dispatched(op)]
+        return [op for op in found if not has_out(op)] or found
     if isinstance(ops, str):
-        base, _, overload = ops.partition(".")
-        packet = getattr(torch.ops.aten, base, None)
-        if packet is None or (overload and overload not in packet.overloads()):
-            unknown.append(ops)
-            return []
-        return overloads(getattr(packet, overload) if overload else packet)
-    if isinstance(ops, Iterable):
-        return [op for entry in ops for op in overloads(entry)]
+        namespace, _, rest = ops.rpartition("::")
+        base, _, overload = rest.partition(".")
+        packet = getattr(getattr(torch.ops, namespace or "aten"), base, None)
+        if isinstance(packet, OpOverloadPacket) and overload in ("", *packet.overloads()):
+            return overloads(getattr(packet, overload) if overload else packet)
+        if strict:
+            raise ValueError(f"There is no operator called {ops!r}. Define it first.")
+        unknown.append(ops)
+        return []
+    if isinstance(ops, Iterable) and not isinstance(ops, torch.Tensor):
+        return [op for entry in ops for op in overloads(entry, strict)]
     raise TypeError(
         f"Expected an operator such as torch.ops.aten.sin or torch.ops.aten.sin.default, or a "
-        f"list of them, but got {ops!r}."
+        f"list of them, but got {ops!r}. A Python function takes its rule from custom_vmap."
     )
 
 
@@ -105,8 +114,8 @@ def rule(
 ) -> Callable[[F], F]:
     """Register `(info, in_dims, *args, **kwargs) -> (outputs, out_dims)`.
 
-    All positional arguments are passed, defaults included. `when` takes the arguments as one example
-    sees them: it is the cheap way to leave most calls to the native kernel.
+    All positional arguments are passed, defaults included. `when` takes the arguments as one
+    example sees them: it is the cheap way to leave most calls to the native kernel.
     """
     return _registrar(ops, "rule", when, shared_writes)
 
@@ -114,7 +123,7 @@ def rule(
 def decomposition(
     *ops: Any, when: Callable[..., bool] | None = None, shared_writes: bool = False
 ) -> Callable[[F], F]:
-    """Register a function with the operator's own signature. It is used before the native kernel."""
+    """Register a function with the operator's own signature. It runs before the native kernel."""
     return _registrar(ops, "decomposition", when, shared_writes)
 
 

@@ -1,0 +1,68 @@
+"""What the driver needs to know of an operator's schema, worked out once."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import dispatcher, native
+from batching.core.dispatcher import Op
+from batching.rules import generic, registry, twins
+
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_ARITHMETIC = {"add_", "sub_", "mul_", "div_"}
+
+
+class Signature:
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        schema = op._schema.arguments
+        positional = [argument for argument in schema if not argument.kwarg_only]
+        self.defaults = tuple(argument.default_value for argument in positional)
+        self.tensor_slots = [
+            n
+            for n, argument in enumerate(positional)
+            if isinstance(argument.type, torch.TensorType) and not argument.has_default_value()
+        ]
+        self.writes: list[int | str] = [
+            argument.name if argument.kwarg_only else n
+            for n, argument in enumerate(schema)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+        twin = twins.functional(op) if self.writes == [0] else None
+        self.twin_handlers = [] if twin is None else registry.handlers.setdefault(twin.name(), [])
+        self.for_numbers: Op | None = None
+        if op.namespace == "aten" and op._opname in _ARITHMETIC and op._overloadname == "Tensor":
+            self.for_numbers = op.overloadpacket.Scalar
+
+    @cached_property
+    def ways(self) -> list[generic.Way]:
+        return generic.ways_for(self.op)
+
+    def complete(self, args: Any) -> Any:
+        """The dispatcher drops trailing arguments that equal their defaults."""
+        return (*args, *self.defaults[len(args) :])
+
+    def with_tensors(self, args: Any) -> Any:
+        """In `x * 2`, the 2 reaches a Python kernel as a number. Other kernels want a tensor."""
+        for n in self.tensor_slots:
+            if type(args[n]) in _NUMBERS:
+                args = list(args)
+                other = next((x for x in args if isinstance(x, Tensor)), None)
+                args[n] = _as_tensor(args[n], other)
+        return args
+
+
+def _as_tensor(number: Any, other: Tensor | None) -> Tensor:
+    """A 0-d tensor that has as little say in the dtype of a result as the number has."""
+    with native.without_transforms():
+        wide = _NUMBERS[type(number)]
+        if wide == torch.int64 and number >= 2**63:
+            wide = torch.uint64
+        tensor = torch.scalar_tensor(number, dtype=wide, device="cpu")
+        if other is None or wide == torch.bool:
+            return tensor
+        dtype = dispatcher.promoted(other.dtype, number)
+        # Half-precision kernels read the number at its full precision.
+        return tensor if other.ndim and dtype == other.dtype else tensor.to(dtype)
