@@ -54,8 +54,6 @@ class Gate:
 
     def _defer(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         signature = self.signature
-        if signature.for_numbers is not None and not isinstance(args[1], Tensor):
-            return signature.for_numbers(*args, **kwargs)
         args = signature.with_tensors(args)
         if self.key == dispatcher.MODE and not (self.is_native and dispatcher.at_vmap_level()):
             return dispatcher.skip_mode(signature.op, keys, *args, **kwargs)

@@ -11,7 +11,6 @@ from batching.core.dispatcher import Op
 from batching.rules import generic, registry, twins
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_ARITHMETIC = {"add_", "sub_", "mul_", "div_"}
 
 
 class Signature:
@@ -32,9 +31,6 @@ class Signature:
         ]
         twin = twins.functional(op) if self.writes == [0] else None
         self.twin_handlers = [] if twin is None else registry.handlers.setdefault(twin.name(), [])
-        self.for_numbers: Op | None = None
-        if op.namespace == "aten" and op._opname in _ARITHMETIC and op._overloadname == "Tensor":
-            self.for_numbers = op.overloadpacket.Scalar
 
     @cached_property
     def ways(self) -> list[generic.Way]:
@@ -50,11 +46,11 @@ class Signature:
             if type(args[n]) in _NUMBERS:
                 args = list(args)
                 other = next((x for x in args if isinstance(x, Tensor)), None)
-                args[n] = _as_tensor(args[n], other)
+                args[n] = _as_tensor(args[n], other, bool(self.writes))
         return args
 
 
-def _as_tensor(number: Any, other: Tensor | None) -> Tensor:
+def _as_tensor(number: Any, other: Tensor | None, writes: bool) -> Tensor:
     """A 0-d tensor that has as little say in the dtype of a result as the number has."""
     with native.without_transforms():
         wide = _NUMBERS[type(number)]
@@ -65,4 +61,4 @@ def _as_tensor(number: Any, other: Tensor | None) -> Tensor:
             return tensor
         dtype = dispatcher.promoted(other.dtype, number)
         # Half-precision kernels read the number at its full precision.
-        return tensor if other.ndim and dtype == other.dtype else tensor.to(dtype)
+        return tensor if (writes or other.ndim) and dtype == other.dtype else tensor.to(dtype)
