@@ -106,6 +106,8 @@ def _install(name: str) -> None:
     from batching.rules import registry
 
     chain = registry.handlers.get(name, ())
+    if any(handler.front for handler in chain):
+        _install_at(name, FRONT)
     if any(handler.kind == "kernel" for handler in chain):
         return _install_at(name, MODE)
     if chain or name in registry.autocast_only:

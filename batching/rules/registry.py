@@ -50,6 +50,8 @@ class Handler(NamedTuple):
     shared_writes: bool = False
     # A user's function gets the arguments as the dispatcher passes them, without added defaults.
     from_user: bool = False
+    # Whether it gets the call before any transform does, and so before grad takes a composite apart.
+    front: bool = False
 
 
 handlers: dict[str, list[Handler]] = {}
@@ -110,31 +112,39 @@ def add(ops: Any, handler: Handler) -> None:
 
 
 def rule(
-    *ops: Any, when: Callable[..., bool] | None = None, shared_writes: bool = False
+    *ops: Any,
+    when: Callable[..., bool] | None = None,
+    shared_writes: bool = False,
+    front: bool = False,
 ) -> Callable[[F], F]:
     """Register `(info, in_dims, *args, **kwargs) -> (outputs, out_dims)`.
 
     All positional arguments are passed, defaults included. `when` takes the arguments as one
     example sees them: it is the cheap way to leave most calls to the native kernel.
     """
-    return _registrar(ops, "rule", when, shared_writes)
+    return _registrar(ops, "rule", when, shared_writes, front)
 
 
 def decomposition(
-    *ops: Any, when: Callable[..., bool] | None = None, shared_writes: bool = False
+    *ops: Any,
+    when: Callable[..., bool] | None = None,
+    shared_writes: bool = False,
+    front: bool = False,
 ) -> Callable[[F], F]:
     """Register a function with the operator's own signature. It runs before the native kernel."""
-    return _registrar(ops, "decomposition", when, shared_writes)
+    return _registrar(ops, "decomposition", when, shared_writes, front)
 
 
 def kernel(*ops: Any) -> Callable[[F], F]:
     """Register `(op, keys, *args, **kwargs)` for operators that matter with nothing mapped."""
-    return _registrar(ops, "kernel", None, True)
+    return _registrar(ops, "kernel", None, True, False)
 
 
-def _registrar(ops: Any, kind: Any, when: Any, shared_writes: bool) -> Callable[[F], F]:
+def _registrar(
+    ops: Any, kind: Any, when: Any, shared_writes: bool, front: bool
+) -> Callable[[F], F]:
     def register(function: F) -> F:
-        add(ops, Handler(kind, function, when, shared_writes))
+        add(ops, Handler(kind, function, when, shared_writes, front=front))
         return function
 
     return register
