@@ -40,7 +40,8 @@ class Gate:
             return self._run_early(keys, args, kwargs)
         number = native.depth()
         if not _any_mapped(args, number) and not _any_mapped(kwargs.values(), number):
-            if self.is_native:
+            # Some native kernels that we replace refuse a tensor of an outer level too.
+            if self.is_native and not self.handlers:
                 return self._defer(keys, args, kwargs)
             signature = self.signature
             return dispatcher.skip_level(signature.op, *signature.with_tensors(args), **kwargs)
