@@ -1,0 +1,95 @@
+"""For rules that check their arguments or agree on a size, and leave the errors to PyTorch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from batching.core import native, questions
+from batching.core.dispatcher import Op
+from batching.rules import arguments, looped, registry
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def checked_rule(*ops: Any, when: Callable[..., bool] | None = None) -> Callable[[F], F]:
+    """Register a rule that gets all arguments by position, the keyword-only ones included.
+
+    It returns NotImplemented for a call that looks ill-formed. The first example then runs as a
+    plain call, which raises the loop's own error. If it raises nothing, the operator is looped.
+    """
+
+    def register(function: F) -> F:
+        for op in registry.overloads(ops):
+            keywords = {x.name: x.default_value for x in op._schema.arguments if x.kwarg_only}
+            registry.decomposition(op, when=when)(partial(_run, function, op, keywords))
+        return function
+
+    return register
+
+
+def _run(function: Any, op: Op, keywords: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    values = (*args, *{**keywords, **kwargs}.values()) if keywords else args
+    result = arguments.run_rule(function, op, values, {})
+    if result is not NotImplemented:
+        return result
+    with native.without_transforms():
+        op(*_first_example(args), **{name: _first_example(x) for name, x in kwargs.items()})
+    return looped.run(op, args, kwargs, f"the rule for {op.name()} does not cover these arguments")
+
+
+def _first_example(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_first_example(x) for x in value]
+    if not isinstance(value, Tensor):
+        return value
+    data, numbers = questions.by_level(value)
+    return (data[(0,) * len(numbers)] if numbers else data).detach().clone()
+
+
+def anywhere(flags: Tensor) -> bool:
+    """Whether a flag is set in any example of any level. False where there is no data to read."""
+    data = native.plain(flags)
+    if type(data) is not Tensor or data.is_meta:
+        return False
+    with native.without_transforms():
+        return bool(data.any())
+
+
+def _agreed(values: Tensor, cause: str, cure: str) -> Any:
+    answer = questions.agree(native.attach(values, 0, native.depth() + 1), cause, cure)
+    with native.without_transforms():
+        return answer.item()
+
+
+def agreed_size(sizes: Tensor, what: str, cure: str) -> int:
+    """From a rule, the one value of `sizes`, which has an entry for each example."""
+    return int(_agreed(sizes, f"{what} depends on the example", cure))
+
+
+def fails(flags: Tensor) -> bool:
+    """From a rule, whether its examples have a flag set. They lie along dim 0.
+
+    Those that have are split from the others, so that a user's `except` catches only their errors.
+    """
+    if not anywhere(flags):
+        return False
+    cause = "an operator rejects some examples"
+    return bool(_agreed(flattened(flags).any(1), cause, "Check its arguments first."))
+
+
+def flattened(tensor: Tensor) -> Tensor:
+    """One row for each entry of dim 0."""
+    return tensor.flatten(1) if tensor.ndim > 1 else tensor.unsqueeze(1)
+
+
+def is_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int64, torch.int32)
+
+
+def position(dim: int, rank: int) -> int | None:
+    """Where a dim of one example lies behind the batch dim. None if there is no such dim."""
+    rank = max(rank, 1)
+    return dim % rank + 1 if -rank <= dim < rank else None
