@@ -1,0 +1,31 @@
+"""The short-time Fourier transform with a mapped window."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import native
+from batching.core.dispatcher import Op
+from batching.rules.registry import decomposition, overloads
+
+
+def _has_short_window(
+    x: Tensor, size: int, hop: int | None, length: int | None, window: Tensor | None, *options: Any
+) -> bool:
+    is_aligned = options[-1]
+    if window is None or is_aligned or not native.is_mapped(window):
+        return False
+    return window.shape == (length,) and 0 < window.shape[0] < size
+
+
+def _stft(op: Op, x: Tensor, size: int, hop: Any, length: int, window: Tensor, *rest: Any) -> Any:
+    """PyTorch would centre the window by writing it into a shared tensor of zeros."""
+    before = (size - length) // 2
+    window = torch.nn.functional.pad(window, (before, size - length - before))
+    return op(x, size, hop, size, window, *rest)
+
+
+for _op in overloads("stft"):
+    decomposition(_op, when=_has_short_window, front=True)(partial(_stft, _op))
