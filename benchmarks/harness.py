@@ -157,8 +157,10 @@ def _serve(bench: _Bench) -> None:
         print(json.dumps(getattr(bench, method)(name)), file=answers, flush=True)
 
 
-def measure(cases: Cases) -> Iterator[tuple[str, Case, dict[str, Figures]]]:
-    """The figures of each case that the command line selects."""
+def measure(
+    cases: Cases, always: tuple[str, ...] = ()
+) -> Iterator[tuple[str, Case, dict[str, Figures]]]:
+    """The figures of each case that the command line selects. It cannot drop `always`."""
     parser = argparse.ArgumentParser()
     parser.add_argument("pattern", nargs="?", default="", help="a regex that selects cases")
     parser.add_argument("--only", default="", help="a regex that selects contenders")
@@ -173,7 +175,9 @@ def measure(cases: Cases) -> Iterator[tuple[str, Case, dict[str, Figures]]]:
         parser.error(f"no case matches {given.pattern!r}. The cases are: {', '.join(cases)}")
     worker = None
     for title in chosen:
-        names = [name for name in here.build(title) if re.search(given.only, name)]
+        names = [
+            name for name in here.build(title) if name in always or re.search(given.only, name)
+        ]
         if any(map(_APART.search, names)):
             worker = worker or _Worker()
             worker.build(title)

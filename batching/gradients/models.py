@@ -1,0 +1,92 @@
+"""What a call needs to know of the model, and how it leaves the model as it was."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from batching.core import native
+from batching.gradients import taps
+
+# Held while a model is not as its owner left it.
+_changing = threading.RLock()
+
+
+class Survey:
+    """A model as it is at one call: layers may have been frozen or switched since the last."""
+
+    def __init__(self, model: nn.Module, owner: str) -> None:
+        trainable = {name: x for name, x in model.named_parameters() if x.requires_grad}
+        self.names, self.parameters = list(trainable), list(trainable.values())
+        self.modules = list(model.modules())
+        for name, parameter in trainable.items():
+            if nn.parameter.is_lazy(parameter):
+                raise ValueError(
+                    f"{owner}: the parameter {name} has no shape yet. Call the model once first."
+                )
+
+    def has_backward_hooks(self) -> bool:
+        everywhere = nn.modules.module
+        return bool(
+            everywhere._global_backward_hooks
+            or everywhere._global_backward_pre_hooks
+            or any(module._backward_hooks or module._backward_pre_hooks for module in self.modules)
+            or any(parameter._backward_hooks for parameter in self.parameters)
+        )
+
+    def normalises_over_batch(self) -> bool:
+        return any(
+            isinstance(module, nn.modules.batchnorm._BatchNorm)
+            and (module.training or module.running_mean is None)
+            for module in self.modules
+        )
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undo what the forward pass leaves in the modules: statistics, and mapped tensors."""
+        tracking = [
+            buffer
+            for module in self.modules
+            if module.training and vars(module).get("track_running_stats")
+            for buffer in module.buffers(recurse=False)
+        ]
+        # Pruning and the older weight norm set `weight` in a hook.
+        hooked = [vars(module) for module in self.modules if module._forward_pre_hooks]
+        # Compiled code would hide its parameters from us.
+        compiled = any(x._compiled_call_impl or "_orig_mod" in x._modules for x in self.modules)
+        if not (tracking or hooked or compiled):
+            yield
+            return
+        with _changing, torch.compiler.set_stance("force_eager") if compiled else nullcontext():
+            values, attributes = [x.clone() for x in tracking], [dict(x) for x in hooked]
+            try:
+                yield
+            finally:
+                for buffer, value in zip(tracking, values):
+                    buffer.data.copy_(value)
+                for now, before in zip(hooked, attributes):
+                    for name, old in before.items():
+                        if isinstance(now.get(name), Tensor) and native.is_wrapped(now[name]):
+                            now[name] = old
+
+
+def plain_gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """The gradients of one example's loss, by ordinary autograd."""
+    if not (loss.requires_grad and parameters):
+        return []
+    # The graph is kept because part of it may be from before the call, and serve every example.
+    if not any(node.name() == "CheckpointFunctionBackward" for node in taps.nodes(loss)):
+        return torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True)
+    # A reentrant checkpoint can only put its gradients in `.grad`.
+    with _changing:
+        before = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = None
+            loss.backward(retain_graph=True)
+            return [parameter.grad for parameter in parameters]
+        finally:
+            for parameter, grad in zip(parameters, before):
+                parameter.grad = grad

@@ -1,0 +1,112 @@
+"""Recurrent layers, with one tap on the gates of all steps, so that time is contracted once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batching.core import dispatcher
+from batching.gradients.layers import Found
+from batching.gradients.run import Run
+from batching.gradients.terms import Dense, Outer
+
+State = Sequence[Tensor]
+# From the input's share of the gates, the hidden state's share and the state, to the next state.
+Cell = Callable[[Any, Tensor, State], State]
+
+
+def _lstm(_: None, gates: Tensor, state: State) -> State:
+    admit, keep, candidate, emit = gates.chunk(4, 1)
+    memory = torch.addcmul(keep.sigmoid() * state[1], admit.sigmoid(), candidate.tanh())
+    return emit.sigmoid() * memory.tanh(), memory
+
+
+def _gru(given: Tensor, hidden: Tensor, state: State) -> State:
+    width = 2 * state[0].shape[1]
+    (given, given_new), (hidden, hidden_new) = given.split(width, 1), hidden.split(width, 1)
+    reset, keep = (given + hidden).sigmoid_().chunk(2, 1)
+    return (torch.addcmul(given_new, reset, hidden_new).tanh_().lerp(state[0], keep),)
+
+
+def _stack(cell: Cell, run: Run, *args: Any) -> Any:
+    """The overload for a padded sequence, without a projection."""
+    if len(args) != 9 or not isinstance(args[3], bool) or dispatcher.any_autocast():
+        return NotImplemented
+    input, state, weights, has_bias, depth, dropout, training, both_ways, batch_first = args
+    state = [state] if isinstance(state, Tensor) else state
+    ways, count = 1 + both_ways, 4 if has_bias else 2
+    if len(weights) != depth * ways * count or not (input.numel() and run.are_shared(*weights)):
+        return NotImplemented
+    input = run.mapped(input)
+    x, finals = input.transpose(0, 1) if batch_first else input, []
+    for layer in range(depth):
+        if layer and dropout and training:
+            x = F.dropout(x, dropout)
+        with run.physical(x, *state) as (steps, *starts):
+            steps, outputs = steps.transpose(0, 1).contiguous(), []
+            for way in range(ways):
+                n = layer * ways + way
+                start = [part[:, n].flatten(0, 1) for part in starts]
+                own = [*weights[n * count : (n + 1) * count], None, None][:4]
+                output, final = _sweep(run, cell, steps.flip(0) if way else steps, start, own)
+                outputs.append(output.flip(0) if way else output)
+                finals.append([part.unflatten(0, (run.size, -1)) for part in final])
+            output = (torch.cat(outputs, 3) if both_ways else outputs[0]).transpose(0, 1)
+        x = run.attach(output)
+    with run.physical():
+        last = [torch.stack(column, 1) for column in zip(*finals)]
+    return x.transpose(0, 1) if batch_first else x, *map(run.attach, last)
+
+
+def _sweep(
+    run: Run, cell: Cell, x: Tensor, state: State, weights: list[Any]
+) -> tuple[Tensor, State]:
+    """One direction of one layer. `x` is [steps, examples, sequences, features]."""
+    (w_in, w_hidden, b_in, b_hidden), slots = zip(*map(run.weight, weights))
+    size, history = run.size, []
+
+    def by_example(values: Tensor) -> Tensor:
+        return values.reshape(len(values), size, -1, values.shape[-1]).transpose(0, 1).flatten(1, 2)
+
+    def tapped(gates: Tensor, *sides: int) -> Sequence[Tensor]:
+        """Side 0 is the input's weight and bias, side 1 those of the hidden state."""
+
+        def explain(grad: Tensor, x: Tensor) -> Found:
+            grad = by_example(grad)
+            total = Dense(grad.sum(1))
+            for side in sides:
+                if slots[side]:
+                    yield slots[side], Outer(grad, by_example(history[0] if side else x))
+                if slots[side + 2]:
+                    yield slots[side + 2], total
+
+        own = [slots[n] for side in sides for n in (side, side + 2)]
+        return (run.taps.place(gates, own, explain, x) if any(own) else gates).unbind()
+
+    flat = x.flatten(1, 2)
+    given: Sequence[Tensor | None]
+    if cell is _gru:
+        given = tapped(F.linear(flat, w_in, b_in), 0)
+        bias = w_hidden.new_zeros(len(w_hidden)) if b_hidden is None else b_hidden
+        offsets = tapped(bias.expand(*flat.shape[:2], -1), 1)
+    else:
+        given = [None] * len(x)
+        offsets = tapped(F.linear(flat, w_in, None if b_in is None else b_in + b_hidden), 0, 1)
+    hidden, turned = [state[0]], w_hidden.T
+    for share, offset in zip(given, offsets):
+        state = cell(share, torch.addmm(offset, state[0], turned), state)
+        hidden.append(state[0])
+    with torch.no_grad():
+        history.append(torch.stack(hidden[:-1]))
+    return torch.stack(hidden[1:]).unflatten(1, (size, -1)), state
+
+
+TAPPED: dict[Any, Callable[..., Any]] = {
+    torch.lstm: functools.partial(_stack, _lstm),
+    torch.gru: functools.partial(_stack, _gru),
+    torch.rnn_tanh: functools.partial(_stack, lambda _, gates, state: (gates.tanh(),)),
+    torch.rnn_relu: functools.partial(_stack, lambda _, gates, state: (gates.relu(),)),
+}

@@ -1,0 +1,229 @@
+"""Terms: what one use of a parameter adds to each example's gradient, kept in factors.
+
+Every tensor here is plain, with the examples in dim 0.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The elements of scratch memory for one block of examples: on a CPU, what stays in its cache.
+_BLOCK_ON_CPU = 1 << 20
+_BLOCK_ELSEWHERE = 1 << 24
+
+
+def blocks(like: Tensor, scratch: int) -> Iterator[slice]:
+    """Even runs of the examples of `like`, given how many elements of scratch each one needs."""
+    size, room = len(like), _BLOCK_ON_CPU if like.is_cpu else _BLOCK_ELSEWHERE
+    most = max(1, room // max(1, scratch))
+    step = math.ceil(size / math.ceil(size / most))
+    # A batched product gives each thread whole examples.
+    step += -step % min(step, torch.get_num_threads())
+    return (slice(start, min(start + step, size)) for start in range(0, size, step))
+
+
+def exact(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which to add up many values of another."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def row_squares(values: Tensor) -> Tensor:
+    """The squared norm of each example."""
+    # One long sum in vector_norm would lose digits, so it only gets the rows of a matrix.
+    rows = values.flatten(2) if values.ndim > 2 else values.reshape(len(values), 1, -1)
+    return torch.linalg.vector_norm(rows, dim=2, dtype=exact(rows.dtype)).square_().sum(1)
+
+
+def _scaled(values: Tensor, weights: Tensor) -> Tensor:
+    return values * weights.view(-1, *[1] * (values.ndim - 1))
+
+
+@dataclass
+class Dense:
+    """The gradients themselves."""
+
+    values: Tensor
+
+    def held(self) -> list[Tensor]:
+        return [self.values]
+
+    def part(self, rows: slice) -> "Dense":
+        return Dense(self.values[rows])
+
+    def write(self, out: Tensor, add: bool) -> None:
+        (out.add_ if add else out.copy_)(self.values.reshape(out.shape))
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        dtype = torch.promote_types(self.values.dtype, weights.dtype)
+        return weights.to(dtype) @ self.values.reshape(len(weights), -1).to(dtype)
+
+
+@dataclass
+class Outer:
+    """A sum of outer products: `left` is [examples, steps, rows], `right` [..., columns]."""
+
+    left: Tensor
+    right: Tensor
+
+    def held(self) -> list[Tensor]:
+        return [self.left, self.right]
+
+    def part(self, rows: slice) -> "Outer":
+        return Outer(self.left[rows], self.right[rows])
+
+    def write(self, out: Tensor, add: bool) -> None:
+        left, right = self.left.to(out.dtype).mT, self.right.to(out.dtype)
+        if add:
+            out.baddbmm_(left, right)
+        else:
+            (torch.mul if right.shape[1] == 1 else torch.bmm)(left, right, out=out)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        left, right = self.left, self.right
+        if left.stride(0) < left.stride(1):
+            # A recurrent layer keeps the steps outermost, and flattening them first would copy.
+            left, right, weights = left.transpose(0, 1), right.transpose(0, 1), weights[:, None]
+        else:
+            weights = weights[:, None, None]
+        if left.shape[2] < right.shape[2]:
+            left, right = left * weights, right.to(weights.dtype)
+        else:
+            left, right = left.to(weights.dtype), right * weights
+        return left.flatten(0, 1).T.to(right.dtype) @ right.flatten(0, 1)
+
+    def prefers_gram(self) -> bool:
+        return _gram_is_cheaper(*self.left.shape[1:], self.right.shape[2])
+
+    def gram_squares(self) -> Tensor:
+        """|LᵀR|² is the sum of the entries of (LLᵀ) ∘ (RRᵀ)."""
+        steps = self.left.shape[1]
+        if steps == 1:
+            return row_squares(self.left) * row_squares(self.right)
+        dtype, found = exact(self.left.dtype), []
+        for rows in blocks(self.left, 2 * steps * steps):
+            left, right = self.left[rows].to(dtype), self.right[rows].to(dtype)
+            found.append(torch.bmm(left, left.mT).mul_(torch.bmm(right, right.mT)).sum((1, 2)))
+        return torch.cat(found)
+
+
+def _gram_is_cheaper(steps: int, rows: int, columns: int) -> bool:
+    return steps * (rows + columns) <= rows * columns
+
+
+@dataclass
+class Lookup:
+    """`values` [examples, steps, columns], added to the rows `indices` [examples, steps]."""
+
+    indices: Tensor
+    values: Tensor
+    rows: int
+
+    def held(self) -> list[Tensor]:
+        return [self.values]
+
+    def part(self, rows: slice) -> "Lookup":
+        return Lookup(self.indices[rows], self.values[rows], self.rows)
+
+    def write(self, out: Tensor, add: bool) -> None:
+        values = self.values.to(out.dtype)
+        if not add:
+            out.zero_()
+        out.scatter_add_(1, self.indices[..., None].expand_as(values), values)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        values = _scaled(self.values, weights).flatten(0, 1)
+        total = values.new_zeros(self.rows, values.shape[1])
+        return total.index_add_(0, self.indices.flatten(), values)
+
+    def gram_squares(self) -> Tensor:
+        size, values = len(self.values), self.values.flatten(0, 1).to(exact(self.values.dtype))
+        offsets = torch.arange(size, device=values.device)[:, None] * self.rows
+        keys, places = (self.indices + offsets).flatten().unique(return_inverse=True)
+        touched = values.new_zeros(len(keys), values.shape[1]).index_add_(0, places, values)
+        squares = torch.linalg.vector_norm(touched, dim=1).square_()
+        return values.new_zeros(size).index_add_(0, keys // self.rows, squares)
+
+    def inner(self, other: Outer) -> Tensor:
+        """Each example's inner product with a term of the same parameter, as tied weights need."""
+        dtype, steps, found = exact(self.values.dtype), other.left.shape[1], []
+        for rows in blocks(self.values, 2 * steps * self.values.shape[1]):
+            picked = other.left[rows].gather(2, self.indices[rows, None].expand(-1, steps, -1))
+            products = torch.bmm(other.right[rows].to(dtype), self.values[rows].to(dtype).mT)
+            found.append(products.mul_(picked).sum((1, 2)))
+        return torch.cat(found)
+
+
+@dataclass
+class Patches:
+    """The weight gradient of a convolution. Both tensors are [examples, images, channels, ...]."""
+
+    inputs: Tensor
+    grads: Tensor
+    weight: Tensor
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+    def held(self) -> list[Tensor]:
+        return [self.inputs, self.grads]
+
+    def part(self, rows: slice) -> "Patches":
+        return replace(self, inputs=self.inputs[rows], grads=self.grads[rows])
+
+    def write(self, out: Tensor, add: bool) -> None:
+        if not out.is_contiguous():
+            self.write(whole := torch.empty_like(out, memory_format=torch.contiguous_format), False)
+            return Dense(whole).write(out, add)
+        for rows, outer in self._unfolded():
+            outer.write(out[rows].view(len(outer.left), outer.left.shape[2], -1), add)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        inputs, grads = self.inputs, self.grads
+        if inputs.numel() < grads.numel():
+            inputs = _scaled(inputs, weights)
+        else:
+            grads = _scaled(grads, weights)
+        dtype = torch.promote_types(inputs.dtype, grads.dtype)
+        tensors = (x.to(dtype) for x in (grads.flatten(0, 1), inputs.flatten(0, 1), self.weight))
+        layout = self.stride, self.padding, self.dilation, self.transposed, self.output_padding
+        backward = torch.ops.aten.convolution_backward
+        total: Tensor = backward(*tensors, None, *layout, self.groups, (False, True, False))[1]
+        return total
+
+    def prefers_gram(self) -> bool:
+        rows, columns = len(self.weight) // self.groups, self.weight[0].numel()
+        return _gram_is_cheaper(self._steps(), rows, columns)
+
+    def gram_squares(self) -> Tensor:
+        found = [outer.gram_squares() for _, outer in self._unfolded()]
+        return torch.cat(found).view(-1, self.groups).sum(1)
+
+    def _steps(self) -> int:
+        return (self.inputs if self.transposed else self.grads)[0, :, 0].numel()
+
+    def _unfolded(self) -> Iterator[tuple[slice, Outer]]:
+        """Blocks of examples as outer products, with each group as an example of its own."""
+        # In a transposed convolution, the window slides over the output.
+        wide, narrow = (self.grads, self.inputs) if self.transposed else (self.inputs, self.grads)
+        kernel, steps, columns = self.weight.shape[2:], self._steps(), self.weight[0].numel()
+        spatial = range(3, 3 + len(kernel))
+        margins = [margin for margin in reversed(self.padding) for _ in range(2)]
+        for rows in blocks(wide, steps * columns * self.groups):
+            windows = F.pad(wide[rows], margins) if any(margins) else wide[rows]
+            for dim, size, stride, gap in zip(spatial, kernel, self.stride, self.dilation):
+                windows = windows.unfold(dim, (size - 1) * gap + 1, stride)[..., ::gap]
+                windows = windows.narrow(dim, 0, narrow.shape[dim])
+            windows = windows.permute(0, 2, *(dim + len(kernel) for dim in spatial), 1, *spatial)
+            right = windows.reshape(-1, columns, steps)
+            left = narrow[rows].transpose(1, 2).reshape(len(right), -1, steps)
+            yield rows, Outer(left.mT, right.mT)
+
+
+Term = Dense | Outer | Lookup | Patches
