@@ -1,0 +1,29 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.oracle import assert_like_loop
+from tests.rules.layers import assert_any_mapping, assert_sample_grads, randn
+
+
+@pytest.mark.parametrize("leading", [(), (1,), (3,), (2, 3)])
+def test_large_weight_gradients(leading):
+    assert_sample_grads(nn.Linear(300, 400), torch.randn(10, *leading, 300), tol=1e-4)
+
+
+def test_large_products_are_differentiable():
+    assert_like_loop(torch.mm, randn(5, 400, 1), randn(5, 1, 300))
+
+
+@pytest.mark.parametrize("leading", [(), (2,), (2, 3)])
+def test_linear_under_autocast(leading):
+    args = [randn(3, *shape, dtype=torch.float32) for shape in ((*leading, 4), (5, 4), (5,))]
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        assert_any_mapping(F.linear, *args, tol=6e-2)
+
+
+@pytest.mark.parametrize("leading", [(), (2,), (2, 3)])
+def test_bilinear(leading):
+    args = randn(3, *leading, 4), randn(3, *leading, 5), randn(3, 2, 4, 5), randn(3, 2)
+    assert_any_mapping(F.bilinear, *args)
