@@ -22,7 +22,7 @@ def _drops_off_cpu(
 
 @decomposition("scaled_dot_product_attention", when=_drops_off_cpu, front=True)
 def with_dropout(*args: Any, **kwargs: Any) -> Any:
-    """A fused kernel draws out of sight, where `randomness` cannot apply. A CPU has no such kernel."""
+    """A GPU's fused kernel draws out of sight, where `randomness` cannot apply."""
     query, key, value, mask, *options = args
     if not query.ndim == key.ndim == value.ndim == 4:
         return NotImplemented

@@ -24,7 +24,7 @@ def fold_all(values: Sequence[Any], dims: Sequence[Any], size: int, into: int = 
 
 
 def unfold(tensor: Any, size: int, dim: int = 0) -> Any:
-    """Undo `fold`: the examples come to lie in `dim`. A result that was not asked for stays None."""
+    """Undo `fold`: the examples come to lie in `dim`. A result not asked for stays None."""
     if tensor is None:
         return None
     return tensor.unflatten(dim, (size, tensor.shape[dim] // size))

@@ -1,0 +1,44 @@
+"""Packed sequences. Their shape depends on the lengths, so examples run in groups that agree."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import native, questions
+from batching.rules.operators.folding import mapped_anywhere
+from batching.rules.registry import decomposition
+
+_CAUSE = "the shape of a packed sequence depends on its lengths"
+_CURE = "Run the layer on the padded sequence and mask its outputs, to stay in one run."
+
+
+def sizes_of(batch_sizes: Tensor) -> list[int]:
+    """How many sequences have each step."""
+    agreed = questions.agree(batch_sizes, _CAUSE, _CURE)
+    with native.without_transforms():
+        return agreed.tolist()
+
+
+@decomposition("_pack_padded_sequence", when=mapped_anywhere, front=True)
+def pack(x: Tensor, lengths: Tensor, rows_first: bool) -> Any:
+    """PyTorch's own backward pass copies into shared zeros."""
+    x = x.transpose(0, 1) if rows_first else x
+    agreed = questions.agree(lengths, _CAUSE, _CURE)
+    with native.without_transforms():
+        numbers = torch.arange(x.shape[0] * x.shape[1]).view(x.shape[:2])
+        places, sizes = torch._pack_padded_sequence(numbers, agreed, False)
+        places = places.to(x.device)
+    return x.flatten(0, 1).index_select(0, places), sizes
+
+
+@decomposition("_pad_packed_sequence", when=mapped_anywhere, front=True)
+def pad(data: Tensor, batch_sizes: Tensor, rows_first: bool, filler: Any, total: int) -> Any:
+    agreed = questions.agree(batch_sizes, _CAUSE, _CURE)
+    with native.without_transforms():
+        rows = data.shape[0]
+        numbers = torch.arange(rows)
+        places, lengths = torch._pad_packed_sequence(numbers, agreed, rows_first, rows, total)
+        flat = places.flatten().to(data.device)
+    padded = torch.cat([data, data.new_full((1, *data.shape[1:]), filler)])
+    return padded.index_select(0, flat).unflatten(0, places.shape), lengths
