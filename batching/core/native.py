@@ -64,6 +64,12 @@ def open_vmaps() -> list[int]:
     return [layer.level() for layer in _C.get_interpreter_stack() or () if layer.key() == _VMAP]
 
 
+def vmap_sizes() -> dict[int, int]:
+    """How many examples each open vmap level has, by its number, outermost first."""
+    stack = [layer for layer in _C.get_interpreter_stack() or () if layer.key() == _VMAP]
+    return {layer.level(): _C.CVmapInterpreterPtr(layer).batchSize() for layer in stack}
+
+
 def innermost_randomness() -> str:
     return str(_C.CVmapInterpreterPtr(_C.peek_interpreter_stack()).randomness().name.lower())
 

@@ -1,86 +1,130 @@
-"""Moving averages in shared tensors, advanced by every example in the order of the loop."""
+"""Moving averages in tensors that examples share, advanced by each in the order of the loop."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from batching.core import levels, native
+from batching.core import levels, native, questions
+from batching.core.levels import Level
+
+
+class _Map(NamedTuple):
+    level: Level | None  # None for a level of torch.vmap
+    shares: bool
 
 
 class Update(NamedTuple):
-    """Each example does `target = keep * target + add`, with its own row of `add`."""
+    """Each example of the last of `maps` does `target = keep * target + add`, with its own row.
+
+    The tensors are plain. `target` and `add` have a leading dim for each of the maps.
+    """
 
     target: Tensor
     keep: Tensor
     add: Tensor
     rows: Tensor
+    maps: tuple[_Map, ...]
+    # Whether the move shows in the version counter, so that the scheduler does not repeat it.
+    counted: bool
 
 
-def advance(level: levels.Level | None, target: Tensor, keep: float | Tensor, add: Tensor) -> None:
-    """From a rule, have each example of the level move a tensor that they share.
+def advance(target: Tensor, keep: float, add: Tensor) -> None:
+    """Have each example of every open map do `target = keep * target + add`, unseen by autograd.
 
-    `add` has the examples in dim 0. The move waits until they have all run, so that a run that is
-    given up leaves no trace, and so that groups and repeated calls fall into the loop's order.
+    Where they share the target, the move waits until they have all run. So a run that is given up
+    leaves no trace, and groups and repeated calls fall into the loop's order.
     """
-    with native.without_transforms():
-        rows = torch.arange(len(add)) if level is None or level.rows is None else level.rows
-    keep = torch.as_tensor(keep, dtype=torch.float64).expand(len(add))
-    update = Update(target, keep, add.detach(), rows)
-    if level is not None and level.scheduled:
-        level.updates += (update,)
-    else:
-        apply([update])
+    sizes = native.vmap_sizes()
+    maps = tuple(_Map(levels.find(n), native.mapped_size(target, n) is None) for n in sizes)
+    _check_outlives(target, maps)
+    counts = [_count(each.level, size) for each, size in zip(maps, sizes.values())]
+    with native.without_transforms(), torch.no_grad():
+        target, add = (_by_map(tensor, list(sizes)) for tensor in (target, add))
+        add = add.detach().to(torch.promote_types(add.dtype, torch.float32))
+        add = add.expand(*counts, *target.shape[len(maps) :])
+        kept = torch.tensor(keep, dtype=torch.float64)
+        _pass_on(target, kept, add, maps, not all(each.shares for each in maps))
+
+
+def is_pending(target: Tensor) -> Level | None:
+    """The open level that has yet to move the tensor, if there is one."""
+    level = levels.state.top
+    while level is not None:
+        if any(_address(each.target) == _address(target) for each in level.updates):
+            return level
+        level = level.parent
+    return None
 
 
 def apply(updates: list[Update]) -> None:
     """Carry out the updates of a level that has closed, in the order of their rows."""
-    by_target: dict[tuple[int, int], list[Update]] = {}
+    by_target: dict[object, list[Update]] = {}
     for update in updates:
-        key = native.storage_id(update.target), native.plain(update.target).storage_offset()
-        by_target.setdefault(key, []).append(update)  # type: ignore[arg-type]
-    with torch.no_grad():
+        by_target.setdefault((_address(update.target), update.target.shape), []).append(update)
+    with native.without_transforms(), torch.no_grad():
         for group in by_target.values():
-            order = torch.cat([update.rows for update in group]).argsort(stable=True)
+            first = group[0]
+            dim = len(first.maps) - 1
+            order = torch.cat([update.rows.cpu() for update in group]).argsort(stable=True)
             keep = torch.cat([update.keep for update in group])[order]
-            add = torch.cat([update.add for update in group])[order]
-            # What is left of each step once all the later ones have been taken.
-            left = torch.cat([keep, torch.ones(1, dtype=keep.dtype)]).flip(0).cumprod(0).flip(0)
-            exact = torch.promote_types(add.dtype, torch.float32)
-            weights = left[1:].to(add.device, exact).view(-1, *[1] * (add.ndim - 1))
-            _move(group[0].target, left[0], (weights * add).sum(0))
+            add = torch.cat([update.add for update in group], dim)
+            keep, add = _compose(keep, add.index_select(dim, order.to(add.device)), dim)
+            _pass_on(first.target.squeeze(dim), keep, add, first.maps[:-1], first.counted)
 
 
-def _move(target: Tensor, keep: Tensor, add: Tensor) -> None:
-    numbers = [n for n in native.open_vmaps() if native.mapped_size(target, n) is None]
-    outer = levels.find(numbers[-1]) if numbers else None
-    if outer is not None and outer.scheduled:
-        rows = torch.arange(outer.size) if outer.rows is None else outer.rows
-        keep, add = (_with_rows(x, outer) for x in (keep, add))
-        outer.updates += (Update(target, keep, add, native.plain(rows)),)
-        return
-    # Batch norm's own kernel moves its statistics unseen by the version counter, and by autograd.
-    target, keep, add = (_without_grad_levels(x) for x in (target, keep, add))
-    with torch.autograd._unsafe_preserve_version_counter(_counted(target)):
-        moved = target * keep.to(add.device, add.dtype) + add
-        if native.is_wrapped(target) or native.is_wrapped(moved := _without_grad_levels(moved)):
-            target.copy_(moved)
+def _address(tensor: Tensor) -> tuple[int, int]:
+    return native.storage_id(tensor), int(native.plain(tensor).storage_offset())
+
+
+def _check_outlives(target: Tensor, maps: tuple[_Map, ...]) -> None:
+    """A tensor made inside the function is each example's own. Only a watched run can tell."""
+    for n, (level, shares) in enumerate(maps):
+        if level is None or not (shares and level.scheduled):
+            continue
+        if not level.watched or native.storage_id(target) in level.made:
+            levels.refuse_write(target, level)
+        if any(not inner.shares and inner.level and inner.level.partial for inner in maps[n:]):
+            cause = "an inner map runs in parts, and moves statistics that this map shares"
+            levels.refuse(cause, "Map the statistics in this map too.", level=level)
+
+
+def _count(level: Level | None, size: int) -> int:
+    return size if level is None or level.rows is None else len(level.rows)
+
+
+def _by_map(tensor: Tensor, numbers: list[int]) -> Tensor:
+    data, mapped = questions.by_level(tensor)
+    return data[tuple(slice(None) if number in mapped else None for number in numbers)]
+
+
+def _compose(keep: Tensor, add: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """One step that equals the steps along `dim`, taken in order."""
+    # What is left of each step once all the later ones have been taken.
+    left = torch.cat([keep, keep.new_ones(1)]).flip(0).cumprod(0).flip(0)
+    weights = left[1:].to(add.device, add.dtype).view(-1, *[1] * (add.ndim - dim - 1))
+    return left[0], (weights * add).sum(dim)
+
+
+def _pass_on(
+    target: Tensor, keep: Tensor, add: Tensor, maps: tuple[_Map, ...], counted: bool
+) -> None:
+    for dim, (level, shares) in reversed(list(enumerate(maps))):
+        if not shares:
+            continue
+        keep = keep.expand(add.shape[dim])
+        if level is not None and level.scheduled:
+            rows = torch.arange(len(keep)) if level.rows is None else level.rows
+            level.updates += (Update(target, keep, add, rows, maps[: dim + 1], counted),)
+            return
+        keep, add = _compose(keep, add, dim)
+        target = target.squeeze(dim)
+    # Batch norm's own kernel leaves the version counter alone, and autograd relies on that.
+    hidden = () if target.is_inference() else (target,)
+    with torch.autograd._unsafe_preserve_version_counter(hidden):
+        if target.is_floating_point():
+            target.copy_(target * keep.to(add.dtype) + add)
         else:
-            with native.without_transforms():
-                target.copy_(moved)
-
-
-def _counted(target: Tensor) -> tuple[Tensor, ...]:
-    return () if native.plain(target).is_inference() else (native.plain(target),)
-
-
-def _without_grad_levels(tensor: Tensor) -> Tensor:
-    while native.is_wrapped(tensor) and not native.is_batched(tensor):
-        tensor = native.unwrapped(tensor)
-    return tensor
-
-
-def _with_rows(tensor: Tensor, level: levels.Level) -> Tensor:
-    inner, dim = native.detach(_without_grad_levels(tensor), level.number)
-    moved = inner.expand(level.size, *inner.shape) if dim is None else inner.movedim(dim, 0)
-    return _without_grad_levels(moved)
+            target.mul_(keep.to(target.dtype)).add_(add.round().to(target.dtype))
+    if counted and hidden:
+        torch.autograd.graph.increment_version(target)
