@@ -8,6 +8,7 @@ from torch import Tensor
 from batching.core import buffers, levels
 from batching.rules import looped
 from batching.rules.arguments import batch_first, example_shape, is_mapped
+from batching.rules.operators.checks import is_index
 from batching.rules.operators.folding import fold, needs_grad, require, unfold
 from batching.rules.registry import Info, decomposition, rule
 
@@ -27,12 +28,8 @@ def _in_stacked_tables(indices: Tensor, rows: int, padding: int = -1) -> Tensor:
     return moved if padding < 0 else moved.masked_fill(indices == padding, padding)
 
 
-def _is_index(indices: Tensor) -> bool:
-    return indices.dtype in (torch.int64, torch.int32)
-
-
 def _needs_rule(table: Tensor, indices: Tensor, padding: int, by_count: bool, sparse: bool) -> bool:
-    return (by_count or is_mapped(table)) and table.ndim == 2 and _is_index(indices)
+    return (by_count or is_mapped(table)) and table.ndim == 2 and is_index(indices)
 
 
 @rule("embedding", when=_needs_rule)
@@ -134,7 +131,7 @@ def bags(
         batch_first(indices, in_dims[1], size),
         batch_first(offsets, in_dims[2], size),
     )
-    if not (_is_index(indices) and _is_index(offsets)) or indices.ndim != 2 or offsets.ndim != 2:
+    if not (is_index(indices) and is_index(offsets)) or indices.ndim != 2 or offsets.ndim != 2:
         return NotImplemented
     length, count = indices.shape[1], offsets.shape[1] - has_end
     require(

@@ -1,0 +1,144 @@
+"""Losses. Each row's loss is computed with the examples folded in, and then reduced by example."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.rules.arguments import batch_first, example_shape
+from batching.rules.operators.folding import fold, fold_all, mapped_anywhere, require, unfold
+from batching.rules.registry import Info, decomposition, rule
+
+aten = torch.ops.aten
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _reduce(losses: Tensor, reduction: int, shape: torch.Size) -> Tensor:
+    """From `[examples, rows]`. `shape` is that of an example's losses before they are reduced."""
+    if reduction == _NONE:
+        return losses.view(losses.shape[0], *shape)
+    return losses.mean(1) if reduction == _MEAN else losses.sum(1)
+
+
+def _as_rows(x: Tensor, dim: int | None, size: int) -> Tensor:
+    """Scores of up to two dims as `[examples, rows, classes]`."""
+    x = batch_first(x, dim, size)
+    return x[(slice(None),) + (None,) * (3 - x.ndim)]
+
+
+def _spread(grad: Tensor, dim: int | None, reduction: int, rows: Tensor) -> Tensor:
+    """The gradient of each row's loss, as `[examples, rows]`."""
+    size, count = rows.shape[:2]
+    grad = batch_first(grad, dim, size).reshape(size, -1).expand(size, count)
+    return grad / count if reduction == _MEAN else grad
+
+
+def _class_weights(weight: Any, dim: int | None, targets: Tensor, classes: int) -> Any:
+    if example_shape(weight, dim).numel() != classes:
+        raise RuntimeError(f"weight needs one value for each of the {classes} classes.")
+    return batch_first(weight, dim, targets.shape[0]).flatten(1).gather(1, targets)
+
+
+@rule("multi_margin_loss", when=lambda x, *_: x.ndim <= 2)
+def multi_margin(info: Info, in_dims: Any, x: Tensor, target: Tensor, *rest: Any) -> Any:
+    size, (p, margin, weight, reduction) = info.batch_size, rest
+    rows, targets = _as_rows(x, in_dims[0], size), batch_first(target, in_dims[1], size)
+    shape = targets.shape[1:]
+    targets = targets.reshape(rows.shape[:2])
+    losses = info.op(rows.flatten(0, 1), targets.flatten(), p, margin, None, _NONE).view(
+        targets.shape
+    )
+    if weight is not None:
+        losses = losses * _class_weights(weight, in_dims[4], targets, rows.shape[2]).detach()
+    return _reduce(losses, reduction, shape), 0
+
+
+@rule("multi_margin_loss_backward")
+def multi_margin_backward(info: Info, in_dims: Any, grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    size, (target, p, margin, weight, reduction) = info.batch_size, rest
+    rows = _as_rows(x, in_dims[1], size)
+    targets = batch_first(target, in_dims[2], size).reshape(rows.shape[:2])
+    grad = _spread(grad, in_dims[0], reduction, rows)
+    if weight is not None:
+        grad = grad * _class_weights(weight, in_dims[5], targets, rows.shape[2])
+    found = info.op(grad.flatten(), rows.flatten(0, 1), targets.flatten(), p, margin, None, _NONE)
+    return found.view(size, *example_shape(x, in_dims[1])), 0
+
+
+@rule("multilabel_margin_loss_forward", when=lambda x, y, _: x.ndim <= 2 and y.ndim <= 2)
+def multilabel_margin(info: Info, in_dims: Any, x: Tensor, target: Tensor, reduction: int) -> Any:
+    size = info.batch_size
+    rows, targets = _as_rows(x, in_dims[0], size), _as_rows(target, in_dims[1], size)
+    losses, is_target = info.op(rows.flatten(0, 1), targets.flatten(0, 1), _NONE)
+    losses = _reduce(losses.view(rows.shape[:2]), reduction, example_shape(x, in_dims[0])[:-1])
+    return (losses, is_target.view(size, *example_shape(target, in_dims[1]))), 0
+
+
+@rule("multilabel_margin_loss_backward")
+def multilabel_margin_backward(info: Info, in_dims: Any, grad: Tensor, *args: Any) -> Any:
+    size, reduction = info.batch_size, args[2]
+    rows, targets, is_target = (_as_rows(args[n], in_dims[n + 1], size) for n in (0, 1, 3))
+    grad = _spread(grad, in_dims[0], reduction, rows).flatten()
+    found = info.op(grad, rows.flatten(0, 1), targets.flatten(0, 1), _NONE, is_target.flatten(0, 1))
+    return found.view(size, *example_shape(args[0], in_dims[1])), 0
+
+
+def _smooths_classes(x: Tensor, target: Tensor, weight: Any, *options: Any) -> bool:
+    return 0 < options[2] <= 1 and x.shape != target.shape and mapped_anywhere(target, weight)
+
+
+@decomposition("cross_entropy_loss", when=_smooths_classes, front=True)
+def smoothed_cross_entropy(x: Tensor, target: Tensor, weight: Any, *options: Any) -> Tensor:
+    """PyTorch's own masks a temporary in place, and selects the rows that count."""
+    reduction, ignored, smoothing = options
+    dim = min(x.ndim - 1, 1)
+    scores, skipped = x.log_softmax(dim), target == ignored
+    sharp: Tensor = aten.nll_loss_nd(scores, target, weight, reduction, ignored)
+    if weight is not None:
+        scores = scores * weight.view(-1, *[1] * (x.ndim - 2))
+    flat = -scores.sum(dim).masked_fill(skipped, 0)
+    if reduction != _NONE:
+        flat = flat.sum()
+    if reduction == _MEAN:
+        counted = ~skipped.flatten()
+        if weight is not None:
+            counted = counted * weight.gather(0, target.flatten().long() * counted)
+        flat = flat / counted.sum()
+    return (1 - smoothing) * sharp + flat * (smoothing / x.shape[dim])
+
+
+def _ctc_arguments(size: int, dims: Any, scores: Tensor, targets: Tensor, *lengths: Any) -> Any:
+    """The scores, the targets and both lengths, with the examples as more sequences."""
+    per_example = [
+        batch_first(each, dim, size).reshape(size, -1) if isinstance(each, Tensor) else each
+        for each, dim in zip(lengths, dims[2:])
+    ]
+    if len(shape := example_shape(targets, dims[1])) == 1:
+        require(
+            torch.as_tensor(per_example[1]).sum(-1) == shape[0],
+            "ctc_loss: in every example, target_lengths must add up to the number of targets.",
+        )
+    folded = [each.flatten() if isinstance(each, Tensor) else each * size for each in per_example]
+    return fold(scores, dims[0], size, 1), fold(targets, dims[1], size), *folded
+
+
+@rule("_ctc_loss")
+def ctc(info: Info, in_dims: Any, *args: Any) -> Any:
+    size = info.batch_size
+    results = info.op(*_ctc_arguments(size, in_dims, *args[:4]), *args[4:])
+    return tuple(unfold(result, size) for result in results), 0
+
+
+@rule("_ctc_loss_backward")
+def ctc_backward(info: Info, in_dims: Any, grad: Tensor, *args: Any) -> Any:
+    size = info.batch_size
+    inputs = _ctc_arguments(size, in_dims[1:], *args[:4])
+    saved = fold_all(args[4:], in_dims[5:], size)
+    return unfold(info.op(fold(grad, in_dims[0], size), *inputs, *saved), size, 1), 1
+
+
+@decomposition("_use_cudnn_ctc_loss")
+def use_cudnn_ctc(*args: Any) -> bool:
+    """cuDNN's kernel needs the lengths to agree. The general one above does not."""
+    return False

@@ -1,0 +1,129 @@
+"""The running statistics of batch and instance norm, which move as they would in the loop."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from batching.core import dispatcher, levels, native, updates
+from batching.core.dispatcher import Op
+from batching.rules.registry import decomposition, kernel
+
+aten = torch.ops.aten
+
+_CURE = "Give the layer a momentum, or make it with track_running_stats=False."
+
+
+@kernel("batch_norm", "_batch_norm_impl_index")
+def composite(op: Op, keys: Any, *args: Any) -> Any:
+    """With nothing mapped, these would pass the level whole, and hide the operator below."""
+    if args[3] is None or not dispatcher.at_vmap_level():
+        return NotImplemented
+    return dispatcher.decompose(op, *args)
+
+
+@kernel("native_batch_norm", "_native_batch_norm_legit.default", "cudnn_batch_norm")
+def batch_norm(op: Op, keys: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    """The statistics move once for each example, even if all examples are the same."""
+    mean, variance, training, momentum, eps = rest
+    if not dispatcher.at_vmap_level():
+        return NotImplemented
+    if op._opname == "_native_batch_norm_legit":
+        return aten.native_batch_norm(x, weight, bias, *rest)
+    if mean is None or variance is None:
+        return NotImplemented
+    if not training:
+        _check_current(mean)
+        return NotImplemented
+    _check_sizes(x, mean, variance)
+    counter = _take_back_count(mean)
+    results = op(x, weight, bias, None, None, True, momentum, eps)
+    inverse_deviation, count = results[2].detach(), x.numel() // x.shape[1]
+    if eps > 0 and count > 1 and inverse_deviation.element_size() >= 4:
+        found = (inverse_deviation**-2 - eps).clamp_min(0) * (count / (count - 1))
+    else:
+        found = x.detach().var([0, *range(2, x.ndim)])
+    updates.advance(mean, 1 - momentum, momentum * results[1].detach())
+    updates.advance(variance, 1 - momentum, momentum * found)
+    if counter is not None:
+        updates.advance(counter, 1, torch.ones((), device=counter.device))
+    return results
+
+
+@kernel("_batch_norm_with_update")
+def batch_norm_with_update(op: Op, keys: Any, x: Tensor, *rest: Any) -> Any:
+    if not dispatcher.at_vmap_level():
+        return NotImplemented
+    reserve = torch.empty(0, dtype=torch.uint8, device=x.device)
+    return *aten.native_batch_norm(x, *rest[:4], True, *rest[4:]), reserve
+
+
+@decomposition("instance_norm", front=True)
+def instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    """PyTorch's own moves copies of the statistics, and reads them at once."""
+    training, momentum = rest[:2]
+    if mean is None or variance is None or not native.vmap_sizes():
+        return NotImplemented
+    if not training:
+        _check_current(mean)
+        return NotImplemented
+    _check_sizes(x, mean, variance)
+    output = aten.instance_norm(x, weight, bias, None, None, *rest)
+    found = torch.var_mean(x.detach().flatten(2), 2)
+    for target, values in zip((variance, mean), found):
+        updates.advance(target, 1 - momentum, momentum * values.mean(0))
+    return output
+
+
+def moves_none(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> bool:
+    """The `when` of a rule for `native_batch_norm`, which is tried after the kernel above."""
+    return x.ndim >= 2 and (mean is None or not rest[0])
+
+
+def _check_sizes(x: Tensor, mean: Tensor, variance: Tensor) -> None:
+    for name, tensor in ("running_mean", mean), ("running_var", variance):
+        if tensor.shape != x.shape[1:2]:
+            raise RuntimeError(
+                f"{name} has shape {list(tensor.shape)}, but needs one value for each channel of "
+                f"an input of shape {list(x.shape)}."
+            )
+
+
+def _check_current(mean: Tensor) -> None:
+    if (level := updates.is_pending(mean)) is not None:
+        cause = "a norm uses running statistics that earlier examples move"
+        levels.refuse(cause, "Train and evaluate in separate maps.", level=level)
+
+
+def _take_back_count(mean: Tensor) -> Tensor | None:
+    """If a module has just counted one batch for all examples, undo that and give its counter."""
+    module = _counting_module(mean)
+    if module is None or (counter := module.num_batches_tracked) is None:
+        return None
+    sharing = [n for n in native.vmap_sizes() if native.mapped_size(counter, n) is None]
+    if not sharing:
+        return None
+    plain = native.plain(counter)
+    version = None if plain.is_inference() else plain._version
+    with native.without_transforms():
+        plain.sub_(1)
+    if version:
+        torch._C._autograd._unsafe_set_version_counter((plain,), (version - 1,))
+    if module.momentum is None:
+        cause = "a batch norm with momentum=None weighs each example by its place in the batch"
+        levels.refuse(cause, _CURE, level=levels.find(sharing[0]))
+    return counter
+
+
+def _counting_module(mean: Tensor) -> Any:
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if "num_batches_tracked" in frame.f_code.co_names:
+            module = frame.f_locals.get("self")
+            if isinstance(module, _BatchNorm) and module.running_mean is not None:
+                owns = native.storage_id(module.running_mean) == native.storage_id(mean)
+                return module if owns and module.training and module.track_running_stats else None
+        frame = frame.f_back
+    return None
