@@ -84,11 +84,11 @@ def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     def transform(x: Tensor) -> Tensor:
         return F.linear((F.gelu if gelu else F.relu)(F.linear(x, *feed[:2])), *feed[2:])
 
-    for block, affine in (attend, norms[:2]), (transform, norms[2:]):
+    for block, (gain, shift) in (attend, norms[:2]), (transform, norms[2:]):
         if norm_first:
-            x = x + block(F.layer_norm(x, (width,), *affine, eps=eps))
+            x = x + block(F.layer_norm(x, (width,), gain, shift, eps))
         else:
-            x = F.layer_norm(x + block(x), (width,), *affine, eps=eps)
+            x = F.layer_norm(x + block(x), (width,), gain, shift, eps)
     if mark is not None:
         setattr(x, _MARK, mark)
     return x
