@@ -36,6 +36,8 @@ class Level:
     updates: "tuple[Update, ...]" = ()
     # Storages written in inference mode, where tensors have no version counter.
     written: frozenset[int] = frozenset()
+    # The arguments as the caller holds them, whose shapes the function must not change.
+    inputs: Any = ()
     # Whether `per_example` has stepped out of the level for now.
     suspended = False
     watched = False
@@ -43,6 +45,8 @@ class Level:
     # other shared storage.
     sites: frozenset[Any] = frozenset()
     made: Mapping[int | None, Any] = MappingProxyType({})
+    # Tensors that stand in for a view or had one taken that way, each with its version then.
+    copies: tuple[tuple[Tensor, int], ...] = ()
     # The places where this mapped function has already warned.
     warned: set[Any] | None = None
 

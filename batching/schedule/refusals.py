@@ -8,6 +8,7 @@ from batching.core.levels import Level, Refusal
 
 HOOKS_MESSAGE = "saved-tensor hooks cannot run on mapped tensors"
 
+_BAD_VIEW = "^view size is not compatible"
 _PER_EXAMPLE = "Move that part into batching.per_example, so that the rest stays vectorised."
 
 # What PyTorch says, then our cause, our cure, and what to try before the loop.
@@ -23,6 +24,18 @@ _KNOWN = [
         r"under vmap transform is not allowed|mutating directly with `\.data`",
         "`.data` of a mapped tensor is used",
         "Use .detach().",
+        "watch",
+    ),
+    (
+        r"^NYI: querying is_contiguous inside of vmap",
+        "a mapped tensor is asked for its memory format",
+        "Use .clone(memory_format=...).",
+        "watch",
+    ),
+    (
+        _BAD_VIEW,
+        "a view merges dims that have the mapped dim between them in memory",
+        "Use reshape.",
         "watch",
     ),
     (
@@ -78,8 +91,8 @@ _KNOWN = [
     ),
     (
         r"^vmap: (?!called random operation)|^vmap over |Batching rule not implemented for|"
-        r"^NYI: querying is_contiguous inside of vmap|INTERNAL ASSERT FAILED at \S*/functorch/|"
-        r"TransformType\.Vmap",
+        r"INTERNAL ASSERT FAILED at \S*/functorch/|"
+        r"TransformType\.Vmap|can access memory outside of `tensor`",
         "PyTorch cannot batch an operator as it is used",
         _PER_EXAMPLE,
         None,
@@ -96,6 +109,8 @@ def recognise(error: Exception, level: Level, has_grad_level: bool) -> Refusal |
         if re.search(pattern, text):
             if (remedy == "grad" and has_grad_level) or _raised_by_user(error):
                 return None
+            if pattern is _BAD_VIEW and level.watched:
+                return None  # one example could not take that view either
             refusal = Refusal(level, cause, cure, user_place(error.__traceback__))
             refusal.remedy = remedy
             return refusal

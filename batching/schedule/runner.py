@@ -51,6 +51,9 @@ def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Piece |
 def _call(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Any:
     number = level.number
     hooks_allowed = native.hooks_refusal() is None
+    level.inputs = given = selection.leaves
+    if plan.watch:
+        given = [x if dim is None else x.view_as(x) for x, dim in zip(given, selection.dims)]
     # Ctrl-C can land after any call, so each `finally` ends with its only one.
     try:
         try:
@@ -60,7 +63,7 @@ def _call(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Any:
                 native.refuse_hooks(refusals.HOOKS_MESSAGE, False)
             leaves = [
                 leaf if dim is None else native.attach(leaf, dim, number)
-                for leaf, dim in zip(selection.leaves, selection.dims)
+                for leaf, dim in zip(given, selection.dims)
             ]
             if plan.watch:
                 from batching.schedule import watch

@@ -11,7 +11,7 @@ from batching.core import levels, modes, native, questions
 from batching.core.inputs import Batch
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
-from batching.schedule import functions
+from batching.schedule import functions, layouts
 from batching.schedule.inner_grad import GradLevel
 from batching.schedule.plan import Plan
 
@@ -29,8 +29,11 @@ def call(plan: Plan, batch: Batch, leaves: list[Any], level: Level) -> Any:
     watcher = _Watcher(level, grad)
     level.made = watcher.made
     if grad is None:
-        return modes.call_under(watcher, batch.call, plan.options.func, leaves)
-    return grad.call(modes.call_under, watcher, batch.call, plan.options.func, leaves)
+        result = modes.call_under(watcher, batch.call, plan.options.func, leaves)
+    else:
+        result = grad.call(modes.call_under, watcher, batch.call, plan.options.func, leaves)
+    layouts.check_copies(level)
+    return result
 
 
 class _Watcher(torch.overrides.TorchFunctionMode):
@@ -79,7 +82,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             return result
         with native.without_transforms():
             seed = torch.empty(level.size, device=result.device)
-        anchor = native.attach(seed, 0, level.number)
+        # Under nested maps, the result may be mapped at another level already.
+        anchor = native.attach(seed, 0, level.number) + result.detach().new_zeros(())
         return anchor.new_empty(result.shape, dtype=result.dtype).copy_(result)
 
 
@@ -146,5 +150,9 @@ _SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys(_MAKERS, _make_tensor),
     **dict.fromkeys(_MEMORY_READERS, _read_memory),
     _GET_DATA: _get_data,
+    Tensor.is_contiguous: layouts.is_contiguous,
+    Tensor.contiguous: layouts.contiguous,
+    Tensor.view: layouts.view,
+    Tensor.view_as: layouts.view,
     native.apply_function: _apply_function,
 }

@@ -1,0 +1,75 @@
+"""For the watched run: tensor methods that look at strides before the dispatcher sees the call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import levels, native
+from batching.core.levels import Level
+
+_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
+
+
+def is_contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    x, rank = args[0], _RANKS.get(kwargs.get("memory_format"))  # type: ignore[arg-type]
+    if rank is None or not native.is_mapped(x):
+        return NotImplemented
+    return x.ndim == rank and _example_of(x).is_contiguous(**kwargs)
+
+
+def contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    already = is_contiguous(level, func, args, kwargs)
+    if already is NotImplemented:
+        return NotImplemented
+    return args[0] if already else args[0].clone(**kwargs)
+
+
+def view(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The dim of the examples may lie between two dims that the view merges. A copy then serves."""
+    x = args[0]
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        if "view size is not compatible" not in str(error) or not native.is_mapped(x):
+            raise
+    given = [*args[1:], *kwargs.values()]
+    size = given[0].shape if func is Tensor.view_as else given[0] if len(given) == 1 else given
+    example = _example_of(x)
+    with native.without_transforms():
+        shape = example.view(size).shape
+    copy = x.reshape(shape)
+    if torch.is_inference_mode_enabled():
+        _refuse_copy(level)
+    level.copies += tuple((data, data._version) for data in map(native.plain, (x, copy)))
+    return copy
+
+
+def check_copies(level: Level) -> None:
+    """A copy is as good as a view only if nothing was written to either side of it."""
+    copies, level.copies = level.copies, ()
+    if any(data._version != version for data, version in copies):
+        _refuse_copy(level)
+
+
+def _refuse_copy(level: Level) -> None:
+    levels.refuse(
+        "a view merges dims that have the mapped dim between them in memory",
+        "Use reshape, or call .contiguous() first.",
+        level=level,
+    )
+
+
+def _example_of(x: Tensor) -> Tensor:
+    """A meta tensor with the strides of `x`, less the gaps that the dims of maps leave in them."""
+    strides = list(x.stride())
+    gaps = [
+        (native.unwrapped(layer).stride(dim), native.unwrapped(layer).shape[dim])
+        for layer in native.layers(x)
+        if (dim := native.batch_dim_of(layer)) >= 0
+    ]
+    for step, count in sorted(gaps, reverse=True):
+        if step and count:
+            strides = [s // count if s % (step * count) == 0 else s for s in strides]
+    with native.without_transforms():
+        return torch.empty_strided(x.shape, strides, device="meta")
