@@ -21,6 +21,8 @@ class Gate:
         # Without a native kernel, the previous one is PyTorch's own loop, or a way through.
         self.is_native = is_native
         self.is_early = key in (dispatcher.FRONT, dispatcher.MODE)
+        self.may_pass = is_native and not self.is_early
+        self.minds_autocast = name in registry.autocast_gates
         self.is_custom = not name.startswith("aten::")
         self.previous: Kernel = dispatcher.kernel_of(
             name, dispatcher.BATCHED if key == dispatcher.BATCHED_DEFAULT else key
@@ -29,13 +31,16 @@ class Gate:
         self.signature: Signature = None  # type: ignore[assignment]
 
     def __call__(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        signature = self.signature
         # A notebook may have defined a custom operator anew.
-        if self.signature is None or (
-            self.is_custom and self.signature.op is not dispatcher.find(self.name)
-        ):
-            self.signature = Signature(dispatcher.find(self.name))
+        if signature is None or (self.is_custom and signature.op is not dispatcher.find(self.name)):
+            signature = self.signature = Signature(dispatcher.find(self.name))
         if state.top is None:
             return self._defer(keys, args, kwargs)
+        if self.may_pass and self._passes(args, kwargs):
+            return self.previous(keys, *args, **kwargs)
+        if (number_op := signature.for_numbers(args)) is not None:
+            return number_op(*args, **kwargs)
         if self.is_early:
             return self._run_early(keys, args, kwargs)
         number = native.depth()
@@ -43,15 +48,33 @@ class Gate:
             # Some native kernels that we replace refuse a tensor of an outer level too.
             if self.is_native and not self.handlers:
                 return self._defer(keys, args, kwargs)
-            signature = self.signature
             return dispatcher.skip_level(signature.op, *signature.with_tensors(args), **kwargs)
         if dispatcher.any_autocast():
-            if (cast := casts.kernel_for(self.name, args)) is not None:
-                return cast(keys, *self.signature.with_tensors(args), **kwargs)
-            if casts.is_opaque(self.name):
-                with torch._C._DisableAutocast():
-                    return self._run(keys, args, kwargs, number)
+            result = casts.run(signature.op, keys, signature.with_tensors(args), kwargs)
+            if result is not NotImplemented:
+                return result
         return self._run(keys, args, kwargs, number)
+
+    def _passes(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """The short way for hot operators: whether the native kernel can take the call as it is."""
+        if self.minds_autocast and dispatcher.any_autocast():
+            return False
+        signature = self.signature
+        for n in signature.tensor_slots:
+            if not isinstance(args[n], Tensor):
+                return False
+        if signature.writes and (
+            signature.writes != [0]
+            or native.level_of(args[0]) != native.depth()
+            or torch.is_inference_mode_enabled()
+        ):
+            return False
+        if len(args) < len(signature.defaults):
+            args = signature.complete(args)
+        for handler in self.handlers:
+            if handler.when is None or handler.when(*args, **kwargs):
+                return False
+        return not signature.twin_handlers
 
     def _defer(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         signature = self.signature

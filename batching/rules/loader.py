@@ -63,7 +63,7 @@ def _first_load() -> None:
     # torch.vmap adds these kernels on its first call, and they must not land on top of ours.
     native.load_decompositions()
     markers.define()
-    for name in [*registry.handlers, *registry.autocast_only]:
+    for name in [*registry.handlers, *registry.autocast_gates]:
         _install(name)
     # A loop switches MODE on without a level, which the native kernels there do not expect.
     for name in dispatcher.names_with_kernel(MODE):
@@ -110,7 +110,7 @@ def _install(name: str) -> None:
         _install_at(name, FRONT)
     if any(handler.kind == "kernel" for handler in chain):
         return _install_at(name, MODE)
-    if chain or name in registry.autocast_only:
+    if chain or name in registry.autocast_gates:
         for key in (FRONT, MODE):
             if _is_native(name, key):
                 _install_at(name, key)

@@ -22,7 +22,8 @@ def run(op: Op, args: Any, kwargs: dict[str, Any], cause: str | None = None) -> 
     cause = cause or f"{op.name()} has no batching rule"
     info = arguments.info_for(op, (*args, *kwargs.values()), number)
     returns = [value.alias_info for value in op._schema.returns]
-    if info.batch_size == 0 or any(alias and not alias.is_write for alias in returns):
+    is_view = any(alias and not alias.is_write for alias in returns)
+    if info.batch_size == 0 or is_view or torch.Tag.inplace_view in op.tags:
         levels.refuse(cause, _CURE)
     owner = info.level or state.top
     assert owner is not None

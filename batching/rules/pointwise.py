@@ -41,13 +41,10 @@ def _broadcast(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
 
 def promotes_wrongly(*args: Any, **kwargs: Any) -> bool:
     """Whether the batch dim would give a 0-d example more say in the dtype than it has."""
-    dtype, mixed, scalar = None, False, False
     for x in args:
-        if isinstance(x, Tensor) and x.dtype != torch.bool:
-            mixed = mixed or (dtype is not None and x.dtype != dtype)
-            scalar = scalar or x.ndim == 0
-            dtype = x.dtype
-    return mixed and scalar
+        if isinstance(x, Tensor) and x.ndim == 0:
+            return len({y.dtype for y in args if isinstance(y, Tensor)} - {torch.bool}) > 1
+    return False
 
 
 def promote(args: Sequence[Any]) -> Sequence[Any]:

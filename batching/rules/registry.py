@@ -50,13 +50,13 @@ class Handler(NamedTuple):
     shared_writes: bool = False
     # A user's function gets the arguments as the dispatcher passes them, without added defaults.
     from_user: bool = False
-    # Whether it gets the call before any transform does, and so before grad takes a composite apart.
+    # Whether it gets the call before any transform, and so before grad takes a composite apart.
     front: bool = False
 
 
 handlers: dict[str, list[Handler]] = {}
 # Operators whose native kernel is right, but for what autocast does to the parts it is made of.
-autocast_only: list[str] = []
+autocast_gates: set[str] = set()
 # Names that this release of PyTorch does not have.
 unknown: list[str] = []
 # Told of each operator that gains a handler.
@@ -120,7 +120,8 @@ def rule(
     """Register `(info, in_dims, *args, **kwargs) -> (outputs, out_dims)`.
 
     All positional arguments are passed, defaults included. `when` takes the arguments as one
-    example sees them: it is the cheap way to leave most calls to the native kernel.
+    example sees them: it is the cheap way to leave most calls to the native kernel. It may be
+    asked more than once, and with nothing mapped.
     """
     return _registrar(ops, "rule", when, shared_writes, front)
 

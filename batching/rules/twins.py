@@ -79,10 +79,7 @@ def compute(twin: Op, args: Any, kwargs: dict[str, Any]) -> Tensor:
         # Autograd may keep the old values, which the write would destroy.
         old = target.clone()
         args = [old if arg is target else arg for arg in args]
-    if not torch._C._is_any_autocast_enabled():
-        return twin(*args, **kwargs)
-    with torch._C._DisableAutocast():
-        return twin(*args, **kwargs)
+    return twin(*args, **kwargs)
 
 
 def _needs_grad(value: Any) -> bool:
@@ -98,8 +95,7 @@ def _to_out(op: Op, twin: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = {"dtype": outs[0].dtype, "device": outs[0].device, **kwargs}
     elif op._opname in _COMPUTE_AS_OUT and kwargs.get("dtype") is None:
         kwargs["dtype"] = outs[0].dtype
-    with torch._C._DisableAutocast():
-        results = twin(*args, **kwargs)
+    results = twin(*args, **kwargs)
     for out, result in zip(outs, [results] if len(outs) == 1 else results, strict=True):
         pairs = zip(out, result, strict=True) if isinstance(out, list) else [(out, result)]
         for target, value in pairs:

@@ -73,7 +73,9 @@ def _inputs(op, case, boldness):
         if dims[0] is None:
             return build(tensor, dims[1:], sizes[1:], number)
         step = math.prod(sizes[1:])
-        parts = [build(tensor, dims[1:], sizes[1:], number + n * step) for n in range(sizes[0] or 1)]
+        parts = [
+            build(tensor, dims[1:], sizes[1:], number + n * step) for n in range(sizes[0] or 1)
+        ]
         return torch.stack(parts, dims[0])
 
     return [build(x, dims, case.sizes, 0) for x, dims in zip(case.tensors, zip(*case.dims))]
@@ -138,7 +140,9 @@ def _count(case, function, inputs):
     counts = []
     for copies in (1, 4):
         dims = case.dims[0]
-        tiled = [x.clone() if d is None else torch.cat([x] * copies, d) for x, d in zip(inputs, dims)]
+        tiled = [
+            x.clone() if d is None else torch.cat([x] * copies, d) for x, d in zip(inputs, dims)
+        ]
         with OperatorCount() as counter:
             function(*tiled)
         counts.append(counter.count)

@@ -138,7 +138,11 @@ def scalars(sample, rng):
             alone = tuple(0 if n == odd else None for n in range(len(tensors)))
             for function in functions:
                 note = "" if function is functions[0] else "in place"
-                for dims in {alone, (0,) * len(tensors), tuple(0 if d is None else None for d in alone)}:
+                for dims in {
+                    alone,
+                    (0,) * len(tensors),
+                    tuple(0 if d is None else None for d in alone),
+                }:
                     if 0 in dims:
                         cases.append(Case(function, tensors, [dims], note=note))
     return cases
@@ -153,7 +157,9 @@ def indices(sample, rng):
         index = sample.tensors[n]
         for shift in {-int(index.max()) - 1, *(-size for size in sizes[:3]), first.numel(), 1}:
             tensors = [index + shift if x is index else x for x in sample.tensors]
-            cases += _cases(sample, rng, sample.forward, tensors, must_raise=True, note=f"{shift:+}")
+            cases += _cases(
+                sample, rng, sample.forward, tensors, must_raise=True, note=f"{shift:+}"
+            )
     return cases
 
 
@@ -169,9 +175,13 @@ def strided(sample, rng):
     def any_dim(tensor):
         return rng.randrange(tensor.ndim + 1)
 
+    if "as_strided" in sample.op.name:
+        return []  # in the loop it would read the storage of other examples
     cases = _cases(sample, rng, sample.forward, strided=True)
     for case in cases:
-        case.dims = [tuple(d if d is None else any_dim(x) for x, d in zip(case.tensors, case.dims[0]))]
+        case.dims = [
+            tuple(d if d is None else any_dim(x) for x, d in zip(case.tensors, case.dims[0]))
+        ]
     return cases
 
 

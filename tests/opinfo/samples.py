@@ -57,7 +57,7 @@ def vary(op, tensor, number, boldness):
     """The tensor of one example. Boldness 2 moves and scales, 1 scales, 0 changes nothing."""
     if boldness == 2 and not _STRUCTURED.match(op.name):
         tensor = ~tensor if tensor.dtype == torch.bool and number == 2 else tensor.roll(number)
-    if boldness and is_inexact(tensor):
+    if boldness and is_inexact(tensor) and tensor.element_size() > 1:
         low = getattr(op, "domain", (None, None))[0]
         tensor = tensor * (1 + number * (0.07 if low is not None and low > 0 else -0.07))
     return tensor

@@ -1,0 +1,92 @@
+"""Elementwise operators whose native kernels promote, broadcast or write unlike a plain call."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import dispatcher
+from batching.core.dispatcher import Op
+from batching.rules import pointwise, registry, twins
+from batching.rules.registry import decomposition
+
+aten = torch.ops.aten
+
+# Their native kernels take a 0-d example for the vector that holds all examples.
+_PROMOTING = [f"{name}.Tensor" for name in ("eq", "ne", "lt", "le", "gt", "ge", "clamp", "lerp")]
+_PROMOTING += ["where.self", "addcmul", "addcdiv", "bucketize.Tensor", "searchsorted.Tensor"]
+_PROMOTING += ["elu_backward", "softplus_backward"]
+
+
+def _promoted(op: Op, *args: Any, **kwargs: Any) -> Any:
+    # The third tensor of searchsorted holds indices.
+    count = 2 if op._opname == "searchsorted" else len(args)
+    cast = pointwise.promote(args[:count])
+    if all(new is old for new, old in zip(cast, args)):
+        return NotImplemented
+    return op(*cast, *args[count:], **kwargs)
+
+
+for _op in registry.overloads(_PROMOTING):
+    decomposition(_op, when=pointwise.promotes_wrongly)(partial(_promoted, _op))
+
+
+def _writes_wrongly(target: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> bool:
+    """The native kernels drop leading dims of size 1, and may write to a promoted copy."""
+    rank = other.ndim
+    return rank > target.ndim or (rank == 0 and other.dtype != target.dtype and _is_exact(target))
+
+
+def _is_exact(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _through_twin(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return twins.run(op, args, kwargs)
+
+
+_IN_PLACE = ["atan2_", "gcd_", "lcm_", "logical_and_", "logical_or_", "logical_xor_"]
+_IN_PLACE += ["div_.Tensor_mode", "masked_fill_.Scalar"] + [
+    f"{name}_.Tensor"
+    for name in (
+        *("add", "sub", "mul", "div", "clamp_max", "clamp_min", "copysign", "__ilshift_"),
+        *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"),
+        "__irshift_",
+    )
+]
+
+for _op in registry.overloads(_IN_PLACE):
+    if dispatcher.has_kernel(_op.name(), dispatcher.BATCHED):
+        decomposition(_op, when=_writes_wrongly)(partial(_through_twin, _op))
+
+
+@decomposition("polygamma_")
+def polygamma_(x: Tensor, n: int) -> Tensor:
+    return x.copy_(torch.polygamma(n, x.clone()))
+
+
+@decomposition("addbmm_")
+def addbmm_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Unlike its siblings, it resizes a tensor that was broadcast."""
+    result = twins.compute(aten.addbmm.default, (x, *args), kwargs)
+    return x.resize_(result.shape).copy_(result) if x.shape != result.shape else x.copy_(result)
+
+
+@decomposition("addr", when=lambda x, a, b, **kwargs: not x.dtype == a.dtype == b.dtype)
+def addr(x: Tensor, a: Tensor, b: Tensor, **kwargs: Any) -> Tensor:
+    dtype = torch.promote_types(x.dtype, torch.promote_types(a.dtype, b.dtype))
+    return torch.addr(x.to(dtype), a.to(dtype), b.to(dtype), **kwargs)
+
+
+def _in_default_dtype(op: Op, *args: Any, **kwargs: Any) -> Tensor:
+    dtype = torch.get_default_dtype()
+    if any(x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex) for x in args[:2]):
+        dtype = dtype.to_complex()
+    return op(*args, **{**kwargs, "dtype": dtype})
+
+
+for _op in registry.overloads(["linspace", "logspace"]):
+    if "Tensor" in _op._overloadname:
+        _untyped = decomposition(_op, when=lambda *args, dtype=None, **kwargs: dtype is None)
+        _untyped(partial(_in_default_dtype, _op))

@@ -1,0 +1,168 @@
+"""Operators that care how an example lies in memory: formats, strides and resizing."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import dispatcher, levels, native
+from batching.core.dispatcher import Op
+from batching.rules import arguments, looped, registry
+from batching.rules.registry import decomposition
+
+aten = torch.ops.aten
+
+_CHANNELS_LAST = {torch.channels_last: 4, torch.channels_last_3d: 5}
+_LIKE = ["clone", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like"]
+
+
+def _asks_for_channels_last(*args: Any, memory_format: Any = None, **kwargs: Any) -> bool:
+    return memory_format is not None and memory_format in _CHANNELS_LAST
+
+
+def _check_rank(rank: int, memory_format: torch.memory_format) -> None:
+    if rank != _CHANNELS_LAST[memory_format]:
+        raise RuntimeError(
+            f"{memory_format} is for tensors of rank {_CHANNELS_LAST[memory_format]}, but this "
+            f"one has rank {rank}. Reshape it, or leave out memory_format."
+        )
+
+
+def _in_channels_last(op: Op, x: Tensor, *args: Any, memory_format: Any, **kwargs: Any) -> Tensor:
+    _check_rank(x.ndim, memory_format)
+    dense = op(x.movedim(1, -1), *args, memory_format=torch.contiguous_format, **kwargs)
+    return dense.movedim(-1, 1)
+
+
+for _op in registry.overloads(_LIKE):
+    decomposition(_op, when=_asks_for_channels_last)(partial(_in_channels_last, _op))
+
+
+def _dense_strides(shape: Sequence[int], memory_format: Any = None) -> tuple[int, ...]:
+    with native.without_transforms():
+        chosen = memory_format or torch.contiguous_format
+        return torch.empty(shape, device="meta", memory_format=chosen).stride()
+
+
+@decomposition("view_as_complex")
+def view_as_complex(x: Tensor) -> Any:
+    """The dim of the examples may lie between the two parts, or have an odd stride."""
+    data, dim = native.detach(x, native.depth())
+    if x.ndim == 0 or x.shape[-1] != 2:
+        return NotImplemented
+    strides = list(data.stride())
+    last = strides.pop(-2 if dim == x.ndim else -1)
+    if last == 1 and not any(stride % 2 for stride in (*strides, data.storage_offset())):
+        return NotImplemented
+    return torch.complex(x[..., 0], x[..., 1])
+
+
+def _relayout(x: Tensor, change: Any) -> Tensor:
+    """Change in place what a mapped tensor wraps. `change(data, pad)` keeps its dim at `pad`."""
+    data, dim = native.detach(x, native.depth())
+    assert dim is not None
+    _protect_input(x)
+    dispatcher.lowered(change, data, [1] * dim)
+    # Only its in-place views make a batched tensor read its shape again.
+    return aten.squeeze_.dims(x.unsqueeze_(0), list(range(dim + 1)))
+
+
+def _is_input(x: Tensor, *args: Any) -> bool:
+    level = levels.current()
+    data = native.unwrapped(x)
+    return level is not None and any(leaf is data for leaf in level.inputs)
+
+
+@decomposition("squeeze_", "unsqueeze_", "transpose_", "t_", when=_is_input)
+def _protect_input(x: Tensor, *args: Any) -> Any:
+    """The loop reshapes its own view of an argument. A watched run has such a view too."""
+    if _is_input(x):
+        cause = "the shape of an argument is changed in place"
+        levels.refuse(cause, "Use the operator that is not in place.", remedy="watch")
+    return NotImplemented
+
+
+@decomposition("squeeze_.default")
+def squeeze_(x: Tensor) -> Tensor:
+    """The native kernel squeezes out a batch of one example."""
+    return aten.squeeze_.dims(x, list(range(x.ndim)))
+
+
+@decomposition("detach_")
+def detach_(x: Tensor) -> Tensor:
+    _protect_input(x)
+    dispatcher.lowered(Tensor.detach_, native.unwrapped(x))
+    return x
+
+
+@decomposition("as_strided_")
+def as_strided_(x: Tensor, size: list[int], stride: list[int], offset: int | None) -> Tensor:
+    view, dim = native.detach(x.as_strided(size, stride, offset), native.depth())
+    assert dim is not None
+    count, step, start = view.shape[dim], view.stride(dim), view.storage_offset()
+
+    def change(data: Tensor, pad: list[int]) -> None:
+        data.as_strided_([*pad, count, *size], [*pad, step, *stride], start)
+
+    return _relayout(x, change)
+
+
+def _lies_in_order(x: Tensor) -> bool:
+    """Whether the example is contiguous but for the dims of maps."""
+    if x.is_contiguous():
+        return True
+    strides = [stride for size, stride in zip(x.shape, x.stride()) if size > 1]
+    data = native.plain(x)
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(data.shape, data.stride()))
+    return strides == sorted(strides, reverse=True) and extent == data.numel()
+
+
+@decomposition("resize_")
+def resize_(x: Tensor, size: list[int], *, memory_format: Any = None) -> Tensor:
+    """Each example keeps its first elements. The native kernel would move them between examples."""
+    if list(x.shape) == size and memory_format is None:
+        return x
+    if not _lies_in_order(x):
+        levels.refuse("a tensor that is not contiguous is resized", "Use reshape.")
+    count, strides = math.prod(size), _dense_strides(size, memory_format)
+    examples = arguments.info_for(aten.resize_.default, [x], native.depth()).batch_size
+    kept = x.flatten()[:count]
+    if count <= x.numel() and x.is_contiguous() and native.batch_dim_of(x) == 0:
+        return x.as_strided_(size, strides)
+    kept = kept.clone()
+
+    def change(data: Tensor, pad: list[int]) -> None:
+        if not native.is_wrapped(data) and data.untyped_storage().nbytes():
+            data.set_()  # other views of the storage keep their values
+        data.resize_([*pad, examples, count])
+
+    _relayout(x, change)[: kept.numel()] = kept
+    return x.as_strided_(size, strides)
+
+
+@decomposition("resize_as_", shared_writes=True)
+def resize_as_(x: Tensor, other: Tensor, *, memory_format: Any = None) -> Tensor:
+    if memory_format == torch.preserve_format:
+        formats = [each for each, rank in _CHANNELS_LAST.items() if rank == other.ndim]
+        last = formats and not other.is_contiguous() and other.movedim(1, -1).is_contiguous()
+        memory_format = formats[0] if last else None
+    return x.resize_(other.shape, memory_format=memory_format)
+
+
+@decomposition("as_strided_scatter")
+def as_strided_scatter(
+    x: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None
+) -> Tensor:
+    op, args = aten.as_strided_scatter.default, (x, source, size, stride, offset)
+    start = 0 if offset is None else offset - x.storage_offset()
+    end = start + sum((length - 1) * step for length, step in zip(size, stride))
+    if not x.is_contiguous() or start < 0 or end >= x.numel() or list(source.shape) != size:
+        return looped.run(op, args, {}, f"{op.name()} reaches beyond a contiguous example")
+    # The result has to be mapped wherever either tensor is, at outer levels too.
+    anchor = x.new_zeros(()) + source.new_zeros(())
+    result = anchor.new_empty(x.shape, dtype=x.dtype).copy_(x)
+    result.as_strided(size, stride, start).copy_(source)
+    return result

@@ -1,0 +1,34 @@
+"""Operators that move elements, where the native kernels miss a case."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from batching.core.dispatcher import Op
+from batching.rules import registry
+from batching.rules.registry import decomposition
+
+
+@decomposition("roll", when=lambda x, shifts, dims: x.ndim == 0)
+def roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    if dims:
+        raise IndexError(f"roll got dims={dims} for a 0-d tensor, which has none. Leave them out.")
+    return x.unsqueeze(0).roll(shifts).squeeze(0)
+
+
+@decomposition("flip", when=lambda x, dims: x.ndim == 0)
+def flip(x: Tensor, dims: list[int]) -> Tensor:
+    return x.unsqueeze(0).flip(dims).squeeze(0)
+
+
+def _with_source_cast(op: Op, x: Tensor, source: Tensor, *args: Any) -> Tensor:
+    return op(x, source.to(x.dtype), *args)
+
+
+def _differ_in_dtype(x: Tensor, source: Tensor, *args: Any) -> bool:
+    return x.dtype != source.dtype
+
+
+for _op in registry.overloads(["select_scatter", "slice_scatter", "diagonal_scatter"]):
+    decomposition(_op, when=_differ_in_dtype)(partial(_with_source_cast, _op))
