@@ -51,14 +51,59 @@ class Mapped:
         return f"<{self.__batching_plan__.options.name}>"
 
 
+def plan_of(caller: str, mapped: Any, args: tuple[Any, ...] = ()) -> tuple[Plan, tuple[Any, ...]]:
+    """The plan of one of our mapped functions, and the arguments with a method's `self` put first."""
+    if isinstance(mapped, types.MethodType):
+        mapped, args = mapped.__func__, (mapped.__self__, *args)
+    plan = getattr(mapped, "__batching_plan__", None)
+    if plan is None:
+        raise TypeError(
+            f"{caller}: {name_of(mapped)} is not a mapped function of this package. Pass what "
+            f"batching.vmap returns, as in {caller}(vmap(f), ...)."
+        )
+    return plan, args
+
+
+class _Keywords(TypedDict, total=False):
+    chunk_size: int | Literal["auto"] | None
+    kwarg_dims: int | Mapping[str, Any] | None
+    batch_size: int | None
+    fallback: Fallback
+    ragged: Ragged
+    reduce: Reduce | None
+    max_memory: int | str | None
+    progress: bool
+    axis_name: str | None
+
+
+@overload
 def vmap(
+    func: Callable[P, R],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: Randomness = "error",
+    **options: "Unpack[_Keywords]",
+) -> Callable[P, R]: ...
+
+
+@overload
+def vmap(
+    *,
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: Randomness = "error",
+    **options: "Unpack[_Keywords]",
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+
+
+def vmap(  # type: ignore[misc]
     func: Any = _DECORATOR,
     in_dims: Any = 0,
     out_dims: Any = 0,
     randomness: Randomness = "error",
     *,
     chunk_size: int | Literal["auto"] | None = None,
-    kwarg_dims: Any = None,
+    kwarg_dims: int | Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     fallback: Fallback = "warn",
     ragged: Ragged = "error",
@@ -67,7 +112,39 @@ def vmap(
     progress: bool = False,
     axis_name: str | None = None,
 ) -> Any:
-    """Turn a function of one example into a function of a batch."""
+    """Turn a function of one example into a function of a batch.
+
+    `vmap(f)(xs)` equals `torch.stack([f(x) for x in xs])`. Use it as `vmap(f)`, `@vmap` or
+    `@vmap(in_dims=...)`. The function may run more than once, and does not run once per example.
+
+    Args:
+        func: A function or module. It takes and returns tensors, or containers of them.
+        in_dims: The dim that holds the examples, or None for a value that they share. Give one int
+            for all positional arguments, or a tuple with an entry for each. An entry may be a
+            container that matches the argument's.
+        out_dims: Where the examples go in the outputs, in the same form. None returns once an
+            output that does not depend on the example.
+        randomness: Whether random draws are an "error", the "same" for all examples, or "different".
+        chunk_size: How many examples run at once: a number, "auto", or None for all.
+        kwarg_dims: Maps keyword arguments: an int for all, or a dict by name. The rest are shared.
+        batch_size: The number of examples, for a map with no mapped argument.
+        fallback: Whether to "warn", raise an "error" or "allow" it when something has to be looped.
+        ragged: Whether outputs whose shapes differ are an "error", get zeros to "pad" them, or come
+            back as a "list".
+        reduce: Fold the examples with "sum", "mean", "max" or "min" instead of stacking them.
+        max_memory: The limit for "auto" chunks and their output: bytes, or text such as "2 GiB".
+        progress: Show a tqdm bar that advances with each chunk.
+        axis_name: A name for `psum` and the other collectives to refer to.
+
+    >>> import torch
+    >>> from batching import vmap
+    >>> @vmap(in_dims=(0, None))
+    ... def total_above(values, floor):
+    ...     kept = values[values > floor]
+    ...     return kept.sum() if len(kept) > 1 else -floor
+    >>> total_above(torch.tensor([[1.0, 2.0, 3.0], [0.0, 0.0, 5.0]]), torch.tensor(1.0))
+    tensor([ 5., -1.])
+    """
 
     def decorate(func: Any) -> Mapped:
         options = Options(

@@ -28,6 +28,13 @@ class Container:
         return dim
 
 
+class Builtin(Container):
+    """A tuple, a list or a dict."""
+
+    def unflatten(self, children: list[Any]) -> Any:
+        return dict(zip(self.keys, children)) if self.kind is dict else self.kind(children)
+
+
 class Registered(Container):
     """A type that only torch's Python pytree module knows."""
 

@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from batching.core import native
+from batching.core.selections import as_list
+
+_EACH = "each example"
 
 Source = torch.Generator | torch.device
 
 
 class Draw(NamedTuple):
     family: str
-    value: Tensor
+    # The examples are in dim 0. Where they ran one at a time, it is a list of their own tapes.
+    value: Any
     # Which examples made the draw, unless all did.
     drawn: Tensor | None
 
@@ -68,19 +72,37 @@ class Draws:
         self.position += 1
         if self.position <= len(self.tape):
             taped = self.tape[self.position - 1]
-            value = taped.value if rows is None else taped.value[rows]
-            if (taped.family, value.shape, value.dtype) == (family, fresh.shape, fresh.dtype):
-                return value.clone()
+            if taped.family == family:
+                value: Tensor = taped.value if rows is None else taped.value[rows]
+                if (value.shape, value.dtype) == (fresh.shape, fresh.dtype):
+                    return value.clone()
             del self.tape[self.position - 1 :]
         if rows is None:
             self.tape.append(Draw(family, fresh.clone(), None))
         else:
             value = fresh.new_zeros(full_size, *fresh.shape[1:])
             value = value.index_copy(0, rows.to(fresh.device), fresh)
-            with native.without_transforms():
-                drawn = torch.zeros(full_size, dtype=torch.bool).index_fill_(0, rows, True)
-            self.tape.append(Draw(family, value, drawn))
+            self.tape.append(Draw(family, value, _mask(rows, full_size)))
         return fresh
+
+    def tapes_for_each(
+        self, size: int, rows: Tensor | None, full_size: int
+    ) -> list[list[Draw]] | None:
+        """A tape for each example of a call that runs them one at a time."""
+        if self.tape is None:
+            return None
+        self.position += 1
+        if self.position > len(self.tape) or self.tape[self.position - 1].family != _EACH:
+            tapes: list[list[Draw]] = [[] for _ in range(size if rows is None else full_size)]
+            drawn = None if rows is None else _mask(rows, full_size)
+            self.tape[self.position - 1 :] = [Draw(_EACH, tapes, drawn)]
+        tapes = self.tape[self.position - 1].value
+        return tapes if rows is None else [tapes[row] for row in as_list(rows)]
+
+
+def _mask(rows: Tensor, size: int) -> Tensor:
+    with native.without_transforms():
+        return torch.zeros(size, dtype=torch.bool).index_fill_(0, rows, True)
 
 
 def tape_for(tape: list[Draw], rows: Tensor | int) -> list[Draw]:
@@ -89,9 +111,14 @@ def tape_for(tape: list[Draw], rows: Tensor | int) -> list[Draw]:
     for family, value, drawn in tape:
         with native.without_transforms():
             mine = None if drawn is None else drawn[rows]
-            skipped = mine is not None and not mine.any()
-        if not skipped:
+            if mine is not None and not mine.any():
+                continue
+        if family != _EACH:
             part.append(Draw(family, value[rows], mine))
+        elif isinstance(rows, int):
+            part += value[rows]
+        else:
+            part.append(Draw(family, [value[row] for row in as_list(rows)], mine))
     return part
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import linecache
 import logging
 import os
 import sys
@@ -33,6 +34,9 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
 
 
 def user_place(traceback: TracebackType | None = None) -> Place:

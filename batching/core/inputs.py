@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from batching.core import trees
+from batching.core.containers import Builtin
 from batching.core.errors import describe, table
 from batching.core.options import Options
 from batching.core.selections import Selection
@@ -48,18 +49,6 @@ class Batch(Selection):
         subtrees = [*(positional.children or ()), *(keywords.children or ())]
         names = _argument_names(func, len(positional.children or ())) + keywords.node.keys
         return [name + path for name, tree in zip(names, subtrees) for path in trees.paths(tree)]
-
-
-class _Tuple:
-    unflatten = staticmethod(tuple)
-
-
-class _Keywords:
-    def __init__(self, keys: list[str]) -> None:
-        self.keys = keys
-
-    def unflatten(self, values: list[Any]) -> dict[str, Any]:
-        return dict(zip(self.keys, values))
 
 
 def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
@@ -130,9 +119,9 @@ def _read_trees(
     if by_name is not None and type(by_name) is not int:
         _check_keywords(options, len(args), kwargs)
     batch = Batch(leaves, dims, 0, {})
-    positional = trees.Tree(_Tuple, subtrees[: len(args)])
-    keywords = trees.Tree(_Keywords(list(kwargs)), subtrees[len(args) :])
-    batch.tree = trees.Tree(_Tuple, [positional, keywords])
+    positional = trees.Tree(Builtin(args, []), subtrees[: len(args)])
+    keywords = trees.Tree(Builtin(kwargs, list(kwargs)), subtrees[len(args) :])
+    batch.tree = trees.Tree(Builtin((), []), [positional, keywords])
     _measure(options, batch)
     return batch
 

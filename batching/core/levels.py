@@ -1,7 +1,7 @@
 """The open levels of this thread, and the signals that ask a level's scheduler for another run."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -28,6 +28,9 @@ class Level:
     # The rows still running inside `cond` or `while_loop`, out of `full_size`.
     rows: Tensor | None = None
     full_size = 0
+    subset: Any = None
+    # In a watched run with a grad level, gives the wrapper that stands in for an outside tensor.
+    stand_in: Callable[[Tensor], Tensor] | None = None
     questions = 0
     most_questions = float("inf")
     signal: "Signal | None" = None
@@ -63,6 +66,8 @@ class _State(threading.local):
     events: list[Any] | None = None
     # While `eval_shape` runs, the examples are taken to agree on sizes that depend on their data.
     shapes_only = False
+    # While `check` looks for a culprit, is told of the calls that no TorchFunctionMode sees.
+    observer: Callable[..., None] | None = None
 
 
 state = _State()

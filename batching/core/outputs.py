@@ -33,16 +33,10 @@ def read(options: Options, result: Any) -> Piece:
     out_dims = options.out_dims
     if type(result) is Tensor and out_dims == 0:
         return Piece([result], [0], None)
-    piece = Piece([], [], None)
-    shift = int(options.reduce is None)
     if isinstance(result, Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1:
         out_dims = out_dims[0]
-
-    def at_end(value: Any, dim: int | None) -> trees.Tree | None:
-        return trees.flatten_into(piece.leaves, piece.dims, value, dim, shift)
-
     try:
-        piece.tree = trees.match_prefix(out_dims, result, at_end, shift)
+        piece = Piece(*trees.flatten_with_dims(result, out_dims, int(options.reduce is None)))
     except trees.Misfit as misfit:
         raise ValueError(
             f"{options.name}: cannot place output{''.join(misfit.steps)} with out_dims: it "

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from batching.core import native, trees
 
+IN_GROUPS = "the examples take different paths, and are split into groups"
+_IN_CHUNKS = "the batch runs in chunks"
+
 
 class Selection:
     """A chunk of consecutive examples, or a group of some rows of a chunk."""
@@ -17,6 +20,8 @@ class Selection:
     start = 0
     # A group's rows, counted in its chunk.
     rows: Tensor | None = None
+    # Why these are not all the examples of the call, if they are not.
+    partial: str | None = None
 
     def __init__(self, leaves: Any, dims: list[int | None], size: int) -> None:
         self.leaves = leaves
@@ -32,7 +37,7 @@ class Selection:
         start = self.start
         for size, *leaves in zip(sizes, *columns):
             chunk = Selection(leaves, self.dims, size)
-            chunk.start = start
+            chunk.start, chunk.partial = start, _IN_CHUNKS
             start += size
             yield chunk
 
@@ -43,7 +48,7 @@ class Selection:
             for leaf, dim in zip(self.leaves, self.dims)
         ]
         chunk = Selection(leaves, self.dims, size)
-        chunk.start = self.start + start
+        chunk.start, chunk.partial = self.start + start, _IN_CHUNKS
         return chunk
 
     def take(self, rows: Tensor) -> "Selection":
@@ -55,7 +60,7 @@ class Selection:
                 copies[id(leaf), dim] = _take(leaf, dim, rows)
             leaves.append(leaf if dim is None else copies[id(leaf), dim])
         group = Selection(leaves, self.dims, len(rows))
-        group.start, group.rows = self.start, rows
+        group.start, group.rows, group.partial = self.start, rows, IN_GROUPS
         return group
 
     def examples(self) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 import torch.utils._cxx_pytree  # fills optree's "torch" namespace, where dicts keep their order
 from torch import Tensor
 
-from batching.core.containers import Container, is_tensordict, open_container
+from batching.core.containers import Builtin, Container, is_tensordict, open_container
 from batching.core.errors import describe
 
 _NAMESPACE = "torch"
@@ -54,13 +54,9 @@ def flatten_into(
         leaves.append(value)
         dims.append(dim)
         return None
-    is_leaf = is_tensordict if "tensordict" in sys.modules else None
-    try:
-        if depth > _MAX_DEPTH:
-            raise RecursionError
-        found, spec = optree.tree_flatten(value, is_leaf, none_is_leaf=True, namespace=_NAMESPACE)
-    except RecursionError:
-        raise Misfit("contains itself", "Pass its tensors in a container with no cycle.") from None
+    if depth > _MAX_DEPTH:
+        raise _cycle()
+    found, spec = _flatten(value, is_tensordict if "tensordict" in sys.modules else None)
     if _TENSOR_TYPES.issuperset(map(type, found)):
         leaves += found
         dims += [dim] * len(found)
@@ -75,6 +71,29 @@ def flatten_into(
         node, found = opened
         dim = None if dim is None else node.child_dim(dim)
     return Tree(node, [flatten_into(leaves, dims, x, dim, shift, depth + 1) for x in found])
+
+
+def _flatten(value: Any, is_leaf: Any) -> tuple[list[Any], Any]:
+    try:
+        return optree.tree_flatten(value, is_leaf, none_is_leaf=True, namespace=_NAMESPACE)
+    except RecursionError:
+        raise _cycle() from None
+
+
+def _cycle() -> Misfit:
+    return Misfit("contains itself", "Pass its tensors in a container with no cycle.")
+
+
+def flatten_with_dims(
+    value: Any, prefix: Any, shift: int
+) -> tuple[list[Any], list[int | None], Tree | None]:
+    leaves: list[Any] = []
+    dims: list[int | None] = []
+
+    def at_end(part: Any, dim: int | None) -> Tree | None:
+        return flatten_into(leaves, dims, part, dim, shift)
+
+    return leaves, dims, match_prefix(prefix, value, at_end, shift)
 
 
 def match_prefix(
@@ -117,16 +136,11 @@ def match_prefix(
 def _open_one_level(value: Any, shift: int) -> tuple[Any, list[Any], list[Any]]:
     if isinstance(value, Tensor):
         return None, [], []
+    if type(value) in (tuple, list, dict):
+        keys = list(value) if type(value) is dict else list(range(len(value)))
+        return Builtin(value, keys), keys, [value[key] for key in keys]
     if not ("tensordict" in sys.modules and is_tensordict(value)):
-        seen: list[bool] = []
-
-        def below_root(_: Any) -> bool:
-            seen.append(True)
-            return len(seen) > 1
-
-        children, spec = optree.tree_flatten(
-            value, below_root, none_is_leaf=True, namespace=_NAMESPACE
-        )
+        children, spec = _flatten(value, lambda child: child is not value)
         if not spec.is_leaf():
             # A ModelOutput is registered without its keys.
             named = isinstance(value, Mapping) and len(value) == len(children)

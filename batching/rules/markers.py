@@ -25,21 +25,21 @@ def _drop_stale(opening: int = 0) -> None:
         release()
 
 
-def _enter(name: str, fallback: str, axis_name: str | None) -> None:
+def _enter(name: str, fallback: str) -> None:
     _drop_stale(opening=1)
 
     def stand_in() -> None: ...
 
     stand_in.__name__ = name
     randomness = native.innermost_randomness()
-    adopt(Options(stand_in, randomness=randomness, fallback=fallback, axis_name=axis_name))
+    adopt(Options(stand_in, randomness=randomness, fallback=fallback))
 
 
 def define() -> None:
     native.after_tracing[:] = [_drop_stale]
     library = dispatcher.library("batching")
     kernels: dict[str, tuple[str, Any]] = {
-        "enter": ("(str name, str fallback, str? axis_name) -> ()", _enter),
+        "enter": ("(str name, str fallback) -> ()", _enter),
         "leave": ("() -> ()", release),
     }
     for name, (schema, kernel) in kernels.items():

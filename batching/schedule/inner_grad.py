@@ -26,12 +26,13 @@ class GradLevel:
         self.level = level
         self.number = level.number + 1
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        level.stand_in = self._stand_in
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         allowed = native.requires_grad_allowed()
         try:
             native.allow_requires_grad(True)
-            # Opened under no_grad, the level would hide even `enable_grad` code from outer autograd.
+            # Opened under no_grad, it would hide even `enable_grad` code from outer autograd.
             with torch.enable_grad():
                 native.open_grad()
             return function(*args)

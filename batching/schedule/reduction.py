@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native
+from batching.core import buffers
 from batching.core.options import Options
 
 
@@ -46,7 +46,7 @@ class Reduction:
                 f'{self.name} is complex, so it has no "{self.how}". Return its abs().'
             )
         value = part.amax(0) if self.how == "max" else part.amin(0)
-        ties = (part == value).sum(0) if native.needs_grad(part) or native.depth() else None
+        ties = None if buffers.is_ordinary(part) else (part == value).sum(0)
         if self.total is None:
             self.total, self.ties = value, ties
             return

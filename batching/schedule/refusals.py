@@ -102,12 +102,12 @@ _KNOWN = [
 
 def recognise(error: Exception, level: Level, has_grad_level: bool) -> Refusal | None:
     """The refusal that an error amounts to, or None if it is the user's to see."""
-    if not isinstance(error, (RuntimeError, KeyError)) or isinstance(error, FallbackError):
+    if not _may_be_ours(error):
         return None
     text = str(error)
     for pattern, cause, cure, remedy in _KNOWN:
         if re.search(pattern, text):
-            if (remedy == "grad" and has_grad_level) or _raised_by_user(error):
+            if remedy == "grad" and has_grad_level:
                 return None
             if pattern is _BAD_VIEW and level.watched:
                 return None  # one example could not take that view either
@@ -115,6 +115,15 @@ def recognise(error: Exception, level: Level, has_grad_level: bool) -> Refusal |
             refusal.remedy = remedy
             return refusal
     return None
+
+
+def is_refusal(error: Exception) -> bool:
+    return any(re.search(pattern, str(error)) for pattern, *_ in _KNOWN) and _may_be_ours(error)
+
+
+def _may_be_ours(error: Exception) -> bool:
+    is_runtime_error = isinstance(error, RuntimeError) and not isinstance(error, FallbackError)
+    return (is_runtime_error or isinstance(error, KeyError)) and not _raised_by_user(error)
 
 
 def _raised_by_user(error: Exception) -> bool:

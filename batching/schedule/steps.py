@@ -12,7 +12,7 @@ from batching.core.errors import user_place
 from batching.core.inputs import Batch
 from batching.core.levels import Level, Split, state
 from batching.core.outputs import Piece
-from batching.core.selections import Selection, as_list, versions
+from batching.core.selections import IN_GROUPS, Selection, as_list, versions
 from batching.schedule import loop, runner
 from batching.schedule.budget import Budget, Waiting
 from batching.schedule.plan import Plan, Reason
@@ -26,7 +26,7 @@ def run(plan: Plan, batch: Batch, chunk: Selection, same: Draws | None) -> list[
     if batch.irregular or plan.loops:
         return _Steps(plan, batch, chunk, same).start()
     before = versions((*chunk.leaves, *batch.kwargs.values()))
-    level = _level(plan, batch, chunk, same, None)
+    level = _level(plan, chunk, same, None)
     piece = runner.run(plan, batch, chunk, level)
     if piece is None:
         return _Steps(plan, batch, chunk, same).resume(level, before)
@@ -35,12 +35,9 @@ def run(plan: Plan, batch: Batch, chunk: Selection, same: Draws | None) -> list[
     return [(piece, chunk.start, chunk.size)]
 
 
-def _level(
-    plan: Plan, batch: Batch, selection: Selection, same: Draws | None, tape: list[Draw] | None
-) -> Level:
+def _level(plan: Plan, selection: Selection, same: Draws | None, tape: list[Draw] | None) -> Level:
     level = runner.new_level(plan, selection.size)
-    if selection is not batch:
-        level.partial = "the batch runs in chunks" if selection.rows is None else _IN_GROUPS
+    level.partial = selection.partial
     if same is not None:
         same.rewind()
         level.draws = same
@@ -49,9 +46,6 @@ def _level(
     if state.events is not None:
         fallbacks.record("run", level)
     return level
-
-
-_IN_GROUPS = "the examples take different paths, and run in groups"
 
 
 def _outer_tape() -> bool:
@@ -132,7 +126,7 @@ class _Steps:
         selection = chunk if group.rows is None else chunk.take(group.rows)
         before = versions((*chunk.leaves, *batch.kwargs.values()))
         copies = versions(selection.leaves)
-        level = _level(self.plan, batch, selection, self.same, group.tape)
+        level = _level(self.plan, selection, self.same, group.tape)
         piece = runner.run(self.plan, batch, selection, level)
         if piece is None or self.queue or self.results or self.looped:
             self._check_unchanged(level, before, whole=group.rows is None)
@@ -242,7 +236,7 @@ class _Steps:
             if after[n] != before[n] or (whole and _written(value, level)):
                 name = (batch.names(level.options.func) + list(batch.kwargs))[n]
                 signal = level.signal
-                why = _IN_GROUPS if signal is None else f"{signal.cause} at {signal.place}"
+                why = IN_GROUPS if signal is None else f"{signal.cause} at {signal.place}"
                 raise RuntimeError(
                     f"{level.options.name}: the argument {name} was changed in place, and the "
                     f"function has to run again, because {why}. That would change it twice. "

@@ -23,17 +23,14 @@ def _load() -> bool:
     return True
 
 
-def open_level(size: int, randomness: str, name: str, options: Options | None = None) -> int:
+def open_level(size: int, randomness: str, name: str, fallback: str) -> int:
     """Open a level in the graph. Call `close_level` in a `finally`."""
     _load()
     if is_dynamo_compiling():
         native.tie_graph_to_depth()
     native.load_decompositions()
     number: int = native.traced_open(size, randomness)
-    fallback, axis_name = (
-        ("warn", None) if options is None else (options.fallback, options.axis_name)
-    )
-    torch.ops.batching.enter(name, fallback, axis_name)
+    torch.ops.batching.enter(name, fallback)
     return number
 
 
@@ -77,7 +74,7 @@ def _chunk_sizes(options: Options, size: int) -> list[tuple[int, int]] | None:
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     chunk = options.chunk_size
-    if not isinstance(chunk, int) or options.randomness == "same" or options.axis_name is not None:
+    if not isinstance(chunk, int) or options.randomness == "same":
         return None
     if not has_static_value(size) or size <= chunk:
         return None
@@ -85,7 +82,7 @@ def _chunk_sizes(options: Options, size: int) -> list[tuple[int, int]] | None:
 
 
 def _run(options: Options, batch: Batch, leaves: Any, size: int) -> Piece:
-    number = open_level(size, options.randomness, name_of(options.func), options)
+    number = open_level(size, options.randomness, name_of(options.func), options.fallback)
     try:
         attached = [
             leaf if dim is None else native.traced_attach(leaf, dim, number)

@@ -47,10 +47,12 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if native.depth() < self.level.number or self.level.suspended:
+        if native.depth() < self.level.number:
             return func(*args, **kwargs)
         if self.grad is not None:
             args, kwargs = self.grad.prepare(func, args, kwargs)
+        if self.level.suspended:
+            return func(*args, **kwargs)
         if func in _SPECIAL:
             result = _SPECIAL[func](self.level, func, args, kwargs)
             if result is not NotImplemented:

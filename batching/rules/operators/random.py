@@ -69,6 +69,8 @@ def draw(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
     if not dispatcher.at_vmap_level():
         return NotImplemented
     info = arguments.info_for(op, args, native.depth())
+    if info.level is not None and info.level.suspended:
+        return dispatcher.skip_mode(op, keys, *args, **kwargs)
     if info.randomness == "error":
         raise _refuse(info.level, op)
     _note(info.level, args, kwargs)

@@ -1,0 +1,160 @@
+"""`cond` and `while_loop`: control flow that divides the examples and joins them again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.control import subsets
+from batching.control.subsets import Subset
+from batching.core import dispatcher, levels, native, questions, trees
+from batching.core.errors import describe
+from batching.core.levels import Level
+
+
+def cond(
+    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()
+) -> Any:
+    """`true_fn(*operands) if pred else false_fn(*operands)`, each branch on its own examples only.
+
+    Unlike a Python `if`, it never makes the mapped function run again.
+
+    Args:
+        pred: A bool, or a tensor with one element.
+        true_fn: The branch for the examples where `pred` holds. It may close over mapped values.
+        false_fn: The other branch. Both return the same structure and shapes.
+        operands: A tuple of pytrees for the branches.
+
+    >>> import torch
+    >>> from batching import cond, vmap
+    >>> vmap(lambda x: cond(x > 0, torch.sqrt, torch.neg, (x,)))(torch.tensor([4.0, -3.0]))
+    tensor([2., 3.])
+    """
+    _check_callable("cond", true_fn=true_fn, false_fn=false_fn)
+    if not isinstance(operands, (tuple, list)):
+        raise TypeError(
+            f"cond: operands is {describe(operands)}, but must be a tuple. For one, write (x,)."
+        )
+    verdict = _divide("cond: pred is", pred)
+    if isinstance(verdict, bool):
+        return true_fn(*operands) if verdict else false_fn(*operands)
+    level, groups = verdict
+    parts = []
+    for rows in groups:
+        subset = Subset(level, rows)
+        given = trees.map_tensors(subset.restrict, operands)
+        parts.append((rows, subset.call(cond, pred, true_fn, false_fn, given)))
+    return subsets.join("cond", level, parts)
+
+
+def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: Any) -> Any:
+    """`while cond_fn(*carry): carry = body_fn(*carry)`, dropping each example once it is done.
+
+    Unlike a Python `while`, it never makes the mapped function run again.
+
+    Args:
+        cond_fn: Returns a bool, or a tensor with one element. It may close over mapped values.
+        body_fn: Returns the next carry. All examples must end with the same structure and shapes.
+        carry: A tuple of pytrees. Any other value is passed to both functions as one argument.
+
+    >>> import torch
+    >>> from batching import vmap, while_loop
+    >>> grow = lambda x: while_loop(lambda x: x < 10, lambda x: (x * 3,), (x,))[0]
+    >>> vmap(grow)(torch.tensor([1, 5, 12]))
+    tensor([27, 15, 12])
+    """
+    _check_callable("while_loop", cond_fn=cond_fn, body_fn=body_fn)
+    if not isinstance(carry, (tuple, list)):
+        return while_loop(cond_fn, lambda value: (body_fn(value),), (carry,))[0]
+
+    def step(*values: Any) -> tuple[Any, ...]:
+        result = body_fn(*values)
+        result = tuple(result) if isinstance(result, (tuple, list)) else (result,)
+        if len(result) != len(values):
+            raise ValueError(
+                f"while_loop: body_fn returned {len(result)} values for a carry of {len(values)}. "
+                f"Return a tuple with the next value of each."
+            )
+        return result
+
+    values = tuple(carry)
+    return _finish(cond_fn, step, cond_fn(*values), values)
+
+
+_LOOP_PRED = "while_loop: cond_fn returned"
+
+
+def _run(cond_fn: Any, step: Any, pred: Any, carry: Any) -> tuple[Any, Any, Any]:
+    """Step until the examples all stop or disagree. Returns the verdict, its cause and the carry."""
+    while (verdict := _divide(_LOOP_PRED, pred)) is True:
+        carry = step(*carry)
+        pred = cond_fn(*carry)
+    return verdict, pred, carry
+
+
+def _finish(cond_fn: Any, step: Any, pred: Any, carry: Any) -> Any:
+    verdict, pred, carry = _run(cond_fn, step, pred, carry)
+    if verdict is False:
+        return carry
+    level, groups = verdict
+    # Each group of this level waits in a list and not on the stack, however many trips there are.
+    waiting = [(rows, _narrowed(level, rows, (pred, carry))) for rows in groups]
+    parts = []
+
+    def advance(pred: Any, carry: Any) -> Any:
+        verdict, pred, carry = _run(cond_fn, step, pred, carry)
+        if verdict is not False and verdict[0] is level:
+            narrowed = [_narrowed(level, rows, (pred, carry)) for rows in verdict[1]]
+            with native.without_transforms():
+                waiting.extend(zip((running[rows] for rows in verdict[1]), narrowed))
+            return None
+        return carry if verdict is False else _finish(cond_fn, step, pred, carry)
+
+    while waiting:
+        running, (pred, carry) = waiting.pop()
+        if (done := Subset(level, running).call(advance, pred, carry)) is not None:
+            parts.append((running, done))
+    return subsets.join("while_loop", level, parts)
+
+
+def _narrowed(level: Level, rows: Tensor, values: Any) -> Any:
+    return trees.map_tensors(Subset(level, rows).restrict, values)
+
+
+def _divide(what: str, pred: Any) -> bool | tuple[Level, list[Tensor]]:
+    """The answer of all examples, or the outermost level that disagrees and its groups of rows."""
+    if not isinstance(pred, Tensor):
+        if not isinstance(pred, (bool, int, float)) and not hasattr(pred, "dtype"):
+            raise TypeError(f"{what} {describe(pred)}. Give a bool, or a tensor of one element.")
+        return bool(pred)
+    if pred.numel() != 1:
+        raise ValueError(
+            f"{what} {describe(pred)}. Reduce it to one element with .any() or .all()."
+        )
+    if torch.compiler.is_compiling() or not native.is_mapped(pred) or dispatcher.is_tracing():
+        return bool(pred)
+    data, numbers = questions.by_level(pred.reshape(()) != 0)
+    owners = [levels.find(number) for number in numbers]
+    if data.numel() <= 1 or type(data) is not Tensor or not all(map(_can_divide, owners)):
+        return bool(pred)
+    with torch._C.DisableTorchFunction(), native.without_transforms():
+        for dim, level in enumerate(owners):
+            assert level is not None
+            level.questions += 1
+            if (labels := questions.labels_along(data, dim)) is not None:
+                return level, questions.groups(labels)
+        return bool(data.reshape(-1)[0])
+
+
+def _can_divide(level: Level | None) -> bool:
+    """The per-sample gradient functions tell their examples apart by run, so they split instead."""
+    return level is not None and level.options.owner == "vmap"
+
+
+def _check_callable(name: str, **functions: Any) -> None:
+    for argument, function in functions.items():
+        if not callable(function):
+            raise TypeError(
+                f"{name}: {argument} is {describe(function)}. Pass a function, not its result."
+            )

@@ -1,0 +1,118 @@
+"""Linear maps across the examples of one level, applied from anywhere inside that level."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import native
+from batching.rules.arguments import batch_first
+
+
+class Move:
+    """Sees each tensor with the examples in dim 0, and `sizes` of them. A size of None: as it is."""
+
+    # Whether the result has examples in dim 0, or is shared.
+    maps = True
+
+    def __init__(self, number: int, sizes: list[int | None]) -> None:
+        self.number = number
+        self.sizes = sizes
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def backward(self, grad: Tensor) -> list[Tensor]:
+        raise NotImplementedError
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        number = self.number
+        # The modes of `cond` and of the watcher must not take these for the function's own calls.
+        with torch._C.DisableTorchFunction():
+            if native.only_vmaps_above(number) and max(map(native.level_of, tensors)) <= number:
+                inner, dims = zip(*(native.detach(tensor, number) for tensor in tensors))
+                result = self.outside(inner, dims)
+                return native.attach(result, 0, number) if self.maps else result
+            # PyTorch skips the levels at which nothing is mapped.
+            with native.without_transforms():
+                anchor = native.attach(torch.empty(1), 0, number)
+            moved: Tensor = _Through.apply(self, anchor, *tensors)
+            return moved
+
+    def outside(self, tensors: Any, dims: Any) -> Tensor:
+        return self.forward(
+            *(
+                tensor if size is None else batch_first(tensor, dim, size)
+                for tensor, dim, size in zip(tensors, dims, self.sizes)
+            )
+        )
+
+
+class _Through(torch.autograd.Function):
+    """Carries a move down through the transforms that were opened inside its level."""
+
+    @staticmethod
+    def forward(move: Move, anchor: Tensor, *tensors: Tensor) -> Tensor:
+        raise RuntimeError("A mapped value was used after its map had ended.")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.move = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, None, *ctx.move.backward(grad)
+
+    @staticmethod
+    def jvp(ctx: Any, move: None, anchor: Any, *tangents: Tensor) -> Any:
+        moved = ctx.move(*tangents)
+        return moved if moved.is_floating_point() or moved.is_complex() else None
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, move: Move, anchor: Tensor, *tensors: Tensor) -> Any:
+        if in_dims[1] is not None:
+            return move.outside(tensors, in_dims[2:]), 0 if move.maps else None
+        # An inner map's examples ride along in the last dim.
+        size = next(x.shape[dim] for x, dim in zip(tensors, in_dims[2:]) if dim is not None)
+        last = [batch_first(x, dim, size).movedim(0, -1) for x, dim in zip(tensors, in_dims[2:])]
+        moved = move(*last)
+        return moved, moved.ndim - 1
+
+
+class Take(Move):
+    """Keep some rows of the level. One row, given as an int, becomes a shared tensor."""
+
+    def __init__(self, number: int, size: int, rows: Tensor | int) -> None:
+        super().__init__(number, [size])
+        self.size = size
+        self.rows = rows
+        self.maps = not isinstance(rows, int)
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        if isinstance(self.rows, int):
+            return tensors[0].select(0, self.rows)
+        return tensors[0].index_select(0, self.rows.to(tensors[0].device))
+
+    def backward(self, grad: Tensor) -> list[Tensor]:
+        return [Join(self.number, self.size, [self.rows])(grad)]
+
+
+class Join(Move):
+    """Put parts back into their rows. Rows that no part has are zero."""
+
+    def __init__(self, number: int, size: int, rows: list[Any]) -> None:
+        super().__init__(number, [None if isinstance(each, int) else len(each) for each in rows])
+        self.size = size
+        self.rows = rows
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        singles = isinstance(self.rows[0], int)
+        joined = torch.stack(tensors) if singles else torch.cat(tensors)
+        if singles and len(tensors) == self.size:
+            return joined
+        with native.without_transforms():
+            rows = (torch.tensor(self.rows) if singles else torch.cat(self.rows)).to(joined.device)
+        return joined.new_zeros(self.size, *joined.shape[1:]).index_put((rows,), joined)
+
+    def backward(self, grad: Tensor) -> list[Tensor]:
+        return [Take(self.number, self.size, rows)(grad) for rows in self.rows]
