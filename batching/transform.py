@@ -3,15 +3,21 @@
 import functools
 import sys
 import types
-from typing import Any, Literal, ParamSpec
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, overload
 
 from torch.compiler import is_compiling
 
+from batching.core.errors import name_of
 from batching.core.options import Options
 from batching.schedule import calls, tracing
 from batching.schedule.plan import Plan
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 P = ParamSpec("P")
+R = TypeVar("R")
 
 Randomness = Literal["error", "same", "different"]
 Fallback = Literal["warn", "error", "allow"]
