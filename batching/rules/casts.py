@@ -24,7 +24,7 @@ def kernel_for(name: str, args: Any) -> Kernel | None:
 
 
 def run(op: Op, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """From a vmap kernel under autocast. NotImplemented if autocast may see the operator's parts."""
+    """From a vmap kernel under autocast. NotImplemented if autocast may see the parts."""
     if (cast := kernel_for(op.name(), args)) is not None:
         return _from_the_top(partial(cast, keys, *args, **kwargs))
     if _is_opaque(op):

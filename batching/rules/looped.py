@@ -48,7 +48,7 @@ def _call_each(info: Info, values: list[Any], dims: list[Any], keywords: list[st
     level = Level(native.depth(), 1, Options(info.op, randomness=info.randomness), parent)
     level.vectorised = False
     level.draws = draws = Draws()
-    results = []
+    results, shapes = [], [x.shape for x in arguments.tensors_of(rows[0])]
     try:
         state.top = level
         with dispatcher.mode_included():
@@ -58,6 +58,8 @@ def _call_each(info: Info, values: list[Any], dims: list[Any], keywords: list[st
                 results.append(info.op(*row[:split], **dict(zip(keywords, row[split:]))))
     finally:
         state.top = parent
+    if writes and shapes != [x.shape for x in arguments.tensors_of(rows[0])]:
+        levels.refuse(f"{info.op.name()} resizes an argument", _CURE, level=info.level)
     if draws.count and info.level is not None and (outer := info.level.draws) is not None:
         outer.starts = {**draws.starts, **outer.starts}
         outer.count += 1

@@ -11,11 +11,17 @@ from batching.core.dispatcher import Op
 from batching.rules import arguments
 from batching.rules.registry import Info
 
+# PyTorch does not tag these.
+_UNTAGGED = {
+    *("_add_relu", "_dirichlet_grad", "_masked_scale", "_neg_view", "_standard_gamma_grad"),
+    *("fake_quantize_per_tensor_affine_cachemask", "rrelu_with_noise_backward", "lift_fresh"),
+}
+
 
 def applies(op: Op) -> bool:
     returns = op._schema.returns
     return (
-        torch.Tag.pointwise in op.tags
+        (torch.Tag.pointwise in op.tags or (op.namespace == "aten" and op._opname in _UNTAGGED))
         and not op._schema.is_mutable
         and all(isinstance(value.type, torch.TensorType) for value in returns)
         and not any(isinstance(value.type, torch.ListType) for value in op._schema.arguments)

@@ -13,8 +13,6 @@ from batching.rules import registry
 
 Table = dict[Op, Callable[..., Any]]
 
-aten = torch.ops.aten
-
 # Their decompositions are meant for tracing, and give other values or aliases than a plain call.
 _UNFAITHFUL = ["lift", "lift_fresh", "resize_as", "_fused_dropout"]
 
@@ -31,15 +29,35 @@ def _fill(x: Tensor, value: Any) -> Tensor:
     return _copy(x, value)
 
 
-def _stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
-    return torch.stack(tensors, dim)
+def _aminmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    return tuple(torch.aminmax(x, dim=dim, keepdim=keepdim))
+
+
+def _glu_jvp(result: Tensor, x: Tensor, tangent: Tensor, dim: int) -> Tensor:
+    gate = x.chunk(2, dim)[1].sigmoid()
+    of_value, of_gate = tangent.chunk(2, dim)
+    return of_value * gate + of_gate * result * (1 - gate)
+
+
+def _glu_backward_jvp(
+    grad_x: Tensor, grad: Tensor, x: Tensor, grad_tangent: Tensor, tangent: Tensor, dim: int
+) -> Tensor:
+    (value, logit), (of_value, of_logit) = x.chunk(2, dim), tangent.chunk(2, dim)
+    gate = logit.sigmoid()
+    slope = gate * (1 - gate)
+    first = grad_tangent * gate + grad * slope * of_logit
+    second = grad_tangent * value + grad * (of_value + value * (1 - 2 * gate) * of_logit)
+    return torch.cat([first, second * slope], dim)
 
 
 _OWN: dict[str, Callable[..., Any]] = {
     "copy": _copy,
     "fill": _fill,
     "zero": lambda x: x.clone().zero_(),
-    "_stack": _stack,
+    "glu_jvp": _glu_jvp,
+    "glu_backward_jvp": _glu_backward_jvp,
+    "_aminmax": _aminmax,
+    "_stack": torch.stack,
     "_lazy_clone": torch.clone,
     "_logcumsumexp": torch.logcumsumexp,
     "_reshape_copy": lambda x, size: x.reshape(size).clone(),

@@ -80,6 +80,8 @@ def out(sample, rng):
         result = sample.call(*(x.clone() for x in tensors))
         targets = make(result) if torch.is_tensor(result) else tuple(map(make, result))
         sample.call(*tensors, out=targets)
+        shapes = [[x.shape for x in sample.outputs(each)] for each in (targets, result)]
+        assert shapes[0] == shapes[1], "out= was not resized"
         return sample.outputs(targets)
 
     return _cases(sample, rng, function)

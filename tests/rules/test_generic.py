@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from batching import FallbackError, vmap
 from tests.oracle import assert_like_loop, assert_same, loop
@@ -88,7 +89,7 @@ def test_out(func):
 )
 def test_raises_like_a_plain_call(func):
     for transform in (loop, vmap):
-        with pytest.raises(RuntimeError, match="shape|cast|rank"):
+        with pytest.raises(RuntimeError, match=r"shape|cast|rank"):
             transform(func)(torch.randn(3, 4))
 
 
@@ -238,3 +239,34 @@ def test_view_across_the_mapped_dim():
     assert_like_loop(written, xs.detach(), in_dims=1, fallback="allow")
     with pytest.raises(RuntimeError, match="view size is not compatible"):
         vmap(lambda x: x.sin().mT.view(-1), in_dims=1, fallback="error")(xs)
+
+
+def test_forward_ad_inside_the_map():
+    def tangent_of_sin(x, tangent):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, tangent)
+            return tuple(forward_ad.unpack_dual(dual.sin())), forward_ad.unpack_dual(x).tangent
+
+    xs, tangents = torch.randn(3, 3), torch.randn(3, 3)
+    assert_like_loop(tangent_of_sin, xs, tangents, in_dims=(1, 0))
+    assert_like_loop(tangent_of_sin, xs[0], tangents, in_dims=(None, 0))
+    assert_like_loop(tangent_of_sin, xs, tangents[0], in_dims=(0, None))
+
+
+def test_second_derivatives_of_glu():
+    assert_like_loop(torch.func.hessian(lambda x: F.glu(x).sin().sum()), torch.randn(3, 2, 4))
+
+
+@pytest.mark.parametrize(
+    "func",
+    [
+        torch.tril,
+        lambda x: x.clone().triu_(),
+        lambda x: x.clone().fill_(x),
+        lambda x: x[0].roll(1, 0),
+    ],
+)
+def test_examples_are_not_taken_for_a_missing_dim(func):
+    for transform in (loop, vmap):
+        with pytest.raises((RuntimeError, IndexError), match=r"dim|0-d"):
+            transform(func)(torch.randn(3, 4))

@@ -9,7 +9,7 @@ from batching.core import dispatcher, levels, native
 from batching.core.dispatcher import Op
 from batching.core.errors import user_place
 from batching.core.levels import Level, state
-from batching.rules import arguments, looped, registry
+from batching.rules import arguments, looped, registry, twins
 from batching.rules.arguments import aligned, batch_first, is_mapped
 from batching.rules.registry import Info, decomposition, kernel
 
@@ -185,7 +185,7 @@ def draw_into(op: Op, keys: Any, *args: Any, out: Tensor, **kwargs: Any) -> Any:
         return NotImplemented
     if not any(isinstance(arg, Tensor) for arg in args):
         kwargs = {**kwargs, "dtype": out.dtype, "device": out.device}
-    value = op.overloadpacket(*args, **kwargs)
+    value = (twins.functional(op) or op.overloadpacket)(*args, **kwargs)
     return (out if out.shape == value.shape else out.resize_(value.shape)).copy_(value)
 
 

@@ -32,3 +32,14 @@ def _differ_in_dtype(x: Tensor, source: Tensor, *args: Any) -> bool:
 
 for _op in registry.overloads(["select_scatter", "slice_scatter", "diagonal_scatter"]):
     decomposition(_op, when=_differ_in_dtype)(partial(_with_source_cast, _op))
+
+
+@decomposition("tril", "triu", when=lambda x, diagonal: x.ndim < 2)
+def triangle(x: Tensor, diagonal: int) -> Tensor:
+    """The native kernels would take the dim of the examples for the rows."""
+    raise RuntimeError(f"tril and triu need at least 2 dimensions, but got shape {list(x.shape)}.")
+
+
+@decomposition("fill_.Tensor", when=lambda x, value: value.ndim > 0)
+def fill_(x: Tensor, value: Tensor) -> Tensor:
+    raise RuntimeError(f"fill_ takes a 0-d value, but got shape {list(value.shape)}. Use copy_.")
