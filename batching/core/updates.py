@@ -29,22 +29,22 @@ class Update(NamedTuple):
     counted: bool
 
 
-def advance(target: Tensor, keep: float, add: Tensor) -> None:
-    """Have each example of every open map do `target = keep * target + add`, unseen by autograd.
+def advance(*moves: tuple[Tensor, float, Tensor]) -> None:
+    """For each `(target, keep, add)`, have every example do `target = keep * target + add`.
 
     Where they share the target, the move waits until they have all run. So a run that is given up
     leaves no trace, and groups and repeated calls fall into the loop's order.
     """
     sizes = native.vmap_sizes()
-    maps = tuple(_Map(levels.find(n), native.mapped_size(target, n) is None) for n in sizes)
-    _check_outlives(target, maps)
-    counts = [_count(each.level, size) for each, size in zip(maps, sizes.values())]
+    counts = [_count(levels.find(number), size) for number, size in sizes.items()]
+    checked = [_maps_of(target, list(sizes)) for target, _, _ in moves]
     with native.without_transforms(), torch.no_grad():
-        target, add = (_by_map(tensor, list(sizes)) for tensor in (target, add))
-        add = add.detach().to(torch.promote_types(add.dtype, torch.float32))
-        add = add.expand(*counts, *target.shape[len(maps) :])
-        kept = torch.tensor(keep, dtype=torch.float64)
-        _pass_on(target, kept, add, maps, not all(each.shares for each in maps))
+        for (target, keep, add), maps in zip(moves, checked):
+            target, add = (_by_map(tensor, list(sizes)) for tensor in (target, add))
+            add = add.detach().to(torch.promote_types(add.dtype, torch.float32))
+            add = add.expand(*counts, *target.shape[len(maps) :])
+            kept = torch.tensor(keep, dtype=torch.float64)
+            _pass_on(target, kept, add, maps, not all(each.shares for each in maps))
 
 
 def is_pending(target: Tensor) -> Level | None:
@@ -77,16 +77,18 @@ def _address(tensor: Tensor) -> tuple[int, int]:
     return native.storage_id(tensor), int(native.plain(tensor).storage_offset())
 
 
-def _check_outlives(target: Tensor, maps: tuple[_Map, ...]) -> None:
-    """A tensor made inside the function is each example's own. Only a watched run can tell."""
+def _maps_of(target: Tensor, numbers: list[int]) -> tuple[_Map, ...]:
+    maps = tuple(_Map(levels.find(n), native.mapped_size(target, n) is None) for n in numbers)
     for n, (level, shares) in enumerate(maps):
         if level is None or not (shares and level.scheduled):
             continue
+        # A tensor made inside the function is each example's own. Only a watched run can tell.
         if not level.watched or native.storage_id(target) in level.made:
             levels.refuse_write(target, level)
         if any(not inner.shares and inner.level and inner.level.partial for inner in maps[n:]):
             cause = "an inner map runs in parts, and moves statistics that this map shares"
             levels.refuse(cause, "Map the statistics in this map too.", level=level)
+    return maps
 
 
 def _count(level: Level | None, size: int) -> int:

@@ -127,7 +127,14 @@ def test_shapes_of_cuda_kernels_on_meta_tensors(kernel):
     assert [x.shape for x in grads] == [q.shape] * 2
 
 
-def test_dropout_off_the_cpu_is_an_ordinary_draw():
-    q = torch.empty(3, 2, 2, 4, 8, device="meta")
-    f = lambda q: attend(q, q, q, dropout_p=0.5)
-    assert vmap(f, randomness="different", fallback="error")(q).shape == q.shape
+def test_dropout_of_shared_weights_under_grad():
+    q, v = torch.randn(1, 4, 8, 8), torch.ones(2, 1, 2, 8, 8)
+    f = grad(lambda v: attend(q, q[:, :2], v, dropout_p=0.5, enable_gqa=True).sum())
+    first, second = vmap(f, randomness="different", fallback="error")(v)
+    assert not torch.equal(first, second)
+
+
+def test_slight_dropout_changes_little():
+    q, k, v, mask = randn(3, 4, 3, 8), randn(3, 2, 5, 8), randn(3, 2, 5, 8), randn(3, 3, 5) > -0.5
+    f = lambda *args: attend(*args, dropout_p=1e-12, scale=0.3, enable_gqa=True)
+    assert_like_loop(f, q, k, v, mask, randomness="different")

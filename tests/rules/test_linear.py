@@ -27,3 +27,14 @@ def test_linear_under_autocast(leading):
 def test_bilinear(leading):
     args = randn(3, *leading, 4), randn(3, *leading, 5), randn(3, 2, 4, 5), randn(3, 2)
     assert_any_mapping(F.bilinear, *args)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((8, 4), (3, 4, 12)), ((4, 8), (8, 12)), ((3, 4, 12), (12, 8)), ((3, 4, 8), (3, 8, 4))],
+)
+def test_grouped_products(shapes):
+    args = [randn(3, *shape, dtype=torch.float32) for shape in shapes]
+    if min(map(len, shapes)) == 2:
+        args.append(torch.tensor([[2, 2, 8], [0, 5, 8], [4, 8, 8]], dtype=torch.int32))
+    assert_any_mapping(lambda *args: torch._grouped_mm(*args).sin(), *args, tol=1e-4)

@@ -153,3 +153,15 @@ def test_any_mapping(norm):
 def test_low_precision_input_with_float32_parameters(name):
     x, w, b = randn(3, 2, 4, 4, dtype=torch.bfloat16), *randn(2, 3, 4, dtype=torch.float32)
     assert_any_mapping(NORMS[name], x, w, b, tol=0.1)
+
+
+@pytest.mark.parametrize("norm", [F.batch_norm, F.instance_norm])
+@pytest.mark.parametrize("dims", [(0, 0, None), (0, None, 0)])
+def test_one_statistic_mapped_and_one_shared(norm, dims):
+    x, results = torch.randn(2, 2, 3, 4), []
+    for mapper in ours, loop:
+        stats = [torch.ones(2, 3) if dim == 0 else torch.ones(3) for dim in dims[1:]]
+        results.append(
+            (mapper(lambda *args: norm(*args, None, None, True), dims)(x, *stats), stats)
+        )
+    assert_same(*results)

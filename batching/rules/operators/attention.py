@@ -1,38 +1,43 @@
 """Scaled dot-product attention: the composite operator and the fused kernels behind it."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from batching.core import native
 from batching.core.dispatcher import Op
 from batching.rules import arguments, looped, registry
 from batching.rules.arguments import aligned, batch_first, example_shape
-from batching.rules.operators.folding import fold, in_forward_ad, needs_grad, unfold
+from batching.rules.operators.folding import (
+    fold,
+    in_forward_ad,
+    needs_grad,
+    unfold,
+    with_aligned_rows,
+)
 from batching.rules.registry import Info, decomposition, rule
 
 aten = torch.ops.aten
 
 
-def _drops_off_cpu(
-    query: Tensor, key: Any, value: Any, mask: Any, p: float, *_: Any, **__: Any
-) -> bool:
-    return p > 0 and not query.is_cpu
+def _drops(query: Tensor, key: Any, value: Any, mask: Any, p: float, *_: Any, **__: Any) -> bool:
+    return p > 0 and bool(native.open_vmaps())
 
 
-@decomposition("scaled_dot_product_attention", when=_drops_off_cpu, front=True)
-def with_dropout(*args: Any, **kwargs: Any) -> Any:
-    """A GPU's fused kernel draws out of sight, where `randomness` cannot apply."""
-    query, key, value, mask, *options = args
-    if not query.ndim == key.ndim == value.ndim == 4:
-        return NotImplemented
-    lifted = _unfusable([query, key, value])
-    return aten.scaled_dot_product_attention(*lifted, mask, *options, **kwargs)[0]
-
-
-def _unfusable(tensors: list[Tensor]) -> list[Tensor]:
-    """The tensors with at least five dims, which no fused kernel takes."""
-    return [x[(None,) * (5 - x.ndim)] for x in tensors]
+@decomposition("scaled_dot_product_attention", when=_drops, front=True)
+def with_dropout(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's own draws inside a kernel or into a temporary, where `randomness` cannot apply."""
+    mask, p, causal = rest
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -math.inf)
+    nothing = value.detach()[..., :0]
+    by_steps = aten._scaled_dot_product_attention_math
+    weights = by_steps(query, key, nothing, mask, 0.0, causal, **kwargs)[1]
+    if kwargs.get("enable_gqa"):
+        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+    return torch.dropout(weights, p, True) @ value
 
 
 @rule("scaled_dot_product_attention", when=lambda q, k, v, mask, p, *_, **__: p == 0)
@@ -51,7 +56,8 @@ def attention(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
     else:
         fused = all(shape[:-3] == shapes[0][:-3] for shape in shapes[:3])
     if not fused:
-        lifted = _unfusable(fronts)
+        # No fused kernel takes five dims.
+        lifted = [x[(None,) * (5 - x.ndim)] for x in fronts]
         output = info.op(*lifted, *args[len(lifted) : 4], *options, **kwargs)
         return output[(0,) * (4 - rank)], 0
     if rank == 2:
@@ -146,9 +152,7 @@ def _fold_mask(mask: Tensor, dim: int | None, size: int, rows: int, broadcasts: 
     mask = mask.expand(-1, rows, -1, -1, -1).flatten(0, 1)
     if broadcasts:
         return mask if mask.stride(-1) == 1 else mask.contiguous()
-    # CUDA's kernels want each row to start at a multiple of 16 elements.
-    width = mask.shape[-1]
-    return torch.nn.functional.pad(mask, (0, -width % 16))[..., :width]
+    return with_aligned_rows(mask)
 
 
 for _op in registry.overloads(_KERNELS):

@@ -30,6 +30,14 @@ def unfold(tensor: Any, size: int, dim: int = 0) -> Any:
     return tensor.unflatten(dim, (size, tensor.shape[dim] // size))
 
 
+def with_aligned_rows(tensor: Tensor) -> Tensor:
+    """The tensor with each row at a multiple of 16 elements, as some fused kernels need."""
+    width = tensor.shape[-1]
+    if width % 16 == 0:
+        return tensor.contiguous()
+    return torch.nn.functional.pad(tensor, (0, -width % 16)).contiguous()[..., :width]
+
+
 def mapped_anywhere(*args: Any, **kwargs: Any) -> bool:
     """Whether any level maps an argument. The `when` of a decomposition in front."""
     return any(map(native.is_mapped, tensors_of((*args, *kwargs.values()))))

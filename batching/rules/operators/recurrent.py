@@ -203,7 +203,7 @@ def _pull_back(
 
 
 def _is_unwanted_weight_gradient(a: Tensor, b: Tensor) -> bool:
-    if native.is_mapped(b) or (wanted := _wanted_by_autograd()) is None or wanted[1] or wanted[2]:
+    if (wanted := _wanted_by_autograd()) is None or wanted[1] or wanted[2] or native.is_mapped(b):
         return False
     frame: Any = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("batching.rules."):

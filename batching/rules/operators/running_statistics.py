@@ -45,10 +45,11 @@ def batch_norm(op: Op, keys: Any, x: Tensor, weight: Any, bias: Any, *rest: Any)
         found = (inverse_deviation**-2 - eps).clamp_min(0) * (count / (count - 1))
     else:
         found = x.detach().var([0, *range(2, x.ndim)])
-    updates.advance(mean, 1 - momentum, momentum * results[1].detach())
-    updates.advance(variance, 1 - momentum, momentum * found)
+    keep = 1 - momentum
+    moves = [(mean, keep, momentum * results[1].detach()), (variance, keep, momentum * found)]
     if counter is not None:
-        updates.advance(counter, 1, torch.ones((), device=counter.device))
+        moves.append((counter, 1, torch.ones((), device=counter.device)))
+    updates.advance(*moves)
     return results
 
 
@@ -71,9 +72,8 @@ def instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *
         return NotImplemented
     _check_sizes(x, mean, variance)
     output = aten.instance_norm(x, weight, bias, None, None, *rest)
-    found = torch.var_mean(x.detach().flatten(2), 2)
-    for target, values in zip((variance, mean), found):
-        updates.advance(target, 1 - momentum, momentum * values.mean(0))
+    found = zip((variance, mean), torch.var_mean(x.detach().flatten(2), 2))
+    updates.advance(*((target, 1 - momentum, momentum * rows.mean(0)) for target, rows in found))
     return output
 
 
