@@ -76,24 +76,33 @@ class Norms(Collector):
         super().__init__(model, size)
         self.by_parameter = by_parameter
         dtypes = {parameter.dtype for parameter in model.parameters}
-        dtype = terms.exact(functools.reduce(torch.promote_types, dtypes, torch.float32)).to_real()
+        dtype = functools.reduce(torch.promote_types, dtypes, torch.float32).to_real()
         device = model.parameters[0].device if model.parameters else None
-        self.squares = torch.zeros(len(model.parameters), size, dtype=dtype, device=device)
+        # A row for each parameter, or one for all of them.
+        shape = (len(model.parameters), size) if by_parameter else (size,)
+        self.norms = torch.zeros(shape, dtype=dtype, device=device)
 
     def open(self, rows: Rows) -> None:
         super().open(rows)
-        self.squares[:, rows] = 0
+        self.found: dict[int, Tensor] = {}
 
     def take(self, number: int, gradient: Sum) -> None:
-        self.squares[number, self.rows] = gradient.squares().to(self.squares)
+        self.found[number] = gradient.norms().to(self.norms)
 
-    def norms(self, rows: Rows = slice(None)) -> Tensor:
-        return self.squares[:, rows].sum(0).sqrt_()
+    def close(self) -> None:
+        if self.by_parameter:
+            self.norms[:, self.rows] = 0
+            for number, norms in self.found.items():
+                self.norms[number, self.rows] = norms
+        elif self.found:
+            self.norms[self.rows] = terms.row_norms(torch.stack([*self.found.values()], 1))
+        else:
+            self.norms[self.rows] = 0
 
     def result(self) -> Any:
         if self.by_parameter:
-            return {name: row.sqrt() for name, row in zip(self.model.names, self.squares)}
-        return self.norms()
+            return {name: row.clone() for name, row in zip(self.model.names, self.norms)}
+        return self.norms
 
 
 class ClippedSum(Norms):
@@ -112,9 +121,11 @@ class ClippedSum(Norms):
         self.held.append((number, gradient))
 
     def close(self) -> None:
-        norms = self.norms(self.rows)
+        super().close()
+        norms = self.norms[self.rows]
+        factors = torch.div(self.max_norm, norms).clamp_max_(1)
         # The factor 0 of an infinite norm would pass for clipping. Here it becomes NaN.
-        factors = torch.where(norms > self.max_norm, self.max_norm / norms, 1) + (norms - norms)
+        factors += norms - norms
         while self.held:
             number, gradient = self.held.pop()
             _add(self.chunk_totals, number, gradient.weighted(factors))

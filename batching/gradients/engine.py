@@ -118,8 +118,10 @@ class Pass(Batch):
     def _open(self, rows: Rows, losses: Tensor) -> None:
         if self.losses is None:
             self.losses = losses.new_empty(self.size)
-        self.losses = self.losses.to(torch.promote_types(self.losses.dtype, losses.dtype))
-        self.losses[rows] = losses.detach().to(self.losses.dtype)
+        if self.losses.dtype != losses.dtype:
+            dtype = torch.promote_types(self.losses.dtype, losses.dtype)
+            self.losses, losses = self.losses.to(dtype), losses.to(dtype)
+        self.losses[rows] = losses.detach()
         self.collector.open(rows)
 
     def call(self, func: Any, leaves: Any) -> None:
@@ -135,7 +137,8 @@ class Pass(Batch):
         run = Run(level, self.model.parameters)
         loss = modes.call_under(Interception(run), self._loss, func, leaves)
         with outside():
-            losses = questions.by_level(loss)[0].expand(level.size)
+            losses = questions.by_level(loss)[0]
+            losses = losses if losses.ndim else losses.expand(level.size)
             missed = run.taps.count(losses)
         if missed is not None:
             levels.refuse(

@@ -56,18 +56,18 @@ def _product(run: Run, input: Tensor, weight: Any, bias: Any, flipped: bool) -> 
     slot, swap = turned or slot, flipped != bool(turned)
 
     def explain(grad: Tensor, *saved: Tensor) -> Found:
-        grad = grad.reshape(steps)
+        if grad.ndim != 3:
+            grad = grad.reshape(*steps, rows)
         if slot:
-            yield slot, Outer(saved[0], grad) if swap else Outer(grad, saved[0])
+            x = saved[0] if saved[0].ndim == 3 else saved[0].reshape(*steps, columns)
+            yield slot, Outer(x, grad) if swap else Outer(grad, x)
         if bias_slot:
-            yield bias_slot, Dense(grad.sum(1))
+            yield bias_slot, Dense(grad if steps[1] == 1 else grad.sum(1))
 
-    leading = input.shape[:-1]
-    steps = run.size, math.prod(leading), rows
+    steps = run.size, math.prod(input.shape[:-1])
     with run.physical(input) as (x,):
-        x = x.reshape(*steps[:2], columns)
-        output = F.linear(x.flatten(0, 1), weight.T if flipped else weight, bias)
-        output = output.view(run.size, *leading, rows)
+        x = x.contiguous()
+        output = F.linear(x, weight.T if flipped else weight, bias)
         output = run.taps.place(output, (slot, bias_slot), explain, *[x] * bool(slot))
     return run.attach(output)
 

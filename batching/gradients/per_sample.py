@@ -58,7 +58,7 @@ class PerSample:
         if extras["losses"]:
             result.append(losses)
         if isinstance(collector, collectors.ClippedSum) and extras["norms"]:
-            result.append(collector.norms())
+            result.append(collector.norms)
         return tuple(result) if len(result) > 1 else result[0]
 
     def combination(self) -> Any:

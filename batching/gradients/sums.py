@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batching.gradients import terms
-from batching.gradients.terms import Dense, Lookup, Outer, Patches, Term
+from batching.gradients.terms import Dense, Lookup, Outer, Patches, Term, row_norms
 
 
 class Region(NamedTuple):
@@ -42,22 +42,28 @@ class Sum:
             target = out if region is None else region.of(out)
             (term if rows is None else term.part(rows)).write(target, add=n > 0)
 
-    def squares(self) -> Tensor:
-        """The squared norm of each example's gradient, by the cheapest way."""
+    def norms(self) -> Tensor:
+        """The L2 norm of each example's gradient, by the cheapest way."""
+        if len(self.parts) == 1:
+            term = self.parts[0][1]
+            if isinstance(term, Dense):
+                return row_norms(term.values)
+            if isinstance(term, Outer) and term.left.shape[1] == 1:
+                return row_norms(term.left) * row_norms(term.right)
         groups: dict[Region | None, list[Term]] = {}
         for region, term in self.parts:
             groups.setdefault(region, []).append(term)
         if _are_disjoint(list(groups)) and all(map(_has_shortcut, groups.values())):
             first, *others = map(_shortcut, groups.values())
             # Rounding can take a sum of signed products below zero.
-            return sum(others, first).clamp_min_(0)
+            return sum(others, first).clamp_min_(0).sqrt_()
         like, found = self.parts[0][1].held()[0], []
         scratch = None
         for rows in terms.blocks(like, self.parameter.numel()):
             count = rows.stop - rows.start
             scratch = self._empty(count) if scratch is None else scratch[:count]
             self.write(scratch, rows)
-            found.append(terms.row_squares(scratch))
+            found.append(row_norms(scratch))
         return torch.cat(found)
 
     def compact(self) -> None:
@@ -65,18 +71,17 @@ class Sum:
         if len(self.parts) == 1 and isinstance(self.parts[0][1], Dense):
             return
         held = [tensor for _, term in self.parts for tensor in term.held()]
-        if len(held[0]) * self.parameter.numel() <= _GROWTH * sum(map(torch.numel, held)):
+        if held[0].shape[0] * self.parameter.numel() <= sum(map(torch.numel, held)):
             self.write(values := self._empty(len(held[0])))
             self.parts = [(None, Dense(values))]
 
     def weighted(self, weights: Tensor) -> Tensor:
-        shape, dtype = self.parameter.shape, terms.exact(self.parameter.dtype)
-        weights = weights.to(self.parameter.device, dtype.to_real())
-        total = None
+        shape, total = self.parameter.shape, None
+        weights = weights.to(self.parameter.device, terms.exact(self.parameter.dtype).to_real())
         for region, term in self.parts:
             value = term.weighted(weights)
             if total is None and region is None:
-                total = value.reshape(shape).contiguous()
+                total = (value if value.shape == shape else value.reshape(shape)).contiguous()
                 continue
             if total is None:
                 total = value.new_zeros(shape)
@@ -88,9 +93,6 @@ class Sum:
     def _empty(self, count: int) -> Tensor:
         dtype = terms.exact(self.parameter.dtype)
         return self.parameter.new_empty((count, *self.parameter.shape), dtype=dtype)
-
-
-_GROWTH = 1
 
 
 def _merged(parts: list[tuple[Region | None, Term]]) -> list[tuple[Region | None, Term]]:
@@ -119,7 +121,7 @@ def _are_disjoint(regions: list[Region | None]) -> bool:
 
 
 def _has_shortcut(found: list[Term]) -> bool:
-    """Whether the norm of these terms of one region is best found without adding them up."""
+    """Whether the squared norm of these terms of one region is best found without adding them up."""
     if len(found) > 1 and [type(term) for term in found] != [Outer, Lookup]:
         return False
     return not isinstance(found[0], (Outer, Patches)) or found[0].prefers_gram()
@@ -128,7 +130,7 @@ def _has_shortcut(found: list[Term]) -> bool:
 def _shortcut(found: list[Term]) -> Tensor:
     first, last = found[0], found[-1]
     if isinstance(first, Dense):
-        return terms.row_squares(first.values)
+        return row_norms(first.values).square_()
     if isinstance(first, Outer) and isinstance(last, Lookup):
         return first.gram_squares() + last.gram_squares() + 2 * last.inner(first)
     return first.gram_squares()

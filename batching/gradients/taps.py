@@ -57,6 +57,10 @@ class _Tap(torch.autograd.Function):
         return grad, None, None, None
 
 
+# Without the Python wrapper, which is there for transforms and costs more than the tap.
+_apply = super(torch.autograd.Function, _Tap).apply
+
+
 class Taps:
     """The taps of one vectorised run. Only its graph refers to them, and so they die with it."""
 
@@ -72,7 +76,7 @@ class Taps:
     ) -> Tensor:
         """The output of a layer, with a tap on it. Call this outside all transforms."""
         use = self, [slot for slot in slots if slot is not None], explain
-        tapped: Tensor = _Tap.apply(output, self.anchor, use, [x.detach() for x in saved])
+        tapped: Tensor = _apply(output, self.anchor, use, saved)
         return tapped
 
     def count(self, loss: Tensor) -> int | None:
@@ -91,7 +95,7 @@ class Taps:
         """One pass, which hands over each parameter as soon as all its terms are in."""
         self.take = take
         if self.waiting:
-            torch.autograd.grad(losses.sum(), self.anchor, allow_unused=True)
+            torch.autograd.grad(losses, self.anchor, torch.ones_like(losses), allow_unused=True)
 
     def receive(self, slots: list[Slot], found: Iterable[tuple[Slot, Term]]) -> None:
         for slot, term in found:

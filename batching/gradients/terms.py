@@ -10,10 +10,13 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.linalg import vector_norm
 
 # The elements of scratch memory for one block of examples: on a CPU, what stays in its cache.
 _BLOCK_ON_CPU = 1 << 20
 _BLOCK_ELSEWHERE = 1 << 24
+# vector_norm loses digits in longer ones, so those are taken in two stages.
+_LONGEST_SUM = 1 << 12
 
 
 def blocks(like: Tensor, scratch: int) -> Iterator[slice]:
@@ -31,11 +34,16 @@ def exact(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def row_squares(values: Tensor) -> Tensor:
-    """The squared norm of each example."""
-    # One long sum in vector_norm would lose digits, so it only gets the rows of a matrix.
-    rows = values.flatten(2) if values.ndim > 2 else values.reshape(len(values), 1, -1)
-    return torch.linalg.vector_norm(rows, dim=2, dtype=exact(rows.dtype)).square_().sum(1)
+def row_norms(values: Tensor) -> Tensor:
+    """The L2 norm of each example."""
+    if values.dtype.itemsize < 4:
+        values = values.float()
+    if values.ndim > 2 and values.numel() > _LONGEST_SUM * values.shape[0]:
+        values = vector_norm(values.flatten(2), dim=2)
+    norms: Tensor = (
+        vector_norm(values, dim=[*range(1, values.ndim)]) if values.ndim > 1 else values.abs()
+    )
+    return norms
 
 
 def _scaled(values: Tensor, weights: Tensor) -> Tensor:
@@ -58,8 +66,11 @@ class Dense:
         (out.add_ if add else out.copy_)(self.values.reshape(out.shape))
 
     def weighted(self, weights: Tensor) -> Tensor:
-        dtype = torch.promote_types(self.values.dtype, weights.dtype)
-        return weights.to(dtype) @ self.values.reshape(len(weights), -1).to(dtype)
+        values = self.values.reshape(weights.shape[0], -1)
+        if values.dtype != weights.dtype:
+            dtype = torch.promote_types(values.dtype, weights.dtype)
+            values, weights = values.to(dtype), weights.to(dtype)
+        return weights @ values
 
 
 @dataclass
@@ -84,26 +95,25 @@ class Outer:
 
     def weighted(self, weights: Tensor) -> Tensor:
         left, right = self.left, self.right
+        if not left.dtype == right.dtype == weights.dtype:
+            left, right = left.to(weights.dtype), right.to(weights.dtype)
         if left.stride(0) < left.stride(1):
             # A recurrent layer keeps the steps outermost, and flattening them first would copy.
-            left, right, weights = left.transpose(0, 1), right.transpose(0, 1), weights[:, None]
+            left, right, weights = left.transpose(0, 1), right.transpose(0, 1), weights.view(-1, 1)
         else:
-            weights = weights[:, None, None]
+            weights = weights.view(-1, 1, 1)
         if left.shape[2] < right.shape[2]:
-            left, right = left * weights, right.to(weights.dtype)
+            left = left * weights
         else:
-            left, right = left.to(weights.dtype), right * weights
-        return left.flatten(0, 1).T.to(right.dtype) @ right.flatten(0, 1)
+            right = right * weights
+        return torch.tensordot(left, right, ([0, 1], [0, 1]))
 
     def prefers_gram(self) -> bool:
         return _gram_is_cheaper(*self.left.shape[1:], self.right.shape[2])
 
     def gram_squares(self) -> Tensor:
         """|LᵀR|² is the sum of the entries of (LLᵀ) ∘ (RRᵀ)."""
-        steps = self.left.shape[1]
-        if steps == 1:
-            return row_squares(self.left) * row_squares(self.right)
-        dtype, found = exact(self.left.dtype), []
+        dtype, steps, found = exact(self.left.dtype), self.left.shape[1], []
         for rows in blocks(self.left, 2 * steps * steps):
             left, right = self.left[rows].to(dtype), self.right[rows].to(dtype)
             found.append(torch.bmm(left, left.mT).mul_(torch.bmm(right, right.mT)).sum((1, 2)))
@@ -144,7 +154,7 @@ class Lookup:
         offsets = torch.arange(size, device=values.device)[:, None] * self.rows
         keys, places = (self.indices + offsets).flatten().unique(return_inverse=True)
         touched = values.new_zeros(len(keys), values.shape[1]).index_add_(0, places, values)
-        squares = torch.linalg.vector_norm(touched, dim=1).square_()
+        squares = vector_norm(touched, dim=1).square_()
         return values.new_zeros(size).index_add_(0, keys // self.rows, squares)
 
     def inner(self, other: Outer) -> Tensor:
