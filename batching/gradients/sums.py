@@ -121,7 +121,7 @@ def _are_disjoint(regions: list[Region | None]) -> bool:
 
 
 def _has_shortcut(found: list[Term]) -> bool:
-    """Whether the squared norm of these terms of one region is best found without adding them up."""
+    """Whether the squared norm of the terms of one region is best found without their sum."""
     if len(found) > 1 and [type(term) for term in found] != [Outer, Lookup]:
         return False
     return not isinstance(found[0], (Outer, Patches)) or found[0].prefers_gram()
