@@ -71,7 +71,7 @@ def main() -> None:
     found = int(torch.isin(norms.topk(FLIPPED).indices, flipped).sum())
     print(f"Flipped {FLIPPED} of {len(labels)} labels, and trained for {EPOCHS} epochs.")
     print(f"Found {found} of them among the {FLIPPED} examples with the largest gradient norms.")
-    print(f"per_sample_grad_norm: {1e3 * ours:.0f} ms (first call, with set-up: {1e3 * first_call:.0f} ms)")
+    print(f"per_sample_grad_norm: {1e3 * ours:.0f} ms, after {first_call:.1f} s for the first call")
     print(f"loop, with the same result: {1e3 * loop:.0f} ms, {loop / ours:.0f} times as long")
 
 

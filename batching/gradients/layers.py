@@ -16,7 +16,8 @@ from torch import Tensor
 from batching.core import levels
 from batching.gradients.run import Run
 from batching.gradients.taps import Slot
-from batching.gradients.terms import Dense, Lookup, Outer, Patches, Term
+from batching.gradients.terms import Dense, Lookup, Outer, Patches, Routed, Term
+from batching.rules.operators.grouped import groups_of_rows
 
 Found = Iterator[tuple[Slot, Term]]
 
@@ -52,15 +53,14 @@ def _product(run: Run, input: Tensor, weight: Any, bias: Any, flipped: bool) -> 
     (weight, slot), (bias, bias_slot) = run.weight(weight), run.weight(bias)
     if slot is None and bias_slot is None:
         return NotImplemented
-    turned = slot and run.transposed(slot)
-    slot, swap = turned or slot, flipped != bool(turned)
+    slot, turned = run.upright(slot) if slot else (None, False)
 
     def explain(grad: Tensor, *saved: Tensor) -> Found:
         if grad.ndim != 3:
             grad = grad.reshape(*steps, rows)
         if slot:
             x = saved[0] if saved[0].ndim == 3 else saved[0].reshape(*steps, columns)
-            yield slot, Outer(x, grad) if swap else Outer(grad, x)
+            yield slot, Outer(x, grad) if flipped != turned else Outer(grad, x)
         if bias_slot:
             yield bias_slot, Dense(grad if steps[1] == 1 else grad.sum(1))
 
@@ -69,6 +69,30 @@ def _product(run: Run, input: Tensor, weight: Any, bias: Any, flipped: bool) -> 
         x = x.contiguous()
         output = F.linear(x, weight.T if flipped else weight, bias)
         output = run.taps.place(output, (slot, bias_slot), explain, *[x] * bool(slot))
+    return run.attach(output)
+
+
+def grouped_mm(
+    run: Run,
+    input: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    weight, found = run.weight(mat2)
+    if found is None or offs is None or bias is not None or (input.ndim, mat2.ndim) != (2, 3):
+        return NotImplemented
+    slot, turned = run.upright(found)
+
+    def explain(grad: Tensor, x: Tensor, ends: Tensor) -> Found:
+        groups = groups_of_rows(ends, x.shape[1])
+        x, grad = (each.masked_fill(groups[..., None] == len(weight), 0) for each in (x, grad))
+        yield slot, Routed(Outer(grad, x) if turned else Outer(x, grad), groups, len(weight))
+
+    output = torch._grouped_mm(run.mapped(input), weight, offs, None, out_dtype)
+    with run.physical(output, input, offs) as (output, x, ends):
+        output = run.taps.place(output.contiguous(), [slot], explain, x, ends)
     return run.attach(output)
 
 
@@ -242,6 +266,7 @@ TAPPED: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), matmul),
     **dict.fromkeys((torch.mm, Tensor.mm), mm),
     **dict.fromkeys((torch.addmm, Tensor.addmm), addmm),
+    torch._grouped_mm: grouped_mm,
     F.embedding: embedding,
     F.layer_norm: layer_norm,
     F.rms_norm: rms_norm,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from batching.core import levels, native
 from batching.core.errors import describe, user_place
 from batching.core.options import Options
-from batching.gradients import collectors, engine
+from batching.gradients import collectors
 from batching.gradients.models import Survey
 from batching.rules import loader
 from batching.schedule.plan import Plan
@@ -45,6 +45,9 @@ class PerSample:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         options, model, kind, settings, extras = self._parts
         loader.load()
+        # It imports rules, which importing the package must not, and which load in one order.
+        from batching.gradients import engine
+
         if native.depth():
             self._refuse_transforms()
         survey = Survey(model, options.name)

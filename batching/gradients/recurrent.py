@@ -12,23 +12,8 @@ from batching.core import dispatcher
 from batching.gradients.layers import Found
 from batching.gradients.run import Run
 from batching.gradients.terms import Dense, Outer
-
-State = Sequence[Tensor]
-# From the input's share of the gates, the hidden state's share and the state, to the next state.
-Cell = Callable[[Any, Tensor, State], State]
-
-
-def _lstm(_: None, gates: Tensor, state: State) -> State:
-    admit, keep, candidate, emit = gates.chunk(4, 1)
-    memory = torch.addcmul(keep.sigmoid() * state[1], admit.sigmoid(), candidate.tanh())
-    return emit.sigmoid() * memory.tanh(), memory
-
-
-def _gru(given: Tensor, hidden: Tensor, state: State) -> State:
-    width = 2 * state[0].shape[1]
-    (given, given_new), (hidden, hidden_new) = given.split(width, 1), hidden.split(width, 1)
-    reset, keep = (given + hidden).sigmoid_().chunk(2, 1)
-    return (torch.addcmul(given_new, reset, hidden_new).tanh_().lerp(state[0], keep),)
+from batching.rules.operators import cells
+from batching.rules.operators.cells import Cell, State
 
 
 def _stack(cell: Cell, run: Run, *args: Any) -> Any:
@@ -87,17 +72,18 @@ def _sweep(
         return (run.taps.place(gates, own, explain, x) if any(own) else gates).unbind()
 
     flat = x.flatten(1, 2)
-    given: Sequence[Tensor | None]
-    if cell is _gru:
+    turned, hidden = w_hidden.T, [state[0]]
+    if cell is cells.GRU:
+        # The reset gate scales the hidden state's part, so the two sides differ in gradient.
         given = tapped(F.linear(flat, w_in, b_in), 0)
         bias = w_hidden.new_zeros(len(w_hidden)) if b_hidden is None else b_hidden
         offsets = tapped(bias.expand(*flat.shape[:2], -1), 1)
     else:
-        given = [None] * len(x)
-        offsets = tapped(F.linear(flat, w_in, None if b_in is None else b_in + b_hidden), 0, 1)
-    hidden, turned = [state[0]], w_hidden.T
-    for share, offset in zip(given, offsets):
-        state = cell(share, torch.addmm(offset, state[0], turned), state)
+        given = tapped(F.linear(flat, w_in, None if b_in is None else b_in + b_hidden), 0, 1)
+        offsets = ()
+    for n, part in enumerate(given):
+        own = torch.addmm(offsets[n], state[0], turned) if offsets else state[0] @ turned
+        state = cell.step(part, own, state)
         hidden.append(state[0])
     with torch.no_grad():
         history.append(torch.stack(hidden[:-1]))
@@ -105,8 +91,5 @@ def _sweep(
 
 
 TAPPED: dict[Any, Callable[..., Any]] = {
-    torch.lstm: functools.partial(_stack, _lstm),
-    torch.gru: functools.partial(_stack, _gru),
-    torch.rnn_tanh: functools.partial(_stack, lambda _, gates, state: (gates.tanh(),)),
-    torch.rnn_relu: functools.partial(_stack, lambda _, gates, state: (gates.relu(),)),
+    getattr(torch, name): functools.partial(_stack, cell) for name, cell in cells.BY_NAME.items()
 }

@@ -44,12 +44,13 @@ class Run:
         self.views.append(view)
         return True
 
-    def transposed(self, slot: Slot) -> Slot | None:
-        """The slot of a matrix's transpose, if that is the one whose rows are contiguous."""
+    def upright(self, slot: Slot) -> tuple[Slot, bool]:
+        """The slot of a matrix or of its transpose, whichever has contiguous rows, and which."""
         number, region = slot
-        if region is None or region.strides[0] >= region.strides[1]:
-            return None
-        return self._slot(number, Region(region.shape[::-1], region.strides[::-1], region.offset))
+        if region is None or region.strides[-2] >= region.strides[-1]:
+            return slot, False
+        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (region.shape, region.strides))
+        return self._slot(number, Region(shape, strides, region.offset)), True
 
     def _slot(self, number: int, region: Region) -> Slot:
         parameter = self.parameters[number]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batching.gradients import terms
-from batching.gradients.terms import Dense, Lookup, Outer, Patches, Term, row_norms
+from batching.gradients.terms import Dense, Lookup, Outer, Term, row_norms
 
 
 class Region(NamedTuple):
@@ -124,7 +124,7 @@ def _has_shortcut(found: list[Term]) -> bool:
     """Whether the squared norm of the terms of one region is best found without their sum."""
     if len(found) > 1 and [type(term) for term in found] != [Outer, Lookup]:
         return False
-    return not isinstance(found[0], (Outer, Patches)) or found[0].prefers_gram()
+    return isinstance(found[0], (Dense, Lookup)) or found[0].prefers_gram()
 
 
 def _shortcut(found: list[Term]) -> Tensor:

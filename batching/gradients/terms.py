@@ -106,22 +106,60 @@ class Outer:
             left = left * weights
         else:
             right = right * weights
-        return torch.tensordot(left, right, ([0, 1], [0, 1]))
+        return left.flatten(0, 1).T @ right.flatten(0, 1)
 
     def prefers_gram(self) -> bool:
         return _gram_is_cheaper(*self.left.shape[1:], self.right.shape[2])
 
-    def gram_squares(self) -> Tensor:
-        """|LᵀR|² is the sum of the entries of (LLᵀ) ∘ (RRᵀ)."""
+    def gram_squares(self, groups: Tensor | None = None) -> Tensor:
+        """|LᵀR|² is the sum of the entries of (LLᵀ) ∘ (RRᵀ). Steps meet only within a group."""
         dtype, steps, found = exact(self.left.dtype), self.left.shape[1], []
         for rows in blocks(self.left, 2 * steps * steps):
             left, right = self.left[rows].to(dtype), self.right[rows].to(dtype)
-            found.append(torch.bmm(left, left.mT).mul_(torch.bmm(right, right.mT)).sum((1, 2)))
+            products = torch.bmm(left, left.mT).mul_(torch.bmm(right, right.mT))
+            if groups is not None:
+                products.masked_fill_(groups[rows, :, None] != groups[rows, None], 0)
+            found.append(products.sum((1, 2)))
         return torch.cat(found)
 
 
 def _gram_is_cheaper(steps: int, rows: int, columns: int) -> bool:
     return steps * (rows + columns) <= rows * columns
+
+
+@dataclass
+class Routed:
+    """Outer products for a stack of matrices. `groups` [examples, steps] says whose each one is."""
+
+    outer: Outer
+    groups: Tensor
+    count: int
+
+    def held(self) -> list[Tensor]:
+        return self.outer.held()
+
+    def part(self, rows: slice) -> "Routed":
+        return Routed(self.outer.part(rows), self.groups[rows], self.count)
+
+    def write(self, out: Tensor, add: bool) -> None:
+        for n in range(self.count):
+            others = (self.groups != n)[..., None]
+            Outer(*(x.masked_fill(others, 0) for x in self.held())).write(out[:, n], add)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        totals = []
+        for n in range(self.count):
+            examples, steps = (self.groups == n).nonzero().T
+            own = Outer(*(x[examples, steps, None] for x in self.held()))
+            totals.append(own.weighted(weights[examples]))
+        return torch.stack(totals)
+
+    def prefers_gram(self) -> bool:
+        _, steps, rows = self.outer.left.shape
+        return _gram_is_cheaper(steps // self.count, rows, self.outer.right.shape[2])
+
+    def gram_squares(self) -> Tensor:
+        return self.outer.gram_squares(self.groups)
 
 
 @dataclass
@@ -236,4 +274,4 @@ class Patches:
             yield rows, Outer(left.mT, right.mT)
 
 
-Term = Dense | Outer | Lookup | Patches
+Term = Dense | Outer | Routed | Lookup | Patches

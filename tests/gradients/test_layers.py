@@ -185,6 +185,19 @@ def test_a_recurrent_state_from_another_layer():
     assert_like_loop(wavy(lambda x: model[1](x, model[0](x)[1])), model, torch.randn(4, 5, 3))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [6, 40])
+def test_experts(transposed, rows):
+    model = nn.ParameterList([torch.randn(4, 8, 8).float() / 3])
+    ends = torch.tensor([[2, 2, rows, rows], [0, 5, 5, 5], [3, 4, rows, rows]], dtype=torch.int32)
+
+    def experts(x, ends):
+        result = torch._grouped_mm(x[0], model[0].mT if transposed else model[0], ends[0])
+        return result.where(torch.arange(rows)[:, None] < ends[0, -1], 0)
+
+    assert_like_loop(wavy(experts), model, torch.randn(3, rows, 8).float(), ends, tol=1e-4)
+
+
 def test_lora():
     base, down, up = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 2), nn.Linear(2, 8)
     model = nn.ModuleList([base, down, up])

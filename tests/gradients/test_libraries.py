@@ -54,6 +54,7 @@ def test_in_training_mode_with_dropout(name):
     assert first.isfinite().all() and (first != second).all()
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant):
     model, batch = build("llama").train(), batch_for("llama")
