@@ -41,9 +41,18 @@ class Mapped:
         return calls.call(self.__batching_plan__, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None or not hasattr(self.__batching_plan__.options.func, "__get__"):
-            return self
-        return types.MethodType(self, instance)
+        options = self.__batching_plan__.options
+        if not options.is_method:
+            self.__set_name__(owner, "")
+        return types.MethodType(self, instance) if options.is_method and instance is not None else self
+
+    def __set_name__(self, owner: type | None, name: str) -> None:
+        options = self.__batching_plan__.options
+        if isinstance(options.func, Mapped):
+            options.func.__set_name__(owner, name)
+            options.is_method = options.func.__batching_plan__.options.is_method
+        else:
+            options.is_method = isinstance(options.func, types.FunctionType)
 
     def __reduce__(self) -> Any:
         # As a decorator, we hold the name under which pickle would look for the function.

@@ -35,7 +35,8 @@ DRAWS = {
     "per_example": per_example(lambda x: torch.rand(40)),
     "in the loop": lambda x: torch.rand(40) + x.numpy()[0],
 }
-LOOPED_UNDER_SAME = {"Categorical", "Gamma", "Beta", "Poisson", "Binomial"}
+LOOPED = {"in the loop", "Beta"}
+LOOPED_UNDER_SAME = {"Categorical", "Gamma", "Poisson", "Binomial"}
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])
@@ -43,7 +44,7 @@ LOOPED_UNDER_SAME = {"Categorical", "Gamma", "Beta", "Poisson", "Binomial"}
 @pytest.mark.parametrize("name", DRAWS)
 def test_each_kind_of_draw(name, randomness, chunk_size):
     f, xs = DRAWS[name], torch.full((5, 40), 0.5)
-    looped = name == "in the loop" or (randomness == "same" and name in LOOPED_UNDER_SAME)
+    looped = name in LOOPED or (randomness == "same" and name in LOOPED_UNDER_SAME)
     mapped = vmap(
         f, 0, 0, randomness, chunk_size=chunk_size, fallback="allow" if looped else "error"
     )
@@ -59,7 +60,7 @@ def test_draws_are_refused_by_default(name):
         vmap(DRAWS[name], fallback="allow")(torch.full((2, 40), 0.5))
 
 
-@pytest.mark.parametrize("name", sorted(set(DRAWS) - {"per_example", "in the loop"}))
+@pytest.mark.parametrize("name", sorted(set(DRAWS) - LOOPED))
 def test_different_draws_have_the_loops_distribution(name):
     f, xs = DRAWS[name], torch.linspace(0.1, 0.9, 40).expand(400, 40)
     got = vmap(f, randomness="different")(xs).flatten(1).double()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native
+from batching.core import dispatcher, native
 
 _HUGE_PAGE = 2 << 20
 
@@ -45,6 +45,6 @@ def is_ordinary(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.requires_grad and torch.is_grad_enabled())
         and not native.depth()
-        and not torch._C._len_torch_dispatch_stack()
+        and not dispatcher.is_tracing()
         and torch.autograd.forward_ad._current_level < 0
     )

@@ -145,7 +145,7 @@ def open_container(value: Any, dim: int | None, shift: int) -> tuple[Container, 
             keys = [getattr(key, "name", n) for n, (key, _) in enumerate(keyed)]
         return Registered(value, keys, context), list(children)
     if dataclasses.is_dataclass(kind):
-        keys = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
+        keys = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return Dataclass(value, keys), [getattr(value, key) for key in keys]
     if isinstance(value, Mapping):
         keys = list(value)

@@ -52,7 +52,7 @@ class Batch(Selection):
 
 
 def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-    in_dims = options.in_dims
+    in_dims = _for_method(options.in_dims, args) if options.is_method else options.in_dims
     if isinstance(in_dims, tuple):
         if len(in_dims) != len(args):
             raise ValueError(
@@ -79,6 +79,14 @@ def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bat
             if size is not None:
                 return Batch(args, dims, size, kwargs)
     return _read_trees(options, args, dims, kwargs)
+
+
+def _for_method(in_dims: Any, args: tuple[Any, ...]) -> Any:
+    if isinstance(in_dims, tuple):
+        return (None, *in_dims) if len(in_dims) == len(args) - 1 else in_dims
+    if args and not trees.tensors_in(args[0]):
+        return (None, *[in_dims] * (len(args) - 1))
+    return in_dims
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -66,6 +66,8 @@ class _State(threading.local):
     events: list[Any] | None = None
     # While `eval_shape` runs, the examples are taken to agree on sizes that depend on their data.
     shapes_only = False
+    # While `check` runs its reference, every map is a loop, but for inner ones with a name.
+    only_loops = False
     # While `check` looks for a culprit, is told of the calls that no TorchFunctionMode sees.
     observer: Callable[..., None] | None = None
 

@@ -131,9 +131,8 @@ def needs_grad(tensor: Tensor) -> bool:
 def storage_id(tensor: Tensor) -> int:
     """A number that the tensor shares with its views."""
     tensor = plain(tensor)
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return id(tensor)
-    return int(tensor.untyped_storage()._cdata)
+    has_storage = torch._C._has_storage(tensor)
+    return torch._C._storage_id(tensor) if has_storage else id(tensor)  # type: ignore[attr-defined]
 
 
 def never_compiled(function: F) -> F:

@@ -18,6 +18,9 @@ _CHOICES: dict[str, tuple[str | None, ...]] = {
 class Options:
     """See `vmap` for what each one means. `owner` is the transform that errors name."""
 
+    # A method's `self` is shared, unless it is a container of tensors.
+    is_method = False
+
     def __init__(
         self,
         func: Callable[..., Any],

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from batching.core import inputs
-from batching.core.draws import Draws
 from batching.core.inputs import Batch
+from batching.core.levels import state
 from batching.diagnostics import compare, operators
 from batching.rules import loader
-from batching.schedule import calls, loop, trial
-from batching.schedule.assembler import Assembler
+from batching.schedule import calls, trial
+from batching.schedule.plan import Plan
 from batching.transform import Mapped, plan_of
 
 
@@ -37,16 +37,18 @@ def check(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     if batch.size == 0:
         raise ValueError(f"check: the batch of {options.name} is empty. Pass at least one example.")
     plan = trial.lenient(plan)
+    whole = copy.copy(options)
+    whole.chunk_size = None
 
     def mapped() -> Any:
         return calls.assemble(plan, _copied(batch)).result()
 
     def looped() -> Any:
-        mine, assembler = _copied(batch), Assembler(options, batch.size)
-        same = Draws() if options.randomness == "same" else None
-        for piece, rows in loop.run(options, mine, mine, None, same, {}):
-            assembler.add(piece, torch.tensor(rows))
-        return assembler.result()
+        try:
+            state.only_loops = True
+            return calls.assemble(Plan(whole), _copied(batch)).result()
+        finally:
+            state.only_loops = False
 
     problem = compare.difference(mapped, looped)
     if problem is None:

@@ -58,7 +58,7 @@ def eval_shape(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    from batching.diagnostics.fakes import Fakes, needs_data
+    from batching.core.fakes import Fakes, needs_data
 
     if not callable(func):
         raise TypeError(f"eval_shape: expected a function, but got {type(func).__name__}.")

@@ -95,8 +95,7 @@ def each(plan: Plan, batch: Batch, work: Work, can_rehearse: bool) -> None:
             done += first
     while done < batch.size:
         left = batch.size - done
-        count = -(-left // size)
-        sizes = [left // count + (n < left % count) for n in range(count)]
+        sizes = [size] * (left // size) + [left % size] * (left % size > 0)
         for chunk in (batch,) if sizes[0] == batch.size else batch.part(done, left).cut(sizes):
             if not _fits(plan.options, chunk, work):
                 size = estimate.most = chunk.size // 2

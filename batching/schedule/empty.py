@@ -73,9 +73,9 @@ def _made_up(plan: Plan, batch: Batch, fill: Callable[..., Tensor]) -> Piece | N
 
 
 def _fake(plan: Plan, batch: Batch) -> Piece | None:
-    from torch._subclasses.fake_tensor import FakeTensorMode
+    from batching.core.fakes import Fakes
 
-    with quiet_fakes(), FakeTensorMode(allow_non_fake_inputs=True):
+    with quiet_fakes(), Fakes(torch.device("meta"), allow_non_fake_inputs=True):
         piece = _made_up(plan, batch, torch.zeros)
     if piece is None or any(
         dim is None and isinstance(leaf, Tensor) for leaf, dim in zip(piece.leaves, piece.dims)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from batching.core.levels import state
 from batching.rules.arguments import tensors_of
 
 
@@ -34,6 +35,9 @@ class Meter(TorchDispatchMode):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
+        # Splits run groups of other sizes.
+        self.sizes = [size]
+        self.outer = state.top
         self.operators = 0
         self.traffic = [0.0, 0.0]
         self.costs: list[Cost] = []
@@ -49,6 +53,9 @@ class Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         result = self.call(func, args, kwargs)
         self.operators += 1
+        level = state.top
+        if level and level.parent is self.outer and level.vectorised and level.size not in self.sizes:
+            self.sizes = sorted([*self.sizes, level.size], reverse=True)
         if not func.is_view:
             given = [x for x in tensors_of((*args, *kwargs.values())) if _is_dense(x)]
             made = [x for x in tensors_of([result]) if _is_dense(x)]
@@ -68,7 +75,11 @@ class Meter(TorchDispatchMode):
 
     def _cost(self, length: int, tensor: Tensor) -> Cost:
         amount = length * tensor.element_size()
-        return Cost(0, amount / self.size) if length % self.size == 0 else Cost(amount, 0)
+        level = state.top
+        running = level.size if level and level.parent is self.outer and level.vectorised else 0
+        sizes = [running] if running and length % running == 0 else self.sizes
+        size = next((size for size in sizes if size and length % size == 0), None)
+        return Cost(amount, 0) if size is None else Cost(0, amount / size)
 
     def _allocated(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -85,8 +96,8 @@ class Meter(TorchDispatchMode):
 
     def kept(self) -> float:
         """The bytes that were allocated here and are still in use."""
-        costs = [self.costs[index] for index, _ in list(self.alive.values())]
-        return sum(cost.fixed + cost.each * self.size for cost in costs)
+        storages = [reference() for _, reference in list(self.alive.values())]
+        return sum(storage.nbytes() for storage in storages if storage is not None)
 
     def usage(self, without_kept: bool) -> Usage:
         skipped = {index for index, _ in list(self.alive.values())} if without_kept else set()

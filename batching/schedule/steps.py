@@ -23,7 +23,7 @@ Result = tuple[Piece, int | Tensor, int]
 
 def run(plan: Plan, batch: Batch, chunk: Selection, same: Draws | None) -> list[Result]:
     """The pieces of a chunk. `same` has the random state that all runs of the call start from."""
-    if batch.irregular or plan.loops:
+    if batch.irregular or plan.loops or state.only_loops:
         return _Steps(plan, batch, chunk, same).start()
     before = versions((*chunk.leaves, *batch.kwargs.values()))
     level = _level(plan, chunk, same, None)
@@ -85,7 +85,9 @@ class _Steps:
         reason = self.plan.recall_loop(self.batch)
         if any(leaf and leaf[0].layout != torch.strided for leaf in nested):
             reason = "a mapped input is sparse", "Pass it as a dense tensor.", user_place()
-        if reason is not None:
+        if state.only_loops and (state.top is None or self.plan.options.axis_name is None):
+            self.looped.append(self.whole)
+        elif reason is not None:
             self._send_to_loop([self.whole], reason)
         elif nested:
             known: dict[Any, int] = {}

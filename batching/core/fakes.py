@@ -1,4 +1,4 @@
-"""The fake tensors behind `eval_shape`. Importing them is slow, so that waits for the first use."""
+"""Fake tensors that leave real ones untouched. Importing this is slow, so it waits for its use."""
 
 from typing import Any
 
@@ -28,8 +28,11 @@ class Fakes(fake_tensor.FakeTensorMode):
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def move(tensor: Tensor) -> Tensor:
-            if isinstance(tensor, fake_tensor.FakeTensor) or not tensor.is_meta:
+            if isinstance(tensor, fake_tensor.FakeTensor) or func in self.lift_fns:
                 return tensor
+            # Left real, a tensor that only meets numbers would really be computed on.
+            if not tensor.is_meta:
+                return self.from_tensor(tensor, static_shapes=True)
             return fake_tensor.FakeTensor(self, tensor.detach(), self.home)
 
         return super().dispatch(func, types, *modes.substitute(move, (args, kwargs or {})))
