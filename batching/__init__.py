@@ -1,6 +1,6 @@
 """A vmap for PyTorch: `vmap(f)(xs)` equals `torch.stack([f(x) for x in xs])`."""
 
-from batching import extend
+from batching import distributed, extend
 from batching.control.branches import cond, while_loop
 from batching.control.collectives import all_gather, axis_index, pmax, pmean, psum
 from batching.control.custom import custom_vmap
@@ -23,6 +23,7 @@ __all__ = [
     "clipped_grad_sum",
     "cond",
     "custom_vmap",
+    "distributed",
     "eval_shape",
     "explain",
     "extend",

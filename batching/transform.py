@@ -44,7 +44,9 @@ class Mapped:
         options = self.__batching_plan__.options
         if not options.is_method:
             self.__set_name__(owner, "")
-        return types.MethodType(self, instance) if options.is_method and instance is not None else self
+        return (
+            types.MethodType(self, instance) if options.is_method and instance is not None else self
+        )
 
     def __set_name__(self, owner: type | None, name: str) -> None:
         options = self.__batching_plan__.options

@@ -112,6 +112,8 @@ def test_under_autograd_inside(f):
     w = torch.randn(3, requires_grad=True)
     gradient = lambda x: torch.autograd.grad((f(x, w) * w).sin().sum(), w)[0]
     assert_like_loop(gradient, torch.randn(8, 3), tol=1e-3)
+    xs = torch.randn(2, 3, 3)
+    assert_same(vmap(vmap(gradient), fallback="error")(xs), loop(loop(gradient))(xs), 1e-3)
 
 
 @pytest.mark.parametrize("dims", [(0, None), (None, 0)])
@@ -121,6 +123,9 @@ def test_in_nested_maps(f, dims):
     got = vmap(vmap(once, dims, fallback="error"), dims[::-1], fallback="error")(xs, ws)
     assert_same(got, loop(loop(f, dims), dims[::-1])(xs, ws), 1e-4)
     assert once.calls == 1
+    gradient = grad(lambda x, w: f(x, w).sin().sum(), (0, 1))
+    got = vmap(vmap(gradient, dims, fallback="error"), dims[::-1], fallback="error")(xs, ws)
+    assert_same(got, loop(loop(gradient, dims), dims[::-1])(xs, ws), 1e-3)
 
 
 def test_finished_examples_are_dropped():

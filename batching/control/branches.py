@@ -138,7 +138,7 @@ def _divide(what: str, pred: Any) -> bool | tuple[Level, list[Tensor]]:
     owners = [levels.find(number) for number in numbers]
     if data.numel() <= 1 or type(data) is not Tensor or not all(map(_can_divide, owners)):
         return bool(pred)
-    with torch._C.DisableTorchFunction(), native.without_transforms():
+    with native.without_modes(), native.without_transforms():
         for dim, level in enumerate(owners):
             assert level is not None
             level.questions += 1

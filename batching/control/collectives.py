@@ -49,7 +49,7 @@ def axis_index(axis_name: str) -> Tensor:
     tensor([0, 1, 2])
     """
     level = _named("axis_index", axis_name)
-    with torch._C.DisableTorchFunction(), native.without_transforms():
+    with native.without_modes(), native.without_transforms():
         return native.attach(torch.arange(level.size), 0, level.number)
 
 

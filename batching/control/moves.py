@@ -28,7 +28,7 @@ class Move:
     def __call__(self, *tensors: Tensor) -> Tensor:
         number = self.number
         # The modes of `cond` and of the watcher must not take these for the function's own calls.
-        with torch._C.DisableTorchFunction():
+        with native.without_modes():
             if native.only_vmaps_above(number) and max(map(native.level_of, tensors)) <= number:
                 inner, dims = zip(*(native.detach(tensor, number) for tensor in tensors))
                 result = self.outside(inner, dims)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from batching.control.moves import Join, Take
-from batching.core import levels, modes, native, trees
+from batching.core import dispatcher, levels, modes, native, trees
 from batching.core.errors import describe
 from batching.core.levels import Level, state
 from batching.rules.arguments import tensors_of
@@ -31,38 +31,45 @@ class Subset(torch.overrides.TorchFunctionMode):
         self.number = level.number
         self.take = Take(level.number, level.size, rows)
         self.size = 0 if isinstance(rows, int) else len(rows)
-        self.outer: Subset | None = level.subset
+        self.outer: Subset | None = state.subset
         self.depth = native.depth()
         self.tracks_grad = not native.only_vmaps_above(level.number)
-        self.taken: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+        self.first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        self.seen: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+        self.copies: set[int] = set()
         self.made: set[int] = set()
 
     def restrict(self, tensor: Tensor) -> Tensor:
         """The tensor as these rows see it."""
         key = id(tensor), torch.is_grad_enabled()
-        if key in self.taken:
-            return self.taken[key][1]
-        size = native.mapped_size(tensor, self.number)
-        if size is not None and size <= self.size:
-            return tensor
-        wide = current(tensor, self.level) if self.tracks_grad else tensor
-        # At a grad level each example has its own gradient, even for a shared tensor.
-        if size is None and not (self.tracks_grad and self._is_tracked(wide)):
-            return tensor
-        wide = wide if self.outer is None else self.outer.restrict(wide)
-        self.taken[key] = tensor, self.take(wide)
-        return self.taken[key][1]
+        if key in self.seen:
+            return self.seen[key][1]
+        original = _stand_in(tensor)
+        result = original if self.outer is None else self.outer.restrict(original)
+        if self._is_wider(original):
+            result = self.take(result)
+            self.copies.add(native.storage_id(result))
+        if result is not tensor:
+            self.seen[key] = tensor, result
+        return result
 
-    def _is_tracked(self, tensor: Tensor) -> bool:
-        return native.storage_id(tensor) not in self.made and any(
-            layer.requires_grad and self.number < native.level_of(layer) <= self.depth
-            for layer in native.layers(tensor)
-        )
+    def _is_wider(self, tensor: Tensor) -> bool:
+        size = native.mapped_size(tensor, self.number)
+        if size is not None or not self.tracks_grad:
+            return size is not None and size > self.size
+        # At a grad level each example has its own gradient, even for a shared tensor.
+        with native.without_modes():
+            return any(
+                self.number < native.level_of(layer) <= self.depth
+                and layer.requires_grad
+                and (layer.grad_fn is None or layer.grad_fn._sequence_nr() < self.first_node)
+                for layer in native.layers(tensor)
+            )
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a function on these rows, and return its result for these rows."""
         level, rows = self.level, self.take.rows
-        before = level.size, level.rows, level.full_size, level.subset, level.partial
+        before = level.size, level.rows, level.full_size, level.partial, state.subset
         try:
             if not isinstance(rows, int):
                 if level.rows is None:
@@ -72,31 +79,29 @@ class Subset(torch.overrides.TorchFunctionMode):
                         level.rows = level.rows[rows]
                 level.size = self.size
                 level.partial = "only some examples take this branch of cond or while_loop"
-            level.subset = self
+            state.subset = self
             result = modes.call_under(self, function, *args)
         finally:
-            level.size, level.rows, level.full_size, level.subset, level.partial = before
+            level.size, level.rows, level.full_size, level.partial, state.subset = before
         return trees.map_tensors(self.restrict, result)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if native.depth() < self.number and not self.level.suspended:
-            return func(*args, **(kwargs or {}))
-        args = modes.substitute(self.restrict, args)
-        kwargs = modes.substitute(self.restrict, kwargs) if kwargs else {}
-        if self.size:
-            self._check_writes(getattr(func, "__name__", ""), args, kwargs)
+        kwargs = kwargs or {}
+        if dispatcher.inside_kernel() or (native.depth() < self.number and self.size):
+            return func(*args, **kwargs)
+        if state.subset is self:
+            args, kwargs = modes.substitute(self.restrict, (args, kwargs))
+        if not self.size:
+            return func(*args, **kwargs)
+        self._check_writes(getattr(func, "__name__", ""), args, kwargs)
         result = func(*args, **kwargs)
         for tensor in tensors_of([result]):
             if native.mapped_size(tensor, self.number) is None:
-                self._note(tensor, args)
+                given = {native.storage_id(arg) for arg in tensors_of(args)}
+                self.made |= {native.storage_id(tensor)} - given
         return result
-
-    def _note(self, tensor: Tensor, args: Any) -> None:
-        storage = native.storage_id(tensor)
-        if not self.size or all(native.storage_id(arg) != storage for arg in tensors_of(args)):
-            self.made.add(storage)
 
     def _check_writes(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         """A write would reach a copy, or a shared tensor that the other rows see too."""
@@ -107,7 +112,7 @@ class Subset(torch.overrides.TorchFunctionMode):
             if native.mapped_size(target, self.number) is None:
                 outside = storage not in self.made
             else:
-                outside = any(native.storage_id(x) == storage for _, x in self.taken.values())
+                outside = storage in self.copies
             if outside:
                 levels.refuse(
                     "a branch of cond or while_loop changes in place a tensor from outside it",
@@ -116,19 +121,18 @@ class Subset(torch.overrides.TorchFunctionMode):
                 )
 
 
-def current(tensor: Tensor, until: Level | None = None) -> Tensor:
+def current(tensor: Tensor) -> Tensor:
     """The tensor as the open modes would pass it to an operator, for code that goes around them."""
-    chain = []
-    level = state.top
-    while level is not None:
-        chain.append(level)
-        level = level.parent
-    for level in reversed(chain):
-        if level.stand_in is not None:
-            tensor = level.stand_in(tensor)
-        if level.subset is not None and until is None:
-            tensor = level.subset.restrict(tensor)
-    return tensor
+    return _stand_in(tensor) if state.subset is None else state.subset.restrict(tensor)
+
+
+def _stand_in(tensor: Tensor, level: Level | None = None) -> Tensor:
+    level = level or state.top
+    if level is None:
+        return tensor
+    if level.parent is not None:
+        tensor = _stand_in(tensor, level.parent)
+    return tensor if level.stand_in is None else level.stand_in(tensor)
 
 
 def join(what: str, level: Level, parts: list[tuple[Any, Any]]) -> Any:
@@ -155,7 +159,7 @@ def join(what: str, level: Level, parts: list[tuple[Any, Any]]) -> Any:
                 other = next((y for y in tensors if y is not x), x) if x is tensors[0] else x
                 name = "result" + trees.paths(tree)[n]
                 _refuse_to_join(what, level, name, describe(tensors[0]), describe(other))
-        joined.append(move(*tensors))
+        joined.append(move(*map(_stand_in, tensors)))
     return trees.unflatten(tree, joined)
 
 

@@ -1,8 +1,9 @@
 """PyTorch's dispatcher, as far as we need it: finding, replacing and calling kernels."""
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -79,9 +80,12 @@ def install(name: str, key: str, kernel: Kernel) -> None:
     library(name.partition("::")[0]).m.impl(name, key, kernel, True)  # type: ignore[union-attr]
 
 
-def quietly() -> Any:
-    """A context that hides the notice PyTorch gives when a kernel is first replaced."""
-    return warnings.catch_warnings(record=True)
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the notice that PyTorch gives when a kernel is first replaced."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Warning only once for all operators")
+        yield
 
 
 def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -105,8 +109,12 @@ def mode_included() -> Any:
     return _C._IncludeDispatchKeyGuard(_MODE_KEY)
 
 
+def mode_excluded() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_MODE_KEY))
+
+
 def inside_kernel() -> bool:
-    """Whether a transform is now handling an operator."""
+    """Whether a transform is now handling an operator, or transforms are switched off."""
     return bool(_C._dispatch_tls_is_dispatch_key_excluded(_FRONT_KEY))
 
 
@@ -160,6 +168,10 @@ def _lower() -> Kernel:
 
 def prepare() -> None:
     """Define the operator behind `lowered`. The caller holds the lock for loading."""
+    # Higher-order operators, such as torch.cond, have to let MODE through to run in a loop.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_MODE_KEY)
+    for operator in list(torch._ops._higher_order_ops.values()):
+        operator.fallthrough(_MODE_KEY)
     _lower()
 
 

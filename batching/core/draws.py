@@ -38,18 +38,13 @@ class Draws:
     def note(self, generator: torch.Generator | None, device: torch.device) -> None:
         """Call before each draw."""
         self.count += 1
-        # Each call hands us a new Python object for the same generator.
-        key = device if generator is None else generator._cdata  # type: ignore[attr-defined]
-        if generator is None and device.type == "cpu":
-            generator = torch.default_generator
-            key = generator._cdata  # type: ignore[attr-defined]
+        key, source = source_of(generator, device)
         if key not in self.starts and device.type != "meta":
-            source = generator or device
-            self.starts[key] = source, _state_of(source)
+            self.starts[key] = source, state_of(source)
 
     def rewind(self) -> None:
         if self.count > self.longest[0]:
-            now = {key: (source, _state_of(source)) for key, (source, _) in self.starts.items()}
+            now = {key: (source, state_of(source)) for key, (source, _) in self.starts.items()}
             self.longest = self.count, now
         if self.count:
             restore(self.starts)
@@ -122,6 +117,15 @@ def tape_for(tape: list[Draw], rows: Tensor | int) -> list[Draw]:
     return part
 
 
+def source_of(generator: torch.Generator | None, device: torch.device) -> tuple[Any, Source]:
+    """A key for what a draw takes its numbers from, and that source."""
+    if generator is None and device.type != "cpu":
+        return torch.empty(0, device=device).device if device.index is None else device, device
+    source = generator or torch.default_generator
+    # Each call of an operator hands us a new Python object for the same generator.
+    return source._cdata, source  # type: ignore[attr-defined]
+
+
 def restore(states: dict[Any, tuple[Source, Tensor]]) -> None:
     for source, saved in states.values():
         with native.without_transforms():
@@ -131,7 +135,7 @@ def restore(states: dict[Any, tuple[Source, Tensor]]) -> None:
                 source.set_state(saved)
 
 
-def _state_of(source: Source) -> Tensor:
+def state_of(source: Source) -> Tensor:
     with native.without_transforms():
         if isinstance(source, torch.device):
             saved: Tensor = torch.get_device_module(source).get_rng_state(source)

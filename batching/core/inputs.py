@@ -24,6 +24,8 @@ class Batch(Selection):
     tree: trees.Tree | None = None
     # Whether a mapped leaf is sparse or nested, and so cannot take a batch dim as it is.
     irregular = False
+    # Where this is one rank's share, the examples that come before it.
+    offset = 0
 
     def __init__(
         self, leaves: Any, dims: list[int | None], size: int, kwargs: dict[str, Any]

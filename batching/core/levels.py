@@ -28,7 +28,6 @@ class Level:
     # The rows still running inside `cond` or `while_loop`, out of `full_size`.
     rows: Tensor | None = None
     full_size = 0
-    subset: Any = None
     # In a watched run with a grad level, gives the wrapper that stands in for an outside tensor.
     stand_in: Callable[[Tensor], Tensor] | None = None
     questions = 0
@@ -62,6 +61,10 @@ class Level:
 
 class _State(threading.local):
     top: Level | None = None
+    # The innermost branch of `cond` or `while_loop`, or example of `per_example`.
+    subset: Any = None
+    # In a sharded call, gets the generator and the device of each draw, to reseed them.
+    before_draw: Callable[..., None] | None = None
     # Collects what happens, while `explain` runs.
     events: list[Any] | None = None
     # While `eval_shape` runs, the examples are taken to agree on sizes that depend on their data.

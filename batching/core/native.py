@@ -48,6 +48,8 @@ apply_function = custom_function_call
 
 without_transforms: Callable[[], Any] = torch._C._DisableFuncTorch  # type: ignore[attr-defined]
 
+without_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+
 _hooks: Any = torch._C._autograd
 hooks_refusal: Callable[[], str | None] = _hooks._saved_tensors_hooks_get_disabled_error_message
 refuse_hooks: Callable[[str, bool], None] = _hooks._saved_tensors_hooks_disable
@@ -113,7 +115,8 @@ def mapped_size(tensor: Tensor, level: int) -> int | None:
     while is_wrapped(tensor):
         inner = unwrapped(tensor)
         if level_of(tensor) == level and is_batched(tensor):
-            return inner.shape[batch_dim_of(tensor)]
+            with without_modes():
+                return inner.shape[batch_dim_of(tensor)]
         tensor = inner
     return None
 
@@ -125,7 +128,8 @@ def is_mapped(tensor: Tensor) -> bool:
 
 def needs_grad(tensor: Tensor) -> bool:
     """`requires_grad`, also where a batched wrapper hides it."""
-    return any(layer.requires_grad for layer in layers(tensor))
+    with without_modes():
+        return any(layer.requires_grad for layer in layers(tensor))
 
 
 def storage_id(tensor: Tensor) -> int:

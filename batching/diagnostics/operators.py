@@ -54,7 +54,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         if state.top is None or not any(map(native.is_mapped, tensors)):
             return
         operands = []
-        with torch._C.DisableTorchFunction(), native.without_transforms():
+        with native.without_modes(), native.without_transforms():
             for tensor in tensors:
                 data, levels = questions.by_level(tensor)
                 operands.append(_Operand(data.detach().clone(), levels, native.needs_grad(tensor)))

@@ -63,12 +63,30 @@ class Assembler:
     def _tolerates(self, a: torch.Size, b: torch.Size) -> bool:
         return self.options.ragged == "list" or (self.options.ragged == "pad" and len(a) == len(b))
 
+    def leaves(self) -> list[Any]:
+        assert self.first is not None
+        for n in list(self.columns):
+            self.first.leaves[n] = self.columns.pop(n).result()
+        return self.first.leaves
+
     def result(self) -> Any:
         assert self.first is not None
-        leaves = self.first.leaves
-        for n in list(self.columns):
-            leaves[n] = self.columns.pop(n).result()
-        return trees.unflatten(self.first.tree, leaves)
+        return trees.unflatten(self.first.tree, self.leaves())
+
+    def unfinished(self) -> tuple[Piece, dict[int, torch.dtype]]:
+        """The result as a piece of a larger batch. Sums stay unrounded, with their dtype noted."""
+        assert self.first is not None
+        piece, sums = self.first, {}
+        piece.dims = list(piece.dims)
+        for n, column in self.columns.items():
+            if not isinstance(column, Reduction):
+                piece.leaves[n] = column.result()
+            elif column.how in ("max", "min"):
+                piece.leaves[n], piece.dims[n] = column.result().unsqueeze(0), 0
+            else:
+                assert column.dtype is not None
+                piece.leaves[n], sums[n] = column.total, column.dtype
+        return piece, sums
 
 
 class _Column:

@@ -47,14 +47,30 @@ class GradLevel:
         return modes.substitute(self._stand_in, args), modes.substitute(self._stand_in, kwargs)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        if native.level_of(tensor) >= self.number:
+        if native.level_of(tensor) == self.number:
             return tensor
+        if native.level_of(tensor) > self.number:
+            return self._under_wrappers(tensor)
         if id(tensor) not in self.stand_ins:
             wrapper = native.attach_grad(tensor, self.number)
             if native.needs_grad(tensor):
                 wrapper.requires_grad_()
             self.stand_ins[id(tensor)] = tensor, wrapper
         return self.stand_ins[id(tensor)][1]
+
+    def _under_wrappers(self, tensor: Tensor) -> Tensor:
+        """An inner transform may have wrapped a tensor from outside that no operator had seen."""
+        below = next(x for x in native.layers(tensor) if native.level_of(x) <= self.number)
+        if native.level_of(below) == self.number or not native.needs_grad(below):
+            return tensor
+        if not native.is_batched(tensor):
+            levels.refuse(
+                "torch.autograd and torch.func both differentiate a tensor from outside",
+                "Use torch.func for both.",
+                level=self.level,
+            )
+        inner = self._stand_in(native.unwrapped(tensor))
+        return native.attach(inner, native.batch_dim_of(tensor), native.level_of(tensor))
 
     def _check_history(self, inputs: Any) -> None:
         """A stand-in has no history, so no gradient can pass through one to reach another."""

@@ -44,7 +44,7 @@ def run(
                     level.draws = Draws(tapes.get(row))
                 results.append(call(func, examples[row]))
     except Exception as error:
-        index = chunk.start + chosen[min(len(results), len(chosen) - 1)]
+        index = batch.offset + chunk.start + chosen[min(len(results), len(chosen) - 1)]
         add_note(error, f"{options.name}: raised for example {index}.")
         raise
     finally:

@@ -54,7 +54,12 @@ class Meter(TorchDispatchMode):
         result = self.call(func, args, kwargs)
         self.operators += 1
         level = state.top
-        if level and level.parent is self.outer and level.vectorised and level.size not in self.sizes:
+        if (
+            level
+            and level.parent is self.outer
+            and level.vectorised
+            and level.size not in self.sizes
+        ):
             self.sizes = sorted([*self.sizes, level.size], reverse=True)
         if not func.is_view:
             given = [x for x in tensors_of((*args, *kwargs.values())) if _is_dense(x)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import levels, modes, native, questions
+from batching.core import dispatcher, levels, modes, native, questions
 from batching.core.inputs import Batch
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
@@ -47,7 +47,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if native.depth() < self.level.number:
+        if native.depth() < self.level.number or dispatcher.inside_kernel():
             return func(*args, **kwargs)
         if self.grad is not None:
             args, kwargs = self.grad.prepare(func, args, kwargs)

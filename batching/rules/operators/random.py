@@ -43,10 +43,12 @@ def _refuse(level: Level | None, op: Op) -> RuntimeError:
 
 
 def _note(level: Level | None, args: Any, kwargs: dict[str, Any]) -> None:
+    values = (*args, *kwargs.values())
+    generator = next((x for x in values if isinstance(x, torch.Generator)), None)
+    device = kwargs.get("device") or next((x.device for x in arguments.tensors_of(args)), "cpu")
+    if state.before_draw is not None:
+        state.before_draw(generator, torch.device(device))
     if level is not None and level.draws is not None:
-        values = (*args, *kwargs.values())
-        generator = next((x for x in values if isinstance(x, torch.Generator)), None)
-        device = kwargs.get("device") or next((x.device for x in arguments.tensors_of(args)), "cpu")
         level.draws.note(generator, torch.device(device))
 
 
