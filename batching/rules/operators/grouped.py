@@ -1,12 +1,14 @@
 """The grouped product of a mixture of experts: runs of rows, each with its own matrix."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from batching.rules.arguments import batch_first
-from batching.rules.registry import Info, rule
+from batching.rules.operators.folding import unfold, with_aligned_rows
+from batching.rules.registry import Info, decomposition, rule
 
 
 def groups_of_rows(ends: Tensor, rows: int) -> Tensor:
@@ -14,26 +16,67 @@ def groups_of_rows(ends: Tensor, rows: int) -> Tensor:
     return (torch.arange(rows, device=ends.device)[:, None] >= ends[:, None]).sum(2)
 
 
-def _rows_by_matrices(a: Tensor, b: Tensor, ends: Tensor | None, bias: Any, dtype: Any) -> bool:
-    return (a.ndim, b.ndim) == (2, 3) and ends is not None and ends.ndim == 1 and bias is None
+def _ranks_are(*ranks: int | None) -> Callable[..., bool]:
+    def when(a: Tensor, b: Tensor, ends: Tensor | None, bias: Any, dtype: Any) -> bool:
+        return (a.ndim, b.ndim, None if ends is None else ends.ndim) == ranks and bias is None
+
+    return when
 
 
-@rule("_grouped_mm", when=_rows_by_matrices)
+@rule("_grouped_mm", when=_ranks_are(2, 3, 1))
 def grouped_mm(info: Info, in_dims: Any, a: Tensor, b: Tensor, ends: Tensor, *options: Any) -> Any:
     """The rows of all examples are sorted by their matrix, and go through one product."""
     size = info.batch_size
     a, ends = batch_first(a, in_dims[0], size), batch_first(ends, in_dims[2], size)
-    groups = groups_of_rows(ends, a.shape[1])
-    spare = groups == ends.shape[1]
+    order, ends, spare = _by_group(ends, a.shape[1], apart=in_dims[1] is not None)
     if in_dims[1] is not None:
-        groups = groups + torch.arange(size, device=a.device)[:, None] * ends.shape[1]
-        b = batch_first(b, in_dims[1], size)
-        # The kernel asks for aligned rows or aligned columns, so the layout has to stay.
-        b = b.mT.flatten(0, 1).mT if b.stride(2) == 1 else b.flatten(0, 1)
-    groups, order = groups.masked_fill(spare, b.shape[0]).flatten().sort(stable=True)
-    numbers = torch.arange(b.shape[0], device=a.device)
-    ends = torch.searchsorted(groups, numbers, right=True).to(ends.dtype)
+        b = _fold_matrices(b, in_dims[1], size)
     # The kernel leaves spare rows unwritten, in its result and in the gradient of `a`.
     rows = a.masked_fill(spare[..., None], 0).flatten(0, 1).index_select(0, order)
     result = info.op(rows, b, ends, *options).index_select(0, order.argsort())
     return result.unflatten(0, a.shape[:2]).masked_fill(spare[..., None], 0), 0
+
+
+def _fold_matrices(matrices: Tensor, dim: int | None, size: int) -> Tensor:
+    """The kernel asks for aligned rows or aligned columns, so the layout has to stay."""
+    matrices = batch_first(matrices, dim, size)
+    return matrices.mT.flatten(0, 1).mT if matrices.stride(2) == 1 else matrices.flatten(0, 1)
+
+
+def _by_group(ends: Tensor, rows: int, apart: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The order that sorts all examples' rows by group, where the groups then end, and spare rows.
+
+    With `apart`, each example has groups of its own.
+    """
+    size, count = ends.shape
+    groups = groups_of_rows(ends, rows)
+    spare = groups == count
+    if apart:
+        groups = groups + torch.arange(size, device=ends.device)[:, None] * count
+        count = size * count
+    groups, order = groups.masked_fill(spare, count).flatten().sort(stable=True)
+    numbers = torch.arange(count, device=ends.device)
+    return order, torch.searchsorted(groups, numbers, right=True).to(ends.dtype), spare
+
+
+@decomposition("_grouped_mm", when=_ranks_are(3, 2, 1))
+def matrices_by_columns(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+    return torch._grouped_mm(b.mT, a.mT, *rest).mT
+
+
+@rule("_grouped_mm", when=_ranks_are(2, 2, 1))
+def columns_by_rows(
+    info: Info, in_dims: Any, a: Tensor, b: Tensor, ends: Tensor, *rest: Any
+) -> Any:
+    """One product for each group, as in the gradient of the experts' weights."""
+    size = info.batch_size
+    a, b = batch_first(a, in_dims[0], size).mT, batch_first(b, in_dims[1], size)
+    order, ends, _ = _by_group(batch_first(ends, in_dims[2], size), b.shape[1], apart=True)
+    a, b = (with_aligned_rows(x.flatten(0, 1).index_select(0, order)) for x in (a, b))
+    return unfold(info.op(a.mT, b, ends, *rest), size), 0
+
+
+@rule("_grouped_mm", when=_ranks_are(3, 3, None))
+def matrices_by_matrices(info: Info, in_dims: Any, *args: Any) -> Any:
+    folded = (_fold_matrices(x, dim, info.batch_size) for x, dim in zip(args[:2], in_dims))
+    return unfold(info.op(*folded, *args[2:]), info.batch_size), 0

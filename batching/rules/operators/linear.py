@@ -1,4 +1,4 @@
-"""Linear, grouped and bilinear layers, and each example's weight gradient."""
+"""Linear and bilinear layers, and each example's weight gradient."""
 
 from typing import Any
 
@@ -6,12 +6,8 @@ import torch
 from torch import Tensor
 
 from batching.core import buffers, native
-from batching.rules.arguments import batch_first, example_shape, is_mapped
+from batching.rules.arguments import is_mapped
 from batching.rules.operators.folding import (
-    fold,
-    fold_all,
-    unfold,
-    with_aligned_rows,
     without_autocast,
 )
 from batching.rules.registry import Info, decomposition, rule
@@ -36,54 +32,6 @@ def mm(info: Info, in_dims: Any, a: Tensor, b: Tensor) -> Any:
     outer = a.shape[2] == b.shape[1] == 1 and a.is_floating_point()
     result = buffers.empty((*a.shape[:2], b.shape[2]), a)
     return (torch.mul if outer else torch.bmm)(a, b, out=result), 0
-
-
-def _is_well_formed(a: Tensor, b: Tensor, ends: Any, bias: Any, dtype: Any) -> bool:
-    ranks = {a.ndim, b.ndim}
-    return bias is None and ranks <= {2, 3} and (ends is None) == (ranks == {3})
-
-
-@rule("_grouped_mm", when=_is_well_formed)
-def grouped_mm(info: Info, in_dims: Any, a: Tensor, b: Tensor, ends: Any, *options: Any) -> Any:
-    """The experts of a mixture. `ends` cuts a matrix into one run of rows or columns for each."""
-    size, ranks = info.batch_size, [len(example_shape(*pair)) for pair in zip((a, b), in_dims)]
-    if ends is None:
-        folded = map(with_aligned_rows, fold_all([a, b], in_dims, size))
-        return unfold(info.op(*folded, None, *options), size), 0
-    ends, dims = (
-        batch_first(ends, in_dims[2], size),
-        [None if dim is None else 0 for dim in in_dims],
-    )
-    a, b = (x if dim is None else x.movedim(dim, 0) for x, dim in zip((a, b), in_dims))
-    if ranks == [2, 2]:
-        order, ends = _by_group(ends, a.shape[-1], apart=True)
-        a, b = (fold(x, dim, size).index_select(0, order) for x, dim in zip((a.mT, b), dims))
-        product = info.op(with_aligned_rows(a).mT, with_aligned_rows(b), ends, *options)
-        return unfold(product, size), 0
-    if ranks == [3, 2]:
-        product = grouped_mm(info, (dims[1], dims[0], 0), b.mT, a.mT, ends, *options)[0]
-        return product.mT, 0
-    order, ends = _by_group(ends, a.shape[-2], apart=dims[1] is not None)
-    rows = with_aligned_rows(fold(a, dims[0], size).index_select(0, order))
-    product = info.op(
-        rows, b if dims[1] is None else with_aligned_rows(b.flatten(0, 1)), ends, *options
-    )
-    return unfold(product.index_select(0, order.argsort()), size), 0
-
-
-def _by_group(ends: Tensor, length: int, apart: bool) -> tuple[Tensor, Tensor]:
-    """The order that sorts all examples' rows by group, and where the groups then end.
-
-    With `apart`, each example has groups of its own. Rows that are in no group come last.
-    """
-    size, count = ends.shape
-    groups = (torch.arange(length, device=ends.device)[:, None] >= ends[:, None]).sum(-1)
-    if apart:
-        firsts = torch.arange(size, device=ends.device)[:, None] * count
-        groups, count = (groups + firsts).masked_fill(groups == count, size * count), size * count
-    groups = groups.flatten()
-    sizes = groups.new_zeros(count + 1).scatter_add(0, groups, torch.ones_like(groups))
-    return groups.argsort(stable=True), sizes[:-1].cumsum(0, dtype=ends.dtype)
 
 
 @decomposition("_trilinear")
