@@ -37,10 +37,8 @@ class Gate:
             signature = self.signature = Signature(dispatcher.find(self.name))
         if state.top is None:
             return self._defer(keys, args, kwargs)
-        if self.may_pass and self._passes(args, kwargs):
-            return self.previous(keys, *args, **kwargs)
-        if (number_op := signature.for_numbers(args)) is not None:
-            return number_op(*args, **kwargs)
+        if self.may_pass and self._passes(ready := signature.with_tensors(args), kwargs):
+            return self.previous(keys, *ready, **kwargs)
         if self.is_early:
             return self._run_early(keys, args, kwargs)
         number = native.depth()
@@ -60,9 +58,6 @@ class Gate:
         if self.minds_autocast and dispatcher.any_autocast():
             return False
         signature = self.signature
-        for n in signature.tensor_slots:
-            if not isinstance(args[n], Tensor):
-                return False
         if signature.writes and (
             signature.writes != [0]
             or native.level_of(args[0]) != native.depth()

@@ -12,7 +12,7 @@ from batching.core import dispatcher, native
 from batching.core.dispatcher import Op
 from batching.core.errors import FallbackError
 from batching.core.levels import Refusal
-from batching.rules import arguments, looped, pointwise, table, twins
+from batching.rules import arguments, looped, pointwise, registry, table, twins
 
 Way = Callable[[Op, Any, dict[str, Any]], Any]
 
@@ -36,7 +36,9 @@ def ways_for(op: Op) -> list[Way]:
     """The generic rules that may run an operator, best first."""
     ways: list[Way] = []
     composite = dispatcher.has_kernel(op.name(), dispatcher.COMPOSITE)
-    if op._schema.is_mutable and twins.functional(op) is not None:
+    if op._schema.is_mutable and (twin := twins.functional(op)) is not None:
+        if pointwise.applies(twin) and not registry.has_out(op):
+            ways.append(pointwise.run_in_place)
         ways.append(twins.run)
     if composite:
         # An in-place composite may spare the copy that its twin needs.

@@ -143,7 +143,8 @@ def _keep_on_top(name: str) -> None:
         library._destroy()
     library = torch.library.Library(name.partition("::")[0], "IMPL")
     if _schema(name) is not None and _is_native(name, BATCHED):
-        library.m.impl(name, BATCHED, Gate(name, BATCHED, is_native=True), True)
+        kernels: Any = library.m
+        kernels.impl(name, BATCHED, Gate(name, BATCHED, is_native=True), True)
     elif _schema(name) is not None:
         _install_at(name, BATCHED_DEFAULT)
     _on_top[name] = library, torch._C._dispatch_dump(name)

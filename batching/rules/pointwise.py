@@ -33,6 +33,14 @@ def run(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     return arguments.run_rule(_broadcast, op, promote(args), kwargs)
 
 
+def run_in_place(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Spares the copy that the functional twin needs, if the target is the widest argument."""
+    if promotes_wrongly(*args) or any(x.ndim > args[0].ndim for x in arguments.tensors_of(args)):
+        return NotImplemented
+    arguments.run_rule(_broadcast, op, args, kwargs)
+    return args[0]
+
+
 def _broadcast(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
     pairs = list(zip(args, in_dims))
     rank = max(x.ndim - (dim is not None) for x, dim in pairs if isinstance(x, Tensor))

@@ -11,7 +11,6 @@ from batching.core.dispatcher import Op
 from batching.rules import generic, registry, twins
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_ARITHMETIC = {f"aten::{name}_.Tensor" for name in ("add", "sub", "mul", "div")}
 
 
 class Signature:
@@ -32,12 +31,6 @@ class Signature:
         ]
         twin = twins.functional(op) if self.writes == [0] else None
         self.twin_handlers = [] if twin is None else registry.handlers.setdefault(twin.name(), [])
-        self.scalar_form = op.overloadpacket.Scalar if op.name() in _ARITHMETIC else None
-
-    def for_numbers(self, args: Any) -> Op | None:
-        """The overload that takes the 2 of `x *= 2` as it is, which saves making a tensor."""
-        takes_number = self.scalar_form is not None and type(args[1]) in _NUMBERS
-        return self.scalar_form if takes_number and not self.twin_handlers else None
 
     @cached_property
     def ways(self) -> list[generic.Way]:

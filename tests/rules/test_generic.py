@@ -270,3 +270,20 @@ def test_examples_are_not_taken_for_a_missing_dim(func):
     for transform in (loop, vmap):
         with pytest.raises((RuntimeError, IndexError), match=r"dim|0-d"):
             transform(func)(torch.randn(3, 4))
+
+
+@pytest.mark.parametrize(
+    "loss", [F.binary_cross_entropy_with_logits, F.soft_margin_loss, F.huber_loss, F.mse_loss]
+)
+def test_losses_of_mixed_dtypes(loss):
+    for shape, dtypes in itertools.product([(3,), (3, 2)], [(0, 1), (1, 0)]):
+        x, y = (torch.rand(shape, dtype=(torch.float32, torch.float64)[n]) for n in dtypes)
+        assert_like_loop(loss, x, y, tol=1e-5)
+        assert_like_loop(loss, x, y[0], in_dims=(0, None), tol=1e-5)
+
+
+def test_in_place_arithmetic_with_numbers():
+    func = lambda x: x.clone().add_(2, alpha=3).mul_(0.1).sub_(1).div_(3).squeeze_(-1)
+    for dtype in (torch.float32, torch.bfloat16):
+        assert_like_loop(func, torch.randn(3, dtype=dtype))
+        assert_like_loop(func, torch.randn(3, 4, dtype=dtype))

@@ -9,7 +9,10 @@ import torch
 from batching import vmap
 from tests.oracle import assert_same, loop
 
-REDUCTIONS = ["all", "any", "amax", "amin", "aminmax", "argmax", "argmin", "count_nonzero", "cummax", "cumprod", "cumsum", "hash_tensor", "logcumsumexp", "logsumexp", "max", "mean", "median", "min", "mode", "nanmean", "nanmedian", "nansum", "norm", "prod", "std", "std_mean", "sum", "var", "var_mean"]
+REDUCTIONS = ["all", "any", "amax", "amin", "aminmax", "argmax", "argmin", "count_nonzero"]
+REDUCTIONS += ["cummax", "cumprod", "cumsum", "hash_tensor", "logcumsumexp", "logsumexp", "max"]
+REDUCTIONS += ["mean", "median", "min", "mode", "nanmean", "nanmedian", "nansum", "norm", "prod"]
+REDUCTIONS += ["std", "std_mean", "sum", "var", "var_mean", "vector_norm"]
 
 
 def outcome(transform, func, xs, dim):
@@ -20,7 +23,7 @@ def outcome(transform, func, xs, dim):
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-@pytest.mark.parametrize("name", [*REDUCTIONS, "vector_norm"])
+@pytest.mark.parametrize("name", REDUCTIONS)
 def test_dims(name):
     reduce = getattr(torch.linalg if name == "vector_norm" else torch, name)
     dims = [{}, *({"dim": dim} for dim in (None, (), 0, -1, (0,), (1, 0)))]

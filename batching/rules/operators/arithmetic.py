@@ -16,7 +16,7 @@ aten = torch.ops.aten
 # Their native kernels take a 0-d example for the vector that holds all examples.
 _PROMOTING = [f"{name}.Tensor" for name in ("eq", "ne", "lt", "le", "gt", "ge", "clamp", "lerp")]
 _PROMOTING += ["where.self", "addcmul", "addcdiv", "bucketize.Tensor", "searchsorted.Tensor"]
-_PROMOTING += ["elu_backward", "softplus_backward"]
+_PROMOTING += ["mse_loss", "smooth_l1_loss", "elu_backward", "softplus_backward"]
 
 
 def _promoted(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -30,6 +30,29 @@ def _promoted(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 for _op in registry.overloads(_PROMOTING):
     decomposition(_op, when=pointwise.promotes_wrongly)(partial(_promoted, _op))
+
+
+# These compute in place, so one of their arguments sets the dtype.
+_DTYPE_FROM = {
+    "binary_cross_entropy": 0,
+    "binary_cross_entropy_with_logits": 1,
+    "huber_loss": 0,
+    "soft_margin_loss": 0,
+}
+
+
+def _mixes_floats(*args: Any) -> bool:
+    return len({x.dtype for x in args if isinstance(x, Tensor) and x.is_floating_point()}) > 1
+
+
+def _in_dtype_of(slot: int, op: Op, *args: Any) -> Any:
+    if not args[slot].is_floating_point():
+        return NotImplemented
+    return op(*(x.to(args[slot].dtype) if isinstance(x, Tensor) else x for x in args))
+
+
+for _op in registry.overloads(_DTYPE_FROM):
+    decomposition(_op, when=_mixes_floats)(partial(_in_dtype_of, _DTYPE_FROM[_op._opname], _op))
 
 
 def _writes_wrongly(target: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> bool:

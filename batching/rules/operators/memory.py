@@ -91,6 +91,13 @@ def squeeze_(x: Tensor) -> Tensor:
     return aten.squeeze_.dims(x, list(range(x.ndim)))
 
 
+@decomposition(
+    "squeeze_.dim", "squeeze_.dims", when=lambda x, dims: not x.ndim and dims in (-1, [-1])
+)
+def squeeze_last_of_none(x: Tensor, dims: Any) -> Tensor:
+    return x
+
+
 @decomposition("detach_")
 def detach_(x: Tensor) -> Tensor:
     _protect_input(x)
@@ -136,7 +143,7 @@ def resize_(x: Tensor, size: list[int], *, memory_format: Any = None) -> Tensor:
 
     def change(data: Tensor, pad: list[int]) -> None:
         if not native.is_wrapped(data) and data.untyped_storage().nbytes():
-            data.set_()  # other views of the storage keep their values
+            aten.set_.default(data)  # other views of the storage keep their values
         data.resize_([*pad, examples, count])
 
     _relayout(x, change)[: kept.numel()] = kept
