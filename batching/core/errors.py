@@ -1,6 +1,7 @@
 """Our error types, and the wording that errors share."""
 
 import contextlib
+import dis
 import functools
 import linecache
 import logging
@@ -56,6 +57,15 @@ def names_in_use(names: set[str]) -> bool:
     """Whether the user's innermost function mentions one of these names."""
     frame = _user_frame()
     return frame is not None and not names.isdisjoint(frame.f_code.co_names)
+
+
+def at_subscript() -> bool:
+    """Whether the user's innermost function is at an `x[...]`."""
+    if (frame := _user_frame()) is None:
+        return False
+    # From Python 3.14, a read is one of the binary operations.
+    name = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return name in ("BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_OP")
 
 
 def _user_frame() -> FrameType | None:

@@ -40,6 +40,8 @@ class Level:
     written: frozenset[int] = frozenset()
     # The arguments as the caller holds them, whose shapes the function must not change.
     inputs: Any = ()
+    # The storages of copies that stand for a view `x[i]`, and what is known of each.
+    picks: dict[int, Any] | None = None
     # Whether `per_example` has stepped out of the level for now.
     suspended = False
     watched = False
@@ -109,8 +111,8 @@ class Split(Signal):
     """The examples disagree. Those with equal labels can go on together."""
 
     labels: Tensor
-    # Whether the line may be `torch.tensor([...])`, which needs no split in a watched run.
-    builds_tensor = False
+    # Whether the line may be `torch.tensor([...])` or `x[i]`, which a watched run does not split.
+    avoidable = False
 
 
 class Refusal(Signal):

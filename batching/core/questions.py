@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from batching.core import dispatcher, levels, native
-from batching.core.errors import names_in_use, user_place
+from batching.core.errors import at_subscript, names_in_use, user_place
 
 _TENSOR_MAKERS = {"tensor", "as_tensor", "new_tensor", "asarray"}
 
@@ -71,7 +71,7 @@ def agree(tensor: Tensor, cause: str, cure: str, *, split: bool = True) -> Tenso
                     levels.refuse(cause, cure, level=level, remedy="watch")
                 signal = levels.Split(level, cause, cure)
                 signal.labels = _for_all_rows(level, labels)
-                signal.builds_tensor = "an int" in cause and names_in_use(_TENSOR_MAKERS)
+                signal.avoidable = "an int" in cause and _watching_may_help(labels)
                 levels.send(signal)
         if disputed:
             raise RuntimeError(
@@ -79,6 +79,11 @@ def agree(tensor: Tensor, cause: str, cure: str, *, split: bool = True) -> Tenso
                 f"that map too."
             )
         return data[(0,) * len(numbers)] if numbers else data
+
+
+def _watching_may_help(labels: Tensor) -> bool:
+    # A subscript may also be that of a list, and a few groups cost less than watching.
+    return names_in_use(_TENSOR_MAKERS) or (at_subscript() and len(labels.unique()) > 4)
 
 
 def _agree_blindly(data: Tensor, depth: int, cause: str, cure: str) -> Tensor:

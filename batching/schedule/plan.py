@@ -41,7 +41,7 @@ class Plan:
     def learn(self, signal: Signal) -> bool:
         """Take on what may cure a signal. False if there is nothing left to try."""
         remedy = signal.remedy if isinstance(signal, Refusal) else None
-        if isinstance(signal, Split) and signal.builds_tensor:
+        if isinstance(signal, Split) and signal.avoidable:
             remedy = "watch"
         if remedy == "grad" and not self.grad:
             self.watch = self.grad = True

@@ -10,6 +10,7 @@ from torch import Tensor
 from batching.core import dispatcher, levels, modes, native, questions
 from batching.core.inputs import Batch
 from batching.core.levels import Level
+from batching.rules import picks
 from batching.rules.arguments import tensors_of
 from batching.schedule import functions, layouts
 from batching.schedule.inner_grad import GradLevel
@@ -152,6 +153,8 @@ _SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys(_MAKERS, _make_tensor),
     **dict.fromkeys(_MEMORY_READERS, _read_memory),
     _GET_DATA: _get_data,
+    Tensor.__getitem__: picks.subscript,
+    Tensor.__setitem__: picks.subscript,
     Tensor.is_contiguous: layouts.is_contiguous,
     Tensor.contiguous: layouts.contiguous,
     Tensor.view: layouts.view,

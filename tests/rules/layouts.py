@@ -99,3 +99,11 @@ def assert_no_loop(func, *batches):
             vmap(func, fallback="error")(*args)
         counts.append(counter.count)
     assert counts[2] <= counts[1]
+
+
+def runs_of(func, *args):
+    """How often one call runs the function."""
+    calls = []
+    assert_like_loop(func, *args)
+    vmap(lambda *xs: (calls.append(None), func(*xs))[1])(*args)
+    return len(calls)

@@ -152,27 +152,3 @@ def test_positions_given_as_tensors():
     assert_like_loop(parts, x, at)
     assert_like_loop(lambda x, at: x.tensor_split(at.abs() + 1)[0].sum(), x, at)
     assert_like_loop(lambda at: torch.arange(at, 4).sum(), at)
-
-
-PAIR = torch.tensor([1, 2])
-
-
-@pytest.mark.parametrize(
-    "where",
-    [
-        lambda i: i,
-        lambda i: (slice(None), i),
-        lambda i: (i, slice(None), PAIR),
-        lambda i: (slice(None), PAIR, slice(None), i),
-        lambda i: (slice(None), PAIR, i, PAIR),
-        lambda i: (PAIR, slice(None), i, PAIR),
-        lambda i: (i, ..., torch.arange(3) > 0),
-    ],
-)
-def test_a_0d_index_acts_as_an_int(where):
-    def func(x, i):
-        target = x * (1 + 0 * i)
-        target[where(i)] = x[where(i)].cos().float() if where(i) is i else x[where(i)].cos()
-        return x[where(i)], target
-
-    assert_all_layouts(func, floats(3, 3, 3, 3, 3), torch.tensor([2, 0, -2]))

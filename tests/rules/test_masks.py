@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from batching import vmap
 from tests.oracle import assert_like_loop
 from tests.rules.layouts import (
     assert_all_layouts,
@@ -10,16 +9,10 @@ from tests.rules.layouts import (
     ints,
     masks,
     padded,
+    runs_of,
 )
 
 ALL = slice(None)
-
-
-def runs_of(func, *args):
-    calls = []
-    assert_like_loop(func, *args)
-    vmap(lambda *xs: (calls.append(None), func(*xs))[1])(*args)
-    return len(calls)
 
 
 def written(x, where, values):

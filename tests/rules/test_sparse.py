@@ -64,3 +64,8 @@ def test_a_stack_of_sparse_matrices():
 def test_a_vector_is_no_matrix():
     a = matrix(torch.sparse_coo)
     assert_raises_like_loop(lambda x: torch.mm(a, x), floats(4, 4))
+
+
+def test_an_addend_with_a_factor_of_zero_is_ignored():
+    func = lambda x: torch.addmm(x * float("nan"), x, x, beta=0, alpha=2)
+    assert_like_loop(func, floats(3, 2, 2))

@@ -40,8 +40,9 @@ def mv(info: Info, in_dims: Any, a: Tensor, x: Tensor) -> Any:
     return torch.mm(a, batch_first(x, in_dims[1], info.batch_size).T), 1
 
 
-def _has_sparse_factor(x: Tensor, a: Tensor, b: Tensor, **scales: Any) -> bool:
-    return a.layout != b.layout and x.layout == torch.strided
+def _is_unusual(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> bool:
+    """The native kernel multiplies `x` by beta even if that is 0, and so lets a NaN through."""
+    return (a.layout != b.layout or beta == 0) and x.layout == torch.strided
 
 
 def _plus(x: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
@@ -50,7 +51,7 @@ def _plus(x: Tensor, product: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     return product if beta == 0 else torch.add(product, x.expand_as(product), alpha=beta)
 
 
-@decomposition("addmm.default", when=_has_sparse_factor)
+@decomposition("addmm.default", when=_is_unusual)
 def addmm(x: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     return _plus(x, torch.mm(a, b), **scales)
 

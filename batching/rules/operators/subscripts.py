@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels, native
+from batching.rules import picks
 from batching.rules.arguments import batch_first, example_shape
 from batching.rules.operators.checks import checked_rule, is_index
 from batching.rules.operators.masks import hits
@@ -122,6 +123,8 @@ def index(info: Info, in_dims: Any, x: Tensor, indices: Indices) -> Any:
         x = batch_first(x, in_dims[0], info.batch_size)
         indices, start = subscript.over_batch(x)
         result = info.op(x, indices)
+    if subscript.rank == 0 and subscript.is_mapped:
+        picks.note(info.level, result, x, in_dims[0] is None)
     return _moved(result, subscript.rank, start + 1, subscript.start + 1), 0
 
 
@@ -141,6 +144,8 @@ def index_put(
     _refuse_scalar_masks(info, indices, in_dims[1])
     if not _fits(example_shape(x, in_dims[0]), indices, in_dims[1]):
         return NotImplemented
+    if in_place:
+        picks.note_return(values, x)
     target = batch_first(x, in_dims[0], size)
     values = batch_first(values.to(x.device), in_dims[2], size)
     result = _put_through_mask(target, indices, in_dims[1], values, accumulate)
