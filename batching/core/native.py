@@ -16,7 +16,6 @@ _VMAP = _C.TransformType.Vmap
 
 open_vmap: Callable[[int, str], int] = _C._vmap_increment_nesting
 open_grad: Callable[[], int] = _C._grad_increment_nesting
-close_to: Callable[[int], None] = _C.pop_dynamic_layer_stack_and_undo_to_depth
 # Transforms are numbered from 1, so the depth is also the number of the innermost one.
 depth: Callable[[], int] = _C.get_dynamic_layer_stack_depth
 
@@ -54,6 +53,26 @@ _hooks: Any = torch._C._autograd
 hooks_refusal: Callable[[], str | None] = _hooks._saved_tensors_hooks_get_disabled_error_message
 refuse_hooks: Callable[[str, bool], None] = _hooks._saved_tensors_hooks_disable
 allow_hooks: Callable[[], None] = _hooks._saved_tensors_hooks_enable
+
+
+def _close_one_by_one(target: int) -> None:
+    while depth() > target:
+        kind = _C.peek_interpreter_stack().key().name.lower()
+        getattr(_C, f"_{'func' if kind == 'functionalize' else kind}_decrement_nesting")()
+
+
+def _closer() -> Callable[[int], None]:
+    """PyTorch's single call, unless it pops each layer twice, as in release 2.11."""
+    start, close = depth(), _C.pop_dynamic_layer_stack_and_undo_to_depth
+    open_vmap(1, "error")
+    open_vmap(1, "error")
+    close(start + 1)
+    is_sound = depth() == start + 1
+    _close_one_by_one(start)
+    return close if is_sound else _close_one_by_one
+
+
+close_to = _closer()
 
 
 def innermost_is_vmap() -> bool:
