@@ -40,7 +40,7 @@ def note_writes(slots: list[int | str], args: Any, kwargs: dict[str, Any]) -> No
     level = levels.current()
     if level is None or not level.picks:
         return
-    given = {**dict(enumerate(args)), **kwargs}
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     for target in tensors_of(given.get(slot) for slot in slots):
         pick = level.picks.get(storage := native.storage_id(target))
         if pick is not None and level.signal is None:

@@ -114,7 +114,7 @@ def test_cdist(p, shape):
 
 @pytest.mark.parametrize(("shape", "options"), [((), {}), ((2, 3), {}), ((2, 3), {"dim": -1})])
 def test_hash_tensor(shape, options):
-    func = lambda x: torch.hash_tensor(x, keepdim=True, **options).view(torch.int64)
+    func = lambda x: torch.hash_tensor(x, keepdim=True, **options).long()
     assert_all_layouts(func, ints(0, 99, 3, *shape))
 
 

@@ -66,7 +66,8 @@ def _agreed(values: Tensor, cause: str, cure: str) -> Any:
 
 def agreed_size(sizes: Tensor, what: str, cure: str) -> int:
     """From a rule, the one value of `sizes`, which has an entry for each example."""
-    return int(_agreed(sizes, f"{what} depends on the example", cure))
+    size: int = _agreed(sizes, f"{what} depends on the example", cure)
+    return size
 
 
 def fails(flags: Tensor) -> bool:

@@ -77,7 +77,7 @@ def one_hot(x: Tensor, classes: int) -> Tensor:
         cause = "the number of classes depends on the example"
         largest = questions.agree(x.max(), cause, "Pass num_classes.")
         with native.without_transforms():
-            classes = max(int(largest), 0) + 1
+            classes = largest.clamp_min(0).item() + 1  # type: ignore[assignment]
     if classes < 1:
         raise RuntimeError(f"one_hot needs a positive num_classes here, but got {classes}.")
     if not _all_below(x, classes) and ((x < 0) | (x >= classes)).any():

@@ -90,13 +90,14 @@ def index_write(
         return NotImplemented
     if source.shape != (*target.shape[:at], rows.shape[1], *target.shape[at + 1 :]):
         return NotImplemented
+    extra: dict[str, Any] = {}
     if name == "index_add":
-        scatter, extra = _method(info, "scatter_add"), {}
+        scatter = _method(info, "scatter_add")
         source = (
             source if options[0] == 1 else torch.zeros_like(source).add(source, alpha=options[0])
         )
     elif name == "index_copy" and index.dtype == torch.int64:
-        scatter, extra = _method(info, "scatter"), {}
+        scatter = _method(info, "scatter")
     elif name == "index_reduce" and options[0] in ("prod", "mean", "amax", "amin"):
         scatter = _method(info, "scatter_reduce")
         extra = {"reduce": options[0], "include_self": options[1]}

@@ -1,4 +1,4 @@
-"""The short-time Fourier transform with a mapped window."""
+"""What the Fourier transforms need beyond their native kernels."""
 
 from functools import partial
 from typing import Any
@@ -8,11 +8,11 @@ from torch import Tensor
 
 from batching.core import native
 from batching.core.dispatcher import Op
-from batching.rules.registry import decomposition, overloads
+from batching.rules.registry import Info, decomposition, overloads, rule
 
 
 def _has_short_window(
-    x: Tensor, size: int, hop: int | None, length: int | None, window: Tensor | None, *options: Any
+    x: Tensor, size: int, hop: int | None, length: Any, window: Tensor | None, *options: Any
 ) -> bool:
     is_aligned = options[-1]
     if window is None or is_aligned or not native.is_mapped(window):
@@ -29,3 +29,9 @@ def _stft(op: Op, x: Tensor, size: int, hop: Any, length: int, window: Tensor, *
 
 for _op in overloads("stft"):
     decomposition(_op, when=_has_short_window, front=True)(partial(_stft, _op))
+
+
+@rule("_conj_physical")
+def conj_physical(info: Info, in_dims: Any, x: Tensor) -> Any:
+    """`ihfftn` ends in it, and release 2.11 does not mark it as pointwise."""
+    return x.conj_physical(), in_dims[0]
