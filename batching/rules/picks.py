@@ -49,14 +49,12 @@ def note_writes(slots: list[int | str], args: Any, kwargs: dict[str, Any]) -> No
             signal.remedy = "watch" if pick.source_is_shared else None
 
 
-def note_return(pick: Tensor, source: Tensor) -> None:
+def note_return(level: Level | None, pick: Tensor, source: Tensor) -> None:
     """`x[i] += 1` ends by writing the copy back."""
-    level = levels.state.top
-    while level is not None:
-        if isinstance(signal := level.signal, _Written):
-            ids = native.storage_id(pick), native.storage_id(source)
-            level.signal = None if ids == (signal.pick, signal.target) else signal
-        level = level.parent
+    if level is None or not isinstance(signal := level.signal, _Written):
+        return
+    if (signal.pick, signal.target) == (native.storage_id(pick), native.storage_id(source)):
+        level.signal = None
 
 
 def _is_pick(entry: Any) -> bool:
@@ -72,7 +70,7 @@ def _dims_taken(entry: Any) -> int | None:
     if entry is None or entry is Ellipsis:
         return 0
     if isinstance(entry, Tensor):
-        return entry.ndim if entry.dtype in (torch.bool, torch.uint8) else 1
+        return (entry.ndim or None) if entry.dtype in (torch.bool, torch.uint8) else 1
     return 1 if type(entry) in (int, slice) else None
 
 
@@ -81,21 +79,30 @@ def subscript(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
 
     PyTorch asks for one if the index is under `grad`, and in release 2.11 always.
     """
-    x, key, *value = args
+    x, key, *given = args
     key = key if type(key) is tuple else (key,)
     taken: list[Any] = [_dims_taken(entry) for entry in key]
     if not any(map(_is_pick, key)) or None in taken or sum(taken) > x.ndim:
         return NotImplemented
+    slices: list[Any] = []
     indices: list[Tensor | None] = []
     for entry, count in zip(key, taken):
-        count = x.ndim - sum(taken) if entry is Ellipsis else count
-        indices += [entry] if _is_pick(entry) else [None] * count
-    rest = tuple(entry for entry in key if not _is_pick(entry))
-    picked = aten.index(x, indices)
-    if not value:
-        return picked[rest]
-    if isinstance(value[0], Tensor):
-        note_return(value[0], x)
-    picked[rest] = value[0]
-    aten.index_put_(x, indices, picked)
+        if _is_pick(entry) or (isinstance(entry, Tensor) and entry.ndim):
+            slices += [slice(None)] * count
+            indices.append(entry)
+            continue
+        slices.append(entry)
+        if not isinstance(entry, (int, Tensor)):
+            indices += [None] * (x.ndim - sum(taken) if entry is Ellipsis else 1)
+    view = x[tuple(slices)]
+    if not given:
+        return aten.index(view, indices)
+    value = given[0]
+    if isinstance(value, (int, float, complex)):
+        value = torch.full((), value, dtype=x.dtype, device=x.device)
+    if not isinstance(value, Tensor):
+        return NotImplemented
+    while value.shape[:1] == (1,):
+        value = value[0]
+    aten.index_put_(view, indices, value)
     return None

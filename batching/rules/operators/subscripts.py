@@ -145,7 +145,7 @@ def index_put(
     if not _fits(example_shape(x, in_dims[0]), indices, in_dims[1]):
         return NotImplemented
     if in_place:
-        picks.note_return(values, x)
+        picks.note_return(info.level, values, x)
     target = batch_first(x, in_dims[0], size)
     values = batch_first(values.to(x.device), in_dims[2], size)
     result = _put_through_mask(target, indices, in_dims[1], values, accumulate)
