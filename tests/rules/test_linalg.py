@@ -2,7 +2,9 @@ import pytest
 import torch
 from torch import linalg
 from torch.func import hessian, jacfwd
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from batching import vmap
 from tests.oracle import assert_like_loop
 from tests.rules.layouts import (
     assert_all_layouts,
@@ -153,3 +155,9 @@ def test_a_vector_is_no_matrix():
 
 def test_no_loop():
     assert_no_loop(lambda a: (linalg.solve(a, a), linalg.lu(a).L, linalg.det(a)), matrices(4))
+
+
+def test_a_traced_graph_still_raises():
+    graph = make_fx(lambda a: vmap(linalg.cholesky)(a))(positive(matrices(2)))
+    with pytest.raises(linalg.LinAlgError):
+        graph(-positive(matrices(2)))

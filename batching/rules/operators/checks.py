@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from batching.core import native, questions
+from batching.core import dispatcher, native, questions
 from batching.core.dispatcher import Op
 from batching.rules import arguments, looped, registry
 
@@ -52,7 +52,7 @@ def _first_example(value: Any) -> Any:
 def anywhere(flags: Tensor) -> bool:
     """Whether a flag is set in any example of any level. False where there is no data to read."""
     data = native.plain(flags)
-    if type(data) is not Tensor or data.is_meta:
+    if dispatcher.is_tracing() or hasattr(data, "fake_mode") or data.is_meta:
         return False
     with native.without_transforms():
         return bool(data.any())

@@ -199,4 +199,7 @@ def matrix_rank(info: Info, in_dims: Any, a: Tensor, atol: Any, rtol: Any, hermi
 def check_errors(info: Info, in_dims: Any, codes: Tensor, name: str, is_matrix: bool) -> Any:
     """Code that catches a LinAlgError, to add jitter say, catches it only for those that fail."""
     codes = codes.movedim(in_dims[0], 0)
-    return NotImplemented if fails(codes != 0) else (None, None)
+    if fails(codes != 0):
+        return NotImplemented
+    # A traced graph has yet to make the check.
+    return info.op(codes, name, is_matrix=False), None
