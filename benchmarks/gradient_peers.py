@@ -52,7 +52,17 @@ def loop(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
     return call
 
 
+def _with_mapped_state(layer: nn.RNNBase, args: tuple[Tensor]) -> tuple[Tensor, Any]:
+    """torch.vmap fails on the shared zeros that a recurrent layer would start from."""
+    zeros = args[0].new_zeros(layer.num_layers, 1, layer.hidden_size)
+    return args[0], (zeros, zeros) if isinstance(layer, nn.LSTM) else zeros
+
+
 def torch_vmap(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
+    model = copy.deepcopy(model)
+    recurrent = [layer for layer in model.modules() if isinstance(layer, nn.RNNBase)]
+    for layer in recurrent:
+        layer.register_forward_pre_hook(_with_mapped_state)
     values = {name: parameter.detach() for name, parameter in model.named_parameters()}
 
     def loss(values: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
@@ -62,7 +72,6 @@ def torch_vmap(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
 
     def call() -> Any:
         # The fused recurrent kernel has no batching rule; its decomposition has.
-        recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
         with torch.backends.mkldnn.flags(enabled=not recurrent, allow_tf32=None):
             return _finish(kind, grads(values, x, y))
 

@@ -14,6 +14,8 @@ from batching.gradients.sums import Sum
 # Examples, counted in the whole batch.
 Rows = slice | Tensor
 
+_HUGE_PAGE = 2 << 20
+
 
 class Collector:
     """For each run: `open`, `take` for each parameter with a gradient, `close`.
@@ -68,7 +70,13 @@ class Gradients(Collector):
 
 def _empty(size: int, parameter: Tensor) -> Tensor:
     like = parameter if parameter.layout == torch.strided else parameter.detach().values()
-    return buffers.empty((size, *parameter.shape), like)
+    count, spare = size * parameter.numel(), _HUGE_PAGE // like.element_size()
+    if count < 16 * spare or not like.is_cpu:
+        return buffers.empty((size, *parameter.shape), like)
+    # With slack at both ends, no part of the result lies on small pages.
+    memory = buffers.empty((count + 2 * spare,), like)
+    start = -memory.data_ptr() % _HUGE_PAGE // like.element_size()
+    return memory[start : start + count].view(size, *parameter.shape)
 
 
 class Norms(Collector):

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from batching.core import dispatcher, modes, native
+from batching.core import dispatcher, levels, modes, native
 from batching.gradients import layers, recurrent
 from batching.gradients.run import Run
 from batching.rules.arguments import tensors_of
@@ -23,7 +24,7 @@ _TAPPED = {**layers.TAPPED, **recurrent.TAPPED}
 
 def _named(names: str) -> set[Any]:
     found = (getattr(owner, name, None) for owner in (Tensor, torch) for name in names.split())
-    return {x.__get__ if inspect.isdatadescriptor(x) else x for x in found if x is not None}
+    return {x.__get__ if isinstance(x, types.GetSetDescriptorType) else x for x in found if x}
 
 
 # These give the tensor itself or a view with no element twice, at least for most arguments.
@@ -39,6 +40,7 @@ _READERS = _named(
     "new_zeros new_ones new_empty new_full new_tensor zeros_like ones_like empty_like full_like"
 )
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_FREEZERS = {Tensor.requires_grad_, Tensor.requires_grad.__set__, Tensor.detach_}  # type: ignore[attr-defined]
 
 # PyTorch hands this function to a mode whole. The copy lets the mode see its linear layers.
 _attention = types.FunctionType(
@@ -66,6 +68,9 @@ class Interception(torch.overrides.TorchFunctionMode):
                 return native.needs_grad(args[0])
             return func(*args, **kwargs)
         level, depth = run.level, native.depth()
+        if func in _FREEZERS:
+            cause = "the loss changes whether a parameter requires grad"
+            levels.refuse(cause, "Do that before the call, or use .detach().", level=level)
         if (
             _only_reads(func)
             or not torch.is_grad_enabled()
@@ -75,7 +80,7 @@ class Interception(torch.overrides.TorchFunctionMode):
         ):
             return func(*args, **kwargs)
         # Within another transform, or for only some examples, mapped copies do everything.
-        if depth == level.number and level.rows is None:
+        if depth == level.number and level.subset is None and forward_ad._current_level < 0:
             result = self._without_copies(func, args, kwargs)
             if result is not NotImplemented:
                 return result

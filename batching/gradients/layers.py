@@ -133,7 +133,13 @@ def _convolution(
     size = run.size
     with run.physical(input) as (x,):
         leading, x = x.shape[: -rank - 1], x.flatten(0, -rank - 2)
-        output = torch.convolution(x, weight, bias, *layout).unflatten(0, leading)
+        # By name, since autocast on a CPU does not know torch.convolution.
+        if transposed:
+            convolve = getattr(F, f"conv_transpose{rank}d")
+            output = convolve(x, weight, bias, stride, padding, output_padding, groups, dilation)
+        else:
+            output = getattr(F, f"conv{rank}d")(x, weight, bias, stride, padding, dilation, groups)
+        output = output.unflatten(0, leading)
         output = run.taps.place(output, (slot, bias_slot), explain, *[x] * bool(slot))
     return run.attach(output)
 
@@ -198,8 +204,8 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Any:
-    def norm(x: Tensor, *affine: Any) -> Tensor:
-        return F.layer_norm(x, normalized_shape, *affine, eps=eps)
+    def norm(x: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
+        return F.layer_norm(x, normalized_shape, weight, bias, eps)
 
     return _trailing_norm(run, norm, input, normalized_shape, weight, bias)
 
@@ -232,8 +238,8 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Any:
-    def norm(x: Tensor, *affine: Any) -> Tensor:
-        return F.group_norm(x.flatten(0, 1), num_groups, *affine, eps=eps).view(x.shape)
+    def norm(x: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
+        return F.group_norm(x.flatten(0, 1), num_groups, weight, bias, eps).view(x.shape)
 
     def total(x: Tensor) -> Tensor:
         return x.sum([1, *range(3, x.ndim)])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core import dispatcher
-from batching.gradients.layers import Found
+from batching.gradients.layers import Found, linear
 from batching.gradients.run import Run
 from batching.gradients.terms import Dense, Outer
 from batching.rules.operators import cells
@@ -46,12 +46,35 @@ def _stack(cell: Cell, run: Run, *args: Any) -> Any:
     return x.transpose(0, 1) if batch_first else x, *map(run.attach, last)
 
 
+def _single_step(
+    cell: Cell,
+    run: Run,
+    input: Tensor,
+    hx: Any,
+    w_ih: Any,
+    w_hh: Any,
+    b_ih: Any = None,
+    b_hh: Any = None,
+) -> Any:
+    state = [run.mapped(part) for part in (hx if cell is cells.LSTM else [hx])]
+    fits = input.ndim == 2 and all(part.shape == (len(input), w_hh.shape[1]) for part in state)
+    if not fits or dispatcher.any_autocast():
+        return NotImplemented
+    parts = linear(run, input, w_ih, b_ih), linear(run, state[0], w_hh, b_hh)
+    if any(part is NotImplemented for part in parts):
+        return NotImplemented
+    after = cell.step(*parts, state)
+    return tuple(after) if cell is cells.LSTM else after[0]
+
+
 def _sweep(
     run: Run, cell: Cell, x: Tensor, state: State, weights: list[Any]
 ) -> tuple[Tensor, State]:
     """One direction of one layer. `x` is [steps, examples, sequences, features]."""
     (w_in, w_hidden, b_in, b_hidden), slots = zip(*map(run.weight, weights))
-    size, history = run.size, []
+    size = run.size
+    # Will hold the hidden state before each step.
+    history: list[Tensor] = []
 
     def by_example(values: Tensor) -> Tensor:
         return values.reshape(len(values), size, -1, values.shape[-1]).transpose(0, 1).flatten(1, 2)
@@ -91,5 +114,7 @@ def _sweep(
 
 
 TAPPED: dict[Any, Callable[..., Any]] = {
-    getattr(torch, name): functools.partial(_stack, cell) for name, cell in cells.BY_NAME.items()
+    getattr(torch, name + suffix): functools.partial(layer, cell)
+    for name, cell in cells.BY_NAME.items()
+    for suffix, layer in (("", _stack), ("_cell", _single_step))
 }

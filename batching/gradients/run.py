@@ -37,7 +37,7 @@ class Run:
             return True
         if type(view) is not Tensor or view._base is not parameter or not view.numel():
             return False
-        if not parameter.is_contiguous():
+        if not (parameter.is_contiguous() and view.requires_grad):
             return False
         offset = int(view.storage_offset() - parameter.storage_offset())
         self.slots[id(view)] = self._slot(number, Region(tuple(view.shape), view.stride(), offset))
@@ -66,11 +66,8 @@ class Run:
                 copy = tensor.detach().expand(self.size, *tensor.shape)
                 copy = self.taps.place(copy, [slot], lambda grad: [(slot, Dense(grad))])
             self.copies[id(tensor)] = self.attach(copy)
-        if self.level.rows is None:
-            return self.copies[id(tensor)]
-        with outside():
-            part = native.unwrapped(self.copies[id(tensor)])[self.level.rows]
-        return self.attach(part)
+        copy, subset = self.copies[id(tensor)], self.level.subset
+        return copy if subset is None else subset.restrict(copy)
 
     def are_shared(self, *tensors: Any) -> bool:
         """Whether these can be a layer's weights: real, dense and the same for every example."""

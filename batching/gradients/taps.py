@@ -30,7 +30,7 @@ def nodes(loss: Tensor) -> Iterator[Any]:
     """Every node in the autograd graph of a tensor."""
     if not loss.requires_grad:
         return
-    pending = [loss.grad_fn or torch.autograd.graph.get_gradient_edge(loss).node]
+    pending: list[Any] = [loss.grad_fn or torch.autograd.graph.get_gradient_edge(loss).node]
     seen = {None, pending[0]}
     while pending:
         yield (node := pending.pop())
@@ -59,6 +59,7 @@ class _Tap(torch.autograd.Function):
 
 # Without the Python wrapper, which is there for transforms and costs more than the tap.
 _apply = super(torch.autograd.Function, _Tap).apply
+_TapNode: Any = _Tap._backward_cls  # type: ignore[attr-defined]
 
 
 class Taps:
@@ -83,7 +84,7 @@ class Taps:
         """Count the taps that the loss depends on. Returns a parameter that got past them."""
         numbers = {id(parameter): n for n, parameter in enumerate(self.parameters)}
         for node in nodes(loss):
-            if type(node) is _Tap._backward_cls:  # type: ignore[attr-defined]
+            if type(node) is _TapNode:
                 if node.taps is not self:
                     return int(node.slots[0].number)
                 self.waiting.update(slot.number for slot in node.slots)

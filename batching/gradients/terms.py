@@ -109,7 +109,7 @@ class Outer:
         return left.flatten(0, 1).T @ right.flatten(0, 1)
 
     def prefers_gram(self) -> bool:
-        return _gram_is_cheaper(*self.left.shape[1:], self.right.shape[2])
+        return _gram_is_cheaper(self.left.shape[1], self.left.shape[2], self.right.shape[2])
 
     def gram_squares(self, groups: Tensor | None = None) -> Tensor:
         """|LᵀR|² is the sum of the entries of (LLᵀ) ∘ (RRᵀ). Steps meet only within a group."""

@@ -214,6 +214,12 @@ def test_bad_options(model):
         per_sample_grad(wavy(lazy), lazy)(torch.ones(2, 2))
 
 
+def test_explain(model, batch):
+    loss = lambda x, y: model(torch.from_numpy(x.numpy()), y)
+    assert batching.explain(per_sample_grad_norm(loss, model), *batch).step == "loop"
+    assert batching.explain(per_sample_grad(model, model, chunk_size=12), *batch).runs == [12, 8]
+
+
 def test_under_other_transforms(model, batch):
     norms = per_sample_grad_norm(model, model)
     x, y = batch

@@ -198,23 +198,39 @@ def test_experts(transposed, rows):
     assert_like_loop(wavy(experts), model, torch.randn(3, rows, 8).float(), ends, tol=1e-4)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_cells_in_a_python_loop(kind):
+    model = kind(3, 4)
+
+    def unrolled(x):
+        state = None
+        for step in x.unbind(1):
+            state = model(step, state)
+        return state
+
+    assert_like_loop(wavy(unrolled), model, torch.randn(4, 5, 3))
+
+
 def test_lora():
     base, down, up = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 2), nn.Linear(2, 8)
     model = nn.ModuleList([base, down, up])
     assert_like_loop(wavy(lambda x: base(x) + up(down(x))), model, torch.randn(4, 3, 8))
 
 
-@pytest.mark.parametrize("name", ["linear, few steps", "conv2d", "in place", "encoder"])
+@pytest.mark.parametrize(
+    "name", ["linear, few steps", "conv2d", "transposed 2d", "in place", "encoder"]
+)
 @pytest.mark.parametrize("autocast", [True, False])
 def test_low_precision(name, autocast):
     make, shape = LAYERS[name]
     dtype = torch.float32 if autocast else torch.bfloat16
     model, x = make().to(dtype), torch.randn(4, *shape, dtype=dtype)
     with torch.autocast("cpu", enabled=autocast):
-        want = loop_grads(wavy(model), model, x)[0]
-        got = per_sample_grad(wavy(model), model)(x)
+        want, losses = loop_grads(wavy(model), model, x)
+        got, our_losses = per_sample_grad(wavy(model), model, return_losses=True)(x)
         norms = per_sample_grad_norm(wavy(model), model)(x)
     assert {grad.dtype for grad in got.values()} == {dtype} and norms.dtype == torch.float32
+    assert our_losses.dtype == losses.dtype
     error = total_norms({name: got[name] - want[name] for name in want})
     assert (error < 0.03 * total_norms(want)).all()
     torch.testing.assert_close(norms, total_norms(want).float(), rtol=0.02, atol=0)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
@@ -71,6 +72,11 @@ def partly_frozen(model, x):
     return model(x @ model[0].weight.detach()) * target + (x @ view.detach()).sum()
 
 
+def tangent(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent
+
+
 def until_small(model, x):
     while x.norm() > 0.8:
         x = 0.5 * model[0](x).tanh() * x
@@ -100,6 +106,16 @@ VECTORISED = {
     "torch.func.jacfwd": lambda m, x: torch.func.jacfwd(m)(x),
     "batching.vmap": lambda m, x: batching.vmap(m)(torch.cat([x, x.sin()])),
     "torch.vmap": lambda m, x: torch.vmap(m)(torch.cat([x, x.sin()])),
+    "cond": lambda m, x: batching.cond(x.sum() > 0, m, m[2], (m[0](x),)),
+    "autograd.grad in cond": lambda m, x: batching.cond(
+        x.sum() > 0, lambda x: inner_step(m, x), m[0], (x,)
+    ),
+    "scan": lambda m, x: batching.scan(lambda h, t: (m[0](h) * t, m(h)), x, x[0]),
+    "while_loop": lambda m, x: batching.while_loop(
+        lambda h: h.norm() > 0.8, lambda h: 0.5 * m[0](h).tanh() * h, x
+    ),
+    "per_example": lambda m, x: m(batching.per_example(lambda v: torch.tensor(v.tolist()))(x)),
+    "forward-mode AD": tangent,
     "functional_call": lambda m, x: torch.func.functional_call(m, {"0.bias": m[0].bias ** 2}, x),
 }
 
@@ -130,7 +146,18 @@ def adapted(model, x):
     return torch.func.grad(inner)(dict(model.named_parameters()))
 
 
+def frozen_for_a_while(model, x):
+    try:
+        model[0].weight.requires_grad = False
+        hidden = model[0](x)
+    finally:
+        model[0].weight.requires_grad = True
+    return model(hidden)
+
+
 LOOPED = {
+    "frozen for a while": frozen_for_a_while,
+    "weights inside per_example": lambda m, x: batching.per_example(m)(x),
     "checkpoint": lambda m, x: checkpoint(m, x, use_reentrant=False),
     "numpy": lambda m, x: m(torch.from_numpy(x.numpy() * 2)),
     "older autograd.Function": lambda m, x: F.linear(x, Reverse.apply(m[0].weight)),
@@ -233,12 +260,16 @@ def test_parametrisations(wrap):
     assert model[0].weight.tolist()
 
 
+class Twice(nn.Bilinear):
+    def forward(self, x):
+        return super().forward(x, x.cos())
+
+
 OTHER_LAYERS = {
     "prelu": (lambda: nn.PReLU(3), (3, 4)),
     "instance norm": (lambda: nn.InstanceNorm1d(3, affine=True), (3, 4)),
     "batch norm": (lambda: nn.BatchNorm1d(3).eval(), (3, 4)),
-    "lstm cell": (lambda: nn.LSTMCell(3, 4), (3,)),
-    "gru cell": (lambda: nn.GRUCell(3, 4), (3,)),
+    "bilinear": (lambda: Twice(3, 3, 2), (3,)),
     "projected lstm": (lambda: nn.LSTM(3, 4, proj_size=2, batch_first=True), (5, 3)),
 }
 
@@ -248,6 +279,14 @@ def test_layers_without_a_tap(name):
     make, shape = OTHER_LAYERS[name]
     model = make()
     assert_like_loop(wavy(model), model, torch.randn(5, *shape))
+
+
+def test_a_recurrent_layer_under_autocast():
+    model, x = nn.GRU(3, 4, batch_first=True).float(), torch.randn(4, 5, 3).float()
+    with torch.autocast("cpu"):
+        got = per_sample_grad(wavy(model), model, fallback="error")(x)
+        want = loop_grads(wavy(model), model, x)[0]
+    torch.testing.assert_close(got, want, rtol=0.05, atol=0.05)
 
 
 def test_complex_and_scalar_parameters():

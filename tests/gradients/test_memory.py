@@ -1,0 +1,28 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from batching import clipped_grad_sum, per_sample_grad, per_sample_grad_norm
+from benchmarks.harness import peak_memory
+from benchmarks.workloads import WORKLOADS
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_norms_and_clipped_sums_need_about_the_memory_of_a_training_step(name):
+    model, x, y = WORKLOADS[name]()
+    loss = lambda x, y: F.cross_entropy(model(x), y)
+    step = peak_memory(lambda: torch.autograd.grad(loss(x, y), list(model.parameters())))
+    norms = per_sample_grad_norm(loss, model, chunk_size=None)
+    clipped = clipped_grad_sum(loss, model, 1.0, chunk_size=None)
+    assert 0 < peak_memory(lambda: (norms(x, y), clipped(x, y))) <= 1.5 * step
+
+
+@pytest.mark.parametrize("chunk_size", [None, 48])
+def test_gradients_are_held_once(chunk_size):
+    model, x, y = WORKLOADS["mlp"]()
+    loss = lambda x, y: F.cross_entropy(model(x), y)
+    grads = per_sample_grad(loss, model, chunk_size=chunk_size)
+    result = len(x) * sum(parameter.nbytes for parameter in model.parameters())
+    assert result <= peak_memory(lambda: grads(x, y)) <= 1.1 * result
+    want = torch.autograd.grad(loss(x[-1:], y[-1:]), list(model.parameters()))
+    torch.testing.assert_close([rows[-1] for rows in grads(x, y).values()], list(want))
