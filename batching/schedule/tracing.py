@@ -91,7 +91,10 @@ def _run(options: Options, batch: Batch, leaves: Any, size: int) -> Piece:
         piece = outputs.read(options, batch.call(options.func, attached))
         for n, (leaf, dim) in enumerate(zip(piece.leaves, piece.dims)):
             if dim is not None:
-                piece.leaves[n] = native.traced_detach(leaf, number, size, dim)
+                # torch.export loses track of a tensor whose examples move as it is detached.
+                own = native.detach(leaf, number)[1]
+                detached = native.traced_detach(leaf, number, size, dim if own is None else own)
+                piece.leaves[n] = detached if own in (None, dim) else detached.movedim(own, dim)
             elif isinstance(leaf, Tensor) and native.detach(leaf, number)[1] is not None:
                 raise outputs.mapped_under_none(options, piece, n)
         return piece
