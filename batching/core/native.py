@@ -85,17 +85,6 @@ def open_vmaps() -> list[int]:
     return [layer.level() for layer in _C.get_interpreter_stack() or () if layer.key() == _VMAP]
 
 
-def vmap_sizes() -> dict[int, int]:
-    """How many examples each open vmap level has, by its number, outermost first."""
-    stack = [layer for layer in _C.get_interpreter_stack() or () if layer.key() == _VMAP]
-    return {layer.level(): _C.CVmapInterpreterPtr(layer).batchSize() for layer in stack}
-
-
-def only_vmaps_above(number: int) -> bool:
-    """Whether no grad, jvp or functionalize level has been opened inside this level."""
-    return depth() <= number or all(x.key() == _VMAP for x in _C.get_interpreter_stack()[number:])
-
-
 def innermost_randomness() -> str:
     return str(_C.CVmapInterpreterPtr(_C.peek_interpreter_stack()).randomness().name.lower())
 

@@ -35,13 +35,13 @@ def advance(*moves: tuple[Tensor, float, Tensor]) -> None:
     Where they share the target, the move waits until they have all run. So a run that is given up
     leaves no trace, and groups and repeated calls fall into the loop's order.
     """
-    sizes = native.vmap_sizes()
-    counts = [_count(levels.find(number), size) for number, size in sizes.items()]
-    checked = [_maps_of(target, list(sizes)) for target, _, _ in moves]
+    numbers = native.open_vmaps()
+    checked = [_maps_of(target, numbers) for target, _, _ in moves]
     with native.without_transforms(), torch.no_grad():
         for (target, keep, add), maps in zip(moves, checked):
-            target, add = (_by_map(tensor, list(sizes)) for tensor in (target, add))
+            target, add = (_by_map(tensor, numbers) for tensor in (target, add))
             add = add.detach().to(torch.promote_types(add.dtype, torch.float32))
+            counts = [_count(each.level) for each in maps]
             add = add.expand(*counts, *target.shape[len(maps) :])
             kept = torch.tensor(keep, dtype=torch.float64)
             _pass_on(target, kept, add, maps, not all(each.shares for each in maps))
@@ -91,8 +91,11 @@ def _maps_of(target: Tensor, numbers: list[int]) -> tuple[_Map, ...]:
     return maps
 
 
-def _count(level: Level | None, size: int) -> int:
-    return size if level is None or level.rows is None else len(level.rows)
+def _count(level: Level | None) -> int:
+    """For `expand`. A level of torch.vmap, as in `jacfwd`, counts only where it maps the step."""
+    if level is None:
+        return -1
+    return level.size if level.rows is None else len(level.rows)
 
 
 def _by_map(tensor: Tensor, numbers: list[int]) -> Tensor:

@@ -38,3 +38,9 @@ def test_grouped_products(shapes):
     if min(map(len, shapes)) == 2:
         args.append(torch.tensor([[2, 2, 8], [0, 5, 8], [4, 8, 8]], dtype=torch.int32))
     assert_any_mapping(lambda *args: torch._grouped_mm(*args).sin(), *args, tol=1e-4)
+
+
+def test_jacobians_of_prelu():
+    assert_like_loop(
+        torch.func.jacrev(F.prelu, (0, 1)), randn(3, 2, 4), randn(4), in_dims=(0, None)
+    )

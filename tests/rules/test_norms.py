@@ -165,3 +165,8 @@ def test_one_statistic_mapped_and_one_shared(norm, dims):
             (mapper(lambda *args: norm(*args, None, None, True), dims)(x, *stats), stats)
         )
     assert_same(*results)
+
+
+def test_forward_mode_columns_move_nothing_more():
+    x = randn(3, 2, 3, 4).detach()
+    assert_moves_like_loop(LAYERS["instance"](), lambda m, model: m(torch.func.jacfwd(model))(x))

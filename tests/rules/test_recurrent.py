@@ -192,3 +192,8 @@ def test_shapes_of_the_cuda_lstm_cell_on_meta_tensors(bias_dim):
     g = lambda seed, saved: aten._thnn_fused_lstm_cell_backward_impl(seed, None, c, c, saved, True)
     grads = vmap(g, fallback="error")(outputs[0], outputs[2])
     assert [x.shape for x in grads] == [(3, 2, 16), (3, 2, 4), (3, 16)]
+
+
+def test_the_output_may_be_changed_in_place():
+    model = nn.GRU(3, 4).double()
+    assert_sample_grads(model, randn(3, 5, 3).detach(), call=lambda model, x: model(x)[0].relu_())

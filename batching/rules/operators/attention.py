@@ -65,7 +65,7 @@ def attention(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
     leading = fronts[0].shape[:-3]
     folded = [x.flatten(0, -4) for x in fronts[:3]]
     if mask is not None:
-        same = in_dims[3] is None and shapes[3][:-3].numel() == 1
+        same = in_dims[3] is None and all(length == 1 for length in shapes[3][:-3])
         mask = fronts[3][:1] if same else fronts[3].expand(*leading, -1, -1, -1)
         mask = mask.flatten(0, -4)
     output = info.op(*folded, mask, *options, **kwargs).unflatten(0, leading)

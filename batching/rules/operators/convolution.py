@@ -1,4 +1,4 @@
-"""Each example's gradient of a shared convolution weight."""
+"""Convolution, and each example's gradient of a shared weight."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,13 @@ from torch import Tensor
 
 from batching.core import buffers
 from batching.rules.arguments import batch_first, is_mapped
-from batching.rules.operators.folding import fold, unfold, without_autocast
+from batching.rules.operators.folding import (
+    fold,
+    fold_all,
+    has_unusual_size,
+    unfold,
+    without_autocast,
+)
 from batching.rules.registry import Info, rule
 
 # The patches of as many examples as fit in this many bytes are multiplied while still in cache.
@@ -19,7 +25,16 @@ _GROUP_BYTES = 2 << 20
 _FEWEST_CHANNELS = 8
 
 
-def weight_gradients(
+@rule("convolution", when=has_unusual_size)
+def convolution(info: Info, in_dims: Any, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Any:
+    size = info.batch_size
+    if in_dims[1] is None and in_dims[2] is None:
+        return unfold(info.op(fold(x, in_dims[0], size), weight, bias, *rest), size), 0
+    tensors = fold(x, in_dims[0], size, 1), *fold_all([weight, bias], in_dims[1:], size)
+    return unfold(info.op(*tensors, *rest[:-1], size * rest[-1]), size, 1), 1
+
+
+def _weight_gradients(
     grad: Tensor,
     x: Tensor,
     shape: Sequence[int],
@@ -82,5 +97,5 @@ def convolution_backward(
             of_input = info.op(*folded, weight, *options[:-1], [True, False, False])[0]
         if wanted[2]:
             of_bias = grad.sum([1, *range(3, grad.ndim)])
-        of_weight = weight_gradients(grad, x, weight.shape, stride, padding, dilation, groups)
+        of_weight = _weight_gradients(grad, x, weight.shape, stride, padding, dilation, groups)
     return (unfold(of_input, size), of_weight, of_bias), 0

@@ -8,7 +8,7 @@ from torch import Tensor
 from batching.core import buffers, levels
 from batching.rules import looped
 from batching.rules.arguments import batch_first, example_shape, is_mapped
-from batching.rules.operators.checks import is_index
+from batching.rules.operators.checks import flattened, is_index
 from batching.rules.operators.folding import fold, needs_grad, require, unfold
 from batching.rules.registry import Info, decomposition, rule
 
@@ -61,7 +61,7 @@ def embedding(
 
 def _scaled_by_count(found: Tensor, indices: Tensor) -> Tensor:
     """The same rows, with gradients divided by how often the index occurs in its own example."""
-    flat = indices.reshape(len(indices), indices.shape[1:].numel()).contiguous()
+    flat = flattened(indices).contiguous()
     ordered, order = flat.sort()
     first = _in_stacked_tables(order.gather(1, torch.searchsorted(ordered, flat)), flat.shape[1])
     again: Tensor = aten.embedding(found.flatten(0, -2), first.view(indices.shape), -1, True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.core import native
-from batching.rules.arguments import batch_first, tensors_of
+from batching.rules.arguments import batch_first, is_mapped, tensors_of
 
 
 def fold(tensor: Tensor, dim: int | None, size: int, into: int = 0) -> Tensor:
@@ -41,6 +41,16 @@ def with_aligned_rows(tensor: Tensor) -> Tensor:
 def mapped_anywhere(*args: Any, **kwargs: Any) -> bool:
     """Whether any level maps an argument. The `when` of a decomposition in front."""
     return any(map(native.is_mapped, tensors_of((*args, *kwargs.values()))))
+
+
+def has_unusual_size(*args: Any, **kwargs: Any) -> bool:
+    """The `when` for a native kernel that folds the examples in with plain integers.
+
+    It would fix a symbolic number of examples, and with none it loses the dim that it folds into.
+    """
+    sizes = (native.mapped_size(x, native.depth()) for x in tensors_of(args) if is_mapped(x))
+    size = next(sizes, 1)
+    return type(size) is not int or size == 0
 
 
 def needs_grad(*values: Any) -> bool:

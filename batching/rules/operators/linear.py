@@ -1,4 +1,4 @@
-"""Linear and bilinear layers, and each example's weight gradient."""
+"""Linear, bilinear and PReLU layers, and each example's weight gradient."""
 
 from typing import Any
 
@@ -48,3 +48,9 @@ def trilinear(*args: Any) -> Tensor:
 
 def _other_dims(dims: list[int], rank: int) -> list[int]:
     return sorted(set(range(rank)) - {dim % rank for dim in dims})
+
+
+@decomposition("_prelu_kernel_backward")
+def prelu_backward(grad: Tensor, x: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+    """The native kernel lines its three arguments up wrongly when two maps share them out."""
+    return torch.where(x > 0, grad, slope * grad), torch.where(x > 0, 0, x * grad)

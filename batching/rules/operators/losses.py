@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from batching.rules.arguments import batch_first, example_shape
-from batching.rules.operators.folding import fold, fold_all, mapped_anywhere, require, unfold
+from batching.rules.operators.folding import (
+    fold,
+    fold_all,
+    has_unusual_size,
+    mapped_anywhere,
+    require,
+    unfold,
+)
 from batching.rules.registry import Info, decomposition, rule
 
 aten = torch.ops.aten
@@ -82,6 +89,27 @@ def multilabel_margin_backward(info: Info, in_dims: Any, grad: Tensor, *args: An
     grad = _spread(grad, in_dims[0], reduction, rows).flatten()
     found = info.op(grad, rows.flatten(0, 1), targets.flatten(0, 1), _NONE, is_target.flatten(0, 1))
     return found.view(size, *example_shape(args[0], in_dims[1])), 0
+
+
+@rule("nll_loss_forward", "nll_loss2d_forward", when=has_unusual_size)
+def nll(info: Info, in_dims: Any, x: Tensor, target: Tensor, weight: Any, *options: Any) -> Any:
+    size, (reduction, ignored) = info.batch_size, options
+    if in_dims[2] is not None:
+        return NotImplemented
+    rows, targets = (
+        _as_rows(x, in_dims[0], size).flatten(0, 1),
+        batch_first(target, in_dims[1], size),
+    )
+    shape = targets.shape[1:] if len(example_shape(x, in_dims[0])) > 1 else ()
+    targets = targets.reshape(rows.shape[0], *rows.shape[2:])
+    losses, weights = (
+        unfold(info.op(scores, targets, weight, _NONE, ignored)[0], size).flatten(1)
+        for scores in (rows, torch.full_like(rows, -1))
+    )
+    total = weights.sum(1)
+    if reduction == _MEAN:
+        return (losses.sum(1) / total, total), 0
+    return (_reduce(losses, reduction, torch.Size(shape)), total), 0
 
 
 def _smooths_classes(x: Tensor, target: Tensor, weight: Any, *options: Any) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.rules.arguments import tensors_of
-from batching.rules.operators.folding import fold, fold_all, unfold
+from batching.rules.arguments import aligned, batch_first, tensors_of
+from batching.rules.operators.folding import fold, fold_all, has_unusual_size, unfold
 from batching.rules.operators.running_statistics import moves_none
 from batching.rules.registry import Info, decomposition, rule
 
@@ -80,6 +80,16 @@ def _mixes_dtypes(*args: Any) -> bool:
 def layer_norm(x: Tensor, *rest: Any) -> Any:
     output, *saved = aten.native_layer_norm(x.float(), *rest)
     return output.to(x.dtype), *saved
+
+
+@rule("native_layer_norm", when=has_unusual_size)
+def layer_norm_of_any_size(info: Info, in_dims: Any, x: Tensor, shape: Any, *rest: Any) -> Any:
+    size, (weight, bias, eps) = info.batch_size, rest
+    output, *saved = info.op(batch_first(x, in_dims[0], size), shape, None, None, eps)
+    for step, value, dim in (torch.mul, weight, in_dims[2]), (torch.add, bias, in_dims[3]):
+        if value is not None:
+            output = step(*aligned([output, value], [0, dim], size))
+    return (output, *saved), 0
 
 
 @decomposition("native_layer_norm_backward", when=_mixes_dtypes)

@@ -42,7 +42,9 @@ def _layer(
     if uniform and not (in_forward_ad() or torch.is_autocast_enabled(x.device.type)):
         from_input = F.linear(x.flip(0) if reverse else x, w_ih, b_ih)
         states = recurrence.run(cell, from_input, w_hh, None if b_hh is None else b_hh[None], state)
-        return states[0].flip(0) if reverse else states[0], [steps[-1] for steps in states]
+        # A copy, since the backward pass needs the states even if the caller changes the output.
+        output = states[0].flip(0) if reverse else states[0].clone()
+        return output, [steps[-1] for steps in states]
     from_input = F.linear(x, w_ih, b_ih)
     steps = from_input.unbind() if sizes is None else from_input.split(sizes)
     outputs = []

@@ -48,7 +48,7 @@ def batch_norm(op: Op, keys: Any, x: Tensor, weight: Any, bias: Any, *rest: Any)
     keep = 1 - momentum
     moves = [(mean, keep, momentum * results[1].detach()), (variance, keep, momentum * found)]
     if counter is not None:
-        moves.append((counter, 1, torch.ones((), device=counter.device)))
+        moves.append((counter, 1, torch.ones_like(found[0])))
     updates.advance(*moves)
     return results
 
@@ -65,7 +65,7 @@ def batch_norm_with_update(op: Op, keys: Any, x: Tensor, *rest: Any) -> Any:
 def instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
     """PyTorch's own moves copies of the statistics, and reads them at once."""
     training, momentum = rest[:2]
-    if mean is None or variance is None or not native.vmap_sizes():
+    if mean is None or variance is None or not native.open_vmaps():
         return NotImplemented
     if not training:
         _check_current(mean)
@@ -102,7 +102,7 @@ def _take_back_count(mean: Tensor) -> Tensor | None:
     module = _counting_module(mean)
     if module is None or (counter := module.num_batches_tracked) is None:
         return None
-    sharing = [n for n in native.vmap_sizes() if native.mapped_size(counter, n) is None]
+    sharing = [n for n in native.open_vmaps() if native.mapped_size(counter, n) is None]
     if not sharing:
         return None
     plain = native.plain(counter)
