@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import containers, inputs, levels, modes, native, questions, trees
+from batching.core import containers, inputs, levels, native, questions, trees
 from batching.core.draws import Draws
 from batching.core.errors import describe
 from batching.core.inputs import Batch
 from batching.core.levels import Level, state
 from batching.core.options import Options
 from batching.core.selections import Selection
-from batching.gradients import models
+from batching.gradients import interception, models
 from batching.gradients.collectors import Collector, Rows
-from batching.gradients.interception import Interception
 from batching.gradients.run import Run, outside
 from batching.gradients.sums import Sum
 from batching.gradients.taps import Taps
@@ -135,7 +134,7 @@ class Pass(Batch):
             cause = "the model has backward hooks, which expect the gradient of one example"
             levels.refuse(cause, "Remove the hooks for this call.", level=level)
         run = Run(level, self.model.parameters)
-        loss = modes.call_under(Interception(run), self._loss, func, leaves)
+        loss = interception.call(run, self._loss, func, leaves)
         with outside():
             losses = questions.by_level(loss)[0]
             losses = losses if losses.ndim else losses.expand(level.size)

@@ -5,6 +5,7 @@ Letting a call through is never wrong: if a gradient flows that way, `Taps.count
 
 import inspect
 import types
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -50,7 +51,17 @@ _attention = types.FunctionType(
 )
 
 
-class Interception(torch.overrides.TorchFunctionMode):
+def call(run: Run, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    level, before = run.level, run.level.stand_in
+    try:
+        # `cond` and its kin pick their examples out of a tensor before any mode sees it.
+        level.stand_in = run.mapped if before is None else lambda x: before(run.mapped(x))
+        return modes.call_under(_Interception(run), function, *args)
+    finally:
+        level.stand_in = before
+
+
+class _Interception(torch.overrides.TorchFunctionMode):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run = run
@@ -79,8 +90,8 @@ class Interception(torch.overrides.TorchFunctionMode):
             or dispatcher.inside_kernel()
         ):
             return func(*args, **kwargs)
-        # Within another transform, or for only some examples, mapped copies do everything.
-        if depth == level.number and level.subset is None and forward_ad._current_level < 0:
+        # Within another transform, mapped copies do everything.
+        if depth == level.number and forward_ad._current_level < 0:
             result = self._without_copies(func, args, kwargs)
             if result is not NotImplemented:
                 return result

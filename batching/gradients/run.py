@@ -62,12 +62,11 @@ class Run:
         if slot is None or type(tensor) not in _PLAIN or tensor.layout != torch.strided:
             return tensor
         if id(tensor) not in self.copies:
-            with outside():
+            with outside(), torch.enable_grad(), native.without_modes():
                 copy = tensor.detach().expand(self.size, *tensor.shape)
                 copy = self.taps.place(copy, [slot], lambda grad: [(slot, Dense(grad))])
             self.copies[id(tensor)] = self.attach(copy)
-        copy, subset = self.copies[id(tensor)], self.level.subset
-        return copy if subset is None else subset.restrict(copy)
+        return self.copies[id(tensor)]
 
     def are_shared(self, *tensors: Any) -> bool:
         """Whether these can be a layer's weights: real, dense and the same for every example."""

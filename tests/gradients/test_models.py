@@ -115,6 +115,7 @@ VECTORISED = {
         lambda h: h.norm() > 0.8, lambda h: 0.5 * m[0](h).tanh() * h, x
     ),
     "per_example": lambda m, x: m(batching.per_example(lambda v: torch.tensor(v.tolist()))(x)),
+    "weights inside per_example": lambda m, x: batching.per_example(m)(x),
     "forward-mode AD": tangent,
     "functional_call": lambda m, x: torch.func.functional_call(m, {"0.bias": m[0].bias ** 2}, x),
 }
@@ -157,7 +158,6 @@ def frozen_for_a_while(model, x):
 
 LOOPED = {
     "frozen for a while": frozen_for_a_while,
-    "weights inside per_example": lambda m, x: batching.per_example(m)(x),
     "checkpoint": lambda m, x: checkpoint(m, x, use_reentrant=False),
     "numpy": lambda m, x: m(torch.from_numpy(x.numpy() * 2)),
     "older autograd.Function": lambda m, x: F.linear(x, Reverse.apply(m[0].weight)),
