@@ -2,7 +2,8 @@
 
     python -m tests.opinfo.sweep --docs docs/operators.md
 
-Each entry runs in a child process for each mode, and gets the status of its worst case.
+In each mode, an entry gets the status of its worst case. The cases run in a child process, and a new
+one goes on after a crash.
 """
 
 import argparse
@@ -12,7 +13,8 @@ import random
 import signal
 import sys
 import warnings
-from collections import Counter
+from collections import Counter, deque
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,52 +40,66 @@ class Row(NamedTuple):
     case: str
 
 
-def _samples(op, mode, options, rng):
-    dtypes = sorted(op.supported_dtypes("cpu"), key=lambda d: (d != torch.float32, str(d)))
+@lru_cache(maxsize=8)
+def _all_samples(number, dtype, requires_grad, seed):
+    op = opinfo.op_db[number]
+    torch.manual_seed(seed)
+    found = op.sample_inputs("cpu", dtype, requires_grad, set_seed=False)
+    return [
+        (n, sample)
+        for n, sample in enumerate(Sample(op, each) for each in found)
+        if sample.tensors and sum(x.numel() for x in sample.tensors) <= _MOST_ELEMENTS
+    ]
+
+
+def _samples(number, mode, options, rng):
+    supported = opinfo.op_db[number].supported_dtypes("cpu")
+    dtypes = sorted(supported, key=lambda dtype: (dtype != torch.float32, str(dtype)))
     if mode.differentiates:
         dtypes = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
     dtypes = [dtype for dtype in dtypes if dtype in _OTHER_DTYPES] if mode.any_dtype else dtypes[:1]
     for dtype in dtypes:
-        found = op.sample_inputs("cpu", dtype, mode.differentiates, set_seed=False)
-        samples = [(n, Sample(op, sample)) for n, sample in enumerate(found)]
-        samples = [
-            (n, sample)
-            for n, sample in samples
-            if sample.tensors and sum(x.numel() for x in sample.tensors) <= _MOST_ELEMENTS
-        ]
+        samples = _all_samples(number, dtype, mode.differentiates, options.seed)
         yield from rng.sample(samples, min(-(-options.samples // len(dtypes)), len(samples)))
 
 
-def _child(op, name, options, pipe):
-    rng = random.Random(f"{options.seed} {op.full_name} {name}")
-    torch.manual_seed(options.seed)
-    for number, sample in _samples(op, MODES[name], options, rng):
-        for n, case in enumerate(MODES[name].cases(sample, rng)):
-            signal.alarm(_CASE_SECONDS)  # a hang shows as a crash
-            tensors = " ".join(f"{str(x.dtype)[6:]}{list(x.shape)}" for x in case.tensors)
-            label = f"sample {number}.{n}: {tensors} in_dims={case.dims} {case.note}"
-            for verdict in verdicts(op, case):
-                pipe.send((label, verdict))
+def _child(jobs, options, pipe):
+    for number, name in jobs:
+        op = opinfo.op_db[number]
+        rng = random.Random(f"{options.seed} {op.full_name} {name}")
+        for index, sample in _samples(number, MODES[name], options, rng):
+            torch.manual_seed(options.seed)
+            for n, case in enumerate(MODES[name].cases(sample, rng)):
+                signal.alarm(_CASE_SECONDS)  # a hang shows as a crash
+                tensors = " ".join(f"{str(x.dtype)[6:]}{list(x.shape)}" for x in case.tensors)
+                label = f"sample {index}.{n}: {tensors} in_dims={case.dims} {case.note}"
+                for verdict in verdicts(op, case):
+                    pipe.send((label, verdict))
+        pipe.send(None)
 
 
-def sweep(op, name, options):
-    reader, writer = multiprocessing.Pipe(duplex=False)
-    context = multiprocessing.get_context("fork")
-    process = context.Process(target=_child, args=(op, name, options, writer))
-    process.start()
-    writer.close()
-    cases = {}
-    try:
-        while True:
-            label, verdict = reader.recv()
-            cases[label] = verdict
-    except EOFError:
+def sweep(jobs, options):
+    """Yield a row for each job: the number of an entry and the name of a mode."""
+    jobs, context = deque(jobs), multiprocessing.get_context("fork")
+    while jobs:
+        reader, writer = context.Pipe(duplex=False)
+        process = context.Process(target=_child, args=(list(jobs), options, writer), daemon=True)
+        process.start()
+        writer.close()
+        alive = True
+        while jobs and alive:
+            number, name = jobs.popleft()
+            cases = {"": ("skipped", "no cases")}
+            try:
+                cases.update(iter(reader.recv, None))
+            except EOFError:
+                alive = False
+                process.join()
+                if process.exitcode == 1:
+                    cases[""] = "error", "the sweep itself failed"
+            label = max(cases, key=lambda label: STATUSES.index(cases[label][0]))
+            yield Row(name, opinfo.op_db[number].full_name, *cases[label], label)
         process.join()
-    if process.exitcode == 1:
-        return Row(name, op.full_name, "error", "the sweep itself failed", "")
-    cases = cases or {"": ("skipped", "no cases")}
-    label = max(cases, key=lambda label: STATUSES.index(cases[label][0]))
-    return Row(name, op.full_name, *cases[label], label)
 
 
 def _options():
@@ -110,19 +126,25 @@ def _prepare():
 
 def main():
     parser, options = _options()
-    ops = [op for op in opinfo.op_db if {op.name, op.full_name} & set(options.only or [op.name])]
-    if not ops or options.samples < 1 or options.every < 1:
+    jobs = [
+        (number, name)
+        for number, op in enumerate(opinfo.op_db)
+        for name in options.mode
+        if {op.name, op.full_name} & set(options.only or [op.name])
+        and (number + options.seed) % max(options.every, 1) == 0
+        and getattr(op, MODES[name].needs)
+    ]
+    if not jobs or options.samples < 1:
         parser.error("nothing selected: check --only, --samples and --every")
     _prepare()
     rows = []
-    for n, name in enumerate(options.mode):
-        able = [op for op in ops if getattr(op, MODES[name].needs)]
-        for op in able[(options.seed + n) % options.every :: options.every]:
-            rows.append(row := sweep(op, name, options))
-            if row.status not in ("skipped", "vectorised"):
-                print(*row, sep="\t", flush=True)
+    for row in sweep(jobs, options):
+        rows.append(row)
+        if row.status not in ("skipped", "vectorised"):
+            print(*row, sep="\t", flush=True)
+    for name in options.mode:
         counts = Counter(row.status for row in rows if row.mode == name)
-        print(f"{name}:", *(f"{status}={counts[status]}" for status in STATUSES), flush=True)
+        print(f"{name}:", *(f"{status}={counts[status]}" for status in STATUSES))
     if options.docs:
         options.docs.write_text(report.page(rows, options))
     return int(any(row.status in ("wrong", "crash", "error") for row in rows))
