@@ -75,6 +75,14 @@ def _closer() -> Callable[[int], None]:
 close_to = _closer()
 
 
+def is_decomposed_in_python(name: str) -> bool:
+    """Whether `load_decompositions` made PyTorch's decomposition the operator's batching kernel."""
+    library = predispatch.VMAP_DECOMPOSITIONS_LIB
+    return (
+        library is not None and f"{name.replace('::', '/')}/FuncTorchBatched" in library._op_impls
+    )
+
+
 def innermost_is_vmap() -> bool:
     layer = _C.peek_interpreter_stack()
     return layer is not None and layer.key() == _VMAP

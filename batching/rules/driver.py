@@ -8,7 +8,7 @@ from torch import Tensor
 from batching.core import dispatcher, levels, native
 from batching.core.dispatcher import Kernel
 from batching.core.levels import state
-from batching.rules import arguments, casts, generic, picks, registry, twins
+from batching.rules import arguments, casts, generic, picks, registry, table, twins
 from batching.rules.signatures import Signature
 
 
@@ -24,9 +24,7 @@ class Gate:
         self.may_pass = is_native and not self.is_early
         self.minds_autocast = name in registry.autocast_gates
         self.is_custom = not name.startswith("aten::")
-        self.previous: Kernel = dispatcher.kernel_of(
-            name, dispatcher.BATCHED if key == dispatcher.BATCHED_DEFAULT else key
-        )
+        self.previous = _kernel_in_place(name, key)
         self.handlers = registry.handlers.setdefault(name, [])
         self.signature: Signature = None  # type: ignore[assignment]
 
@@ -138,6 +136,16 @@ class Gate:
         if not _any_mapped(args, native.depth()):
             return NotImplemented
         return arguments.run_rule(handler.function, signature.op, args, kwargs)
+
+
+def _kernel_in_place(name: str, key: str) -> Kernel:
+    if key == dispatcher.BATCHED and native.is_decomposed_in_python(name):
+        # Under a dispatch mode, a Python kernel looks up the latest one for its key: our gate.
+        function = table.known()[dispatcher.find(name)]
+        return lambda keys, /, *args, **kwargs: function(*args, **kwargs)
+    return dispatcher.kernel_of(
+        name, dispatcher.BATCHED if key == dispatcher.BATCHED_DEFAULT else key
+    )
 
 
 def _any_mapped(values: Any, number: int) -> bool:

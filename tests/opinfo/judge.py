@@ -36,7 +36,7 @@ def verdicts(op, case):
     randomness = "different" if is_random or not all(x.numel() for x in inputs) else "error"
     if case.sizes == (0,):
         inputs = [x if d is None else x.narrow(d, 0, 0) for x, d in zip(inputs, case.dims[0])]
-        want = [x[:0] for x in want]
+        want = [x.to_dense()[:0] for x in want]
     yield "crash", ""
     verdict = "vectorised", ""
     try:
@@ -138,7 +138,7 @@ def _expect_error(case, inputs):
 
 def _count(case, function, inputs):
     counts = []
-    for copies in (1, 4):
+    for copies in (2, 8):
         dims = case.dims[0]
         tiled = [
             x.clone() if d is None else torch.cat([x] * copies, d) for x, d in zip(inputs, dims)

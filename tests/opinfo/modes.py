@@ -1,5 +1,6 @@
 """The modes of the sweep. Each makes cases out of one sample."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -7,6 +8,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tests.opinfo.samples import is_inexact, weighted_sum
+
+# Without an example, nothing says how large their results are.
+_SIZED_BY_DATA = re.compile(
+    r"masked_select|nonzero$|argwhere|unique|bincount|repeat_interleave|one_hot|tensor_split"
+    r"|__getitem__"
+)
 
 
 @dataclass
@@ -29,9 +36,13 @@ class Case:
     note: str = field(default="")
 
 
+def _needs_dense_examples(sample):
+    return "as_strided" in sample.op.name or "_scaled_mm" in sample.op.name
+
+
 def layouts(sample, count, rng):
     """Every tensor mapped, the first alone, and up to two of the others alone."""
-    last = 0 if "as_strided" in sample.op.name else -1  # these read the storage
+    last = 0 if _needs_dense_examples(sample) else -1
     others = rng.sample(range(1, count), min(2, count - 1))
     mapped = [dict.fromkeys(range(count), 0), {0: last}, *({n: 0} for n in others)]
     return [[tuple(each.get(n) for n in range(count))] for each in mapped]
@@ -88,6 +99,8 @@ def out(sample, rng):
 
 
 def backward(sample, rng):
+    if sample.op.name == "as_strided_scatter":
+        return []  # given an offset, the loop reads the first example's gradient for all
     cases = _cases(sample, rng, sample.differentiable, wrt=sample.wrt)
     if sample.op.inplace_variant:
         cases += _cases(sample, rng, _in_place(sample), wrt=sample.wrt, note="in place")[:2]
@@ -112,7 +125,7 @@ def jvp(sample, rng):
 
 def nested(sample, rng):
     count = len(sample.tensors)
-    choices = (0,) if "as_strided" in sample.op.name else (0, -1)
+    choices = (0,) if _needs_dense_examples(sample) else (0, -1)
     cases = [Case(sample.forward, sample.tensors, [(0,) * count] * 2, (2, 3))]
     for _ in range(3 if count > 1 else 1):
         dims = [[rng.choice([*choices, None, None]) for _ in range(count)] for _ in range(2)]
@@ -170,6 +183,8 @@ def single(sample, rng):
 
 
 def empty(sample, rng):
+    if _SIZED_BY_DATA.search(sample.op.name):
+        return []
     return _cases(sample, rng, sample.forward, sizes=(0,))
 
 
@@ -177,8 +192,8 @@ def strided(sample, rng):
     def any_dim(tensor):
         return rng.randrange(tensor.ndim + 1)
 
-    if "as_strided" in sample.op.name:
-        return []  # in the loop it would read the storage of other examples
+    if _needs_dense_examples(sample):
+        return []
     cases = _cases(sample, rng, sample.forward, strided=True)
     for case in cases:
         case.dims = [
@@ -195,7 +210,7 @@ def autocast(sample, rng):
 
 
 def scaling(sample, rng):
-    return _cases(sample, rng, sample.forward, sizes=(4,), counted=True)[::2]
+    return _cases(sample, rng, sample.forward, sizes=(2,), counted=True)[::2]
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 from batching import FallbackError, vmap
-from tests.oracle import assert_like_loop, assert_same, loop
+from tests.oracle import OperatorCount, assert_like_loop, assert_same, loop
 
 
 def assert_nested_like_loop(func, *args, outer=0, inner=0):
@@ -206,6 +206,7 @@ def test_as_strided():
     assert_like_loop(lambda x: x.clone().as_strided_((2, 3), (1, 4), 2), xs)
     scatter = lambda x, source: x.clone().as_strided_scatter(source, (2, 2), (1, 4), 3)
     assert_like_loop(scatter, xs.detach(), sources.detach())
+    assert_like_loop(lambda x, y: x.clone().as_strided_scatter(y, (2, 2), (1, 4)), xs, sources)
     assert_like_loop(scatter, xs[0].detach(), sources.detach(), in_dims=(None, 0))
     assert_nested_like_loop(
         scatter, xs.detach(), sources.detach(), outer=(None, 0), inner=(0, None)
@@ -287,3 +288,46 @@ def test_in_place_arithmetic_with_numbers():
     for dtype in (torch.float32, torch.bfloat16):
         assert_like_loop(func, torch.randn(3, dtype=dtype))
         assert_like_loop(func, torch.randn(3, 4, dtype=dtype))
+
+
+def test_factors_of_matrix_products():
+    ints = torch.randint(5, (3, 4, 4))
+    assert_like_loop(lambda x: torch.addmm(x, x, x, beta=2.7, alpha=1.5), ints)
+    xs = torch.randn(3, 4, 4, requires_grad=True)
+    assert_like_loop(lambda x: torch.addmv(x[0] + torch.nan, x, x[1], beta=0), xs)
+
+
+def test_clamp_between_a_mapped_and_a_shared_bound():
+    x, lows = torch.randn(4, requires_grad=True), torch.randn(3, 4, requires_grad=True)
+    assert_like_loop(torch.clamp, x, lows, torch.ones(4), in_dims=(None, 0, None))
+
+
+def test_block_diag():
+    func = lambda x: torch.block_diag(x, torch.ones(2, 1), x[0], x[0, 0].double())
+    assert_like_loop(func, torch.randn(2, 3, 4, requires_grad=True), in_dims=1)
+
+
+@pytest.mark.parametrize("outer", [(0, 0), (None, -1), (-1, None)])
+@pytest.mark.parametrize("inner", [(0, -1), (None, -1), (-1, None)])
+@pytest.mark.parametrize(
+    ("func", "shapes"),
+    [
+        (F.mse_loss, [(4, 5), (4, 5)]),
+        (lambda x, grid: F.grid_sample(x, grid, align_corners=True), [(2, 3, 4, 4), (2, 5, 3, 2)]),
+    ],
+)
+def test_each_level_maps_its_own_arguments(func, shapes, inner, outer):
+    args = []
+    for shape, *dims in zip(shapes, inner, outer):
+        for dim, size in zip(dims, (3, 2)):
+            shape = shape if dim is None else (size, *shape) if dim == 0 else (*shape, size)
+        args.append(torch.rand(shape))
+    assert_nested_like_loop(func, *args, outer=outer, inner=inner)
+
+
+def test_kernels_that_pytorch_writes_in_python_run_under_a_dispatch_mode():
+    xs = torch.randn(3, 4)
+    func = lambda x: (torch.addr(x, x, x), F.nll_loss(x[None], torch.tensor([1])))
+    with OperatorCount():
+        assert_like_loop(func, xs)
+        assert_same(torch.vmap(func)(xs), loop(func)(xs))

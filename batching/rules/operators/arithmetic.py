@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher
+from batching.core import dispatcher, levels, native
 from batching.core.dispatcher import Op
 from batching.rules import pointwise, registry, twins
-from batching.rules.registry import decomposition
+from batching.rules.arguments import aligned
+from batching.rules.registry import Info, decomposition, rule
 
 aten = torch.ops.aten
 
@@ -55,6 +56,21 @@ for _op in registry.overloads(_DTYPE_FROM):
     decomposition(_op, when=_mixes_floats)(partial(_in_dtype_of, _DTYPE_FROM[_op._opname], _op))
 
 
+def _broadcast_first(op: Op, x: Tensor, target: Tensor, *args: Any) -> Any:
+    """The native kernels flatten both tensors, which an inner map may have left unequal."""
+    return op(*torch.broadcast_tensors(x, target), *args)
+
+
+for _op in registry.overloads(["mse_loss", "huber_loss", "smooth_l1_loss"]):
+    decomposition(_op, when=lambda x, y, *_: x.shape != y.shape)(partial(_broadcast_first, _op))
+
+
+@rule("clamp.Tensor", when=lambda x, low, high: low is not None and high is not None)
+def clamp(info: Info, in_dims: Any, *tensors: Tensor) -> Any:
+    """PyTorch's derivative fails if one bound has the dim of the examples and nothing else has."""
+    return torch.clamp(*torch.broadcast_tensors(*aligned(tensors, in_dims, info.batch_size))), 0
+
+
 def _writes_wrongly(target: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> bool:
     """The native kernels drop leading dims of size 1, and may write to a promoted copy."""
     rank = other.ndim
@@ -93,7 +109,26 @@ def polygamma_(x: Tensor, n: int) -> Tensor:
 def addbmm_(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Unlike its siblings, it resizes a tensor that was broadcast."""
     result = twins.compute(aten.addbmm.default, (x, *args), kwargs)
-    return x.resize_(result.shape).copy_(result) if x.shape != result.shape else x.copy_(result)
+    if x.shape != result.shape and native.needs_grad(x):
+        levels.refuse("addbmm_ resizes a tensor that requires grad", "Use addbmm.")
+    return x.resize_(result.shape).copy_(result)
+
+
+def _has_odd_factors(x: Tensor, *args: Any, beta: Any = 1, alpha: Any = 1) -> bool:
+    return beta == 0 or (isinstance(beta * alpha, float) and _is_exact(x))
+
+
+def _with_plain_factors(op: Op, x: Tensor, *args: Any, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """A plain call truncates the factors of integers, and with beta=0 never reads `x`."""
+    if _is_exact(x):
+        beta, alpha = int(beta), int(alpha)
+    if beta == 0:
+        x, beta = x.masked_fill(x.new_ones((), dtype=torch.bool), 0), 1
+    return op(x, *args, beta=beta, alpha=alpha)
+
+
+for _op in registry.overloads(["addmm.default", "addmv", "addbmm", "baddbmm.default"]):
+    decomposition(_op, when=_has_odd_factors)(partial(_with_plain_factors, _op))
 
 
 @decomposition("addr", when=lambda x, a, b, **kwargs: not x.dtype == a.dtype == b.dtype)

@@ -11,7 +11,8 @@ from torch import Tensor
 from batching.core import dispatcher, levels, native
 from batching.core.dispatcher import Op
 from batching.rules import arguments, looped, registry
-from batching.rules.registry import decomposition
+from batching.rules.arguments import batch_first
+from batching.rules.registry import Info, decomposition
 
 aten = torch.ops.aten
 
@@ -162,14 +163,17 @@ def resize_as_(x: Tensor, other: Tensor, *, memory_format: Any = None) -> Tensor
 @decomposition("as_strided_scatter")
 def as_strided_scatter(
     x: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None
-) -> Tensor:
+) -> Any:
     op, args = aten.as_strided_scatter.default, (x, source, size, stride, offset)
     start = 0 if offset is None else offset - x.storage_offset()
     end = start + sum((length - 1) * step for length, step in zip(size, stride))
     if not x.is_contiguous() or start < 0 or end >= x.numel() or list(source.shape) != size:
         return looped.run(op, args, {}, f"{op.name()} reaches beyond a contiguous example")
-    # The result has to be mapped wherever either tensor is, at outer levels too.
-    anchor = x.new_zeros(()) + source.new_zeros(())
-    result = anchor.new_empty(x.shape, dtype=x.dtype).copy_(x)
-    result.as_strided(size, stride, start).copy_(source)
-    return result
+    return arguments.run_rule(_scatter_into_rows, op, (x, source, size, stride, start), {})
+
+
+def _scatter_into_rows(info: Info, in_dims: Any, x: Tensor, source: Tensor, *layout: Any) -> Any:
+    (size, stride, start), count = layout, info.batch_size
+    rows = batch_first(x, in_dims[0], count).clone(memory_format=torch.contiguous_format)
+    sources = batch_first(source, in_dims[1], count)
+    return info.op(rows, sources, [count, *size], [math.prod(rows.shape[1:]), *stride], start), 0

@@ -3,11 +3,13 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from batching.core.dispatcher import Op
-from batching.rules import registry
-from batching.rules.registry import decomposition
+from batching.rules import pointwise, registry
+from batching.rules.arguments import batch_first
+from batching.rules.registry import Info, decomposition, rule
 
 
 @decomposition("roll", when=lambda x, shifts, dims: x.ndim == 0)
@@ -43,3 +45,31 @@ def triangle(x: Tensor, diagonal: int) -> Tensor:
 @decomposition("fill_.Tensor", when=lambda x, value: value.ndim > 0)
 def fill_(x: Tensor, value: Tensor) -> Tensor:
     raise RuntimeError(f"fill_ takes a 0-d value, but got shape {list(value.shape)}. Use copy_.")
+
+
+@decomposition("block_diag")
+def block_diag(tensors: list[Tensor]) -> Tensor:
+    """The native kernel loops over the examples."""
+    if any(x.ndim > 2 for x in tensors):
+        shapes = [list(x.shape) for x in tensors]
+        raise RuntimeError(f"block_diag takes tensors of 2 or fewer dimensions, but got {shapes}.")
+    blocks = [torch.atleast_2d(x) for x in pointwise.promote(tensors)]
+    rows, left, width = [], 0, sum(block.shape[1] for block in blocks)
+    for block in blocks:
+        rows.append(torch.constant_pad_nd(block, (left, width - left - block.shape[1])))
+        left += block.shape[1]
+    return torch.cat(rows)
+
+
+@rule("grid_sampler_2d", "grid_sampler_3d", when=lambda x, grid, *_: 2 < x.ndim == grid.ndim)
+def grid_sampler(info: Info, in_dims: Any, x: Tensor, grid: Tensor, *options: Any) -> Any:
+    """The examples join the channels, the first dim of the grid, or the batch of both."""
+    size, (x_dim, grid_dim) = info.batch_size, in_dims[:2]
+    if grid_dim is None:
+        x = x.movedim(x_dim, 1)
+        return info.op(x.flatten(1, 2), grid, *options).unflatten(1, x.shape[1:3]), 1
+    if x_dim is None:
+        grid = grid.movedim(grid_dim, 1)
+        return info.op(x, grid.flatten(1, 2), *options).unflatten(2, grid.shape[1:3]), 2
+    x, grid = batch_first(x, x_dim, size), batch_first(grid, grid_dim, size)
+    return info.op(x.flatten(0, 1), grid.flatten(0, 1), *options).unflatten(0, x.shape[:2]), 0
