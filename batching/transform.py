@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from batching.core.errors import name_of
 from batching.core.options import Options
-from batching.schedule import calls, tracing
+from batching.schedule import shortcut, tracing
 from batching.schedule.plan import Plan
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Mapped:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return tracing.call(self.__batching_plan__, args, kwargs)
-        return calls.call(self.__batching_plan__, args, kwargs)
+        return shortcut.call(self.__batching_plan__, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         options = self.__batching_plan__.options

@@ -31,6 +31,13 @@ class Container:
 class Builtin(Container):
     """A tuple, a list or a dict."""
 
+    @property
+    def num_leaves(self) -> int:
+        return len(self.keys)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Builtin) and (self.kind, self.keys) == (other.kind, other.keys)
+
     def unflatten(self, children: list[Any]) -> Any:
         return dict(zip(self.keys, children)) if self.kind is dict else self.kind(children)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from batching.core.containers import Builtin
 from batching.core.errors import describe, table
 from batching.core.options import Options
 from batching.core.selections import Selection
+
+_SHAPE, _LAYOUT, _FIRST = attrgetter("shape"), attrgetter("layout"), itemgetter(0)
 
 
 class Batch(Selection):
@@ -71,10 +74,12 @@ def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bat
         for arg, dim in zip(args, dims):
             if dim is None:
                 continue
-            if type(arg) is not Tensor or type(dim) is not int or not _is_dense(arg):
+            if type(arg) is not Tensor or type(dim) is not int or dim < 0:
+                break
+            if arg.layout is not torch.strided or arg.is_nested:
                 break
             shape = arg.shape
-            if not 0 <= dim < len(shape) or (size is not None and size != shape[dim]):
+            if dim >= len(shape) or (size is not None and size != shape[dim]):
                 break
             size = shape[dim]
         else:
@@ -89,10 +94,6 @@ def _for_method(in_dims: Any, args: tuple[Any, ...]) -> Any:
     if args and not trees.tensors_in(args[0]):
         return (None, *[in_dims] * (len(args) - 1))
     return in_dims
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _read_trees(
@@ -168,6 +169,9 @@ def _check_keywords(options: Options, positional: int, kwargs: dict[str, Any]) -
 def _measure(options: Options, batch: Batch) -> None:
     """Make the dims non-negative, clear those of settings, and find the number of examples."""
     size, dims = options.batch_size, batch.dims
+    if _are_alike(batch.leaves, dims) and size in (None, batch.leaves[0].shape[0]):
+        batch.size = batch.leaves[0].shape[0]
+        return
     for n, leaf in enumerate(batch.leaves):
         dim = dims[n]
         if dim is None:
@@ -183,8 +187,7 @@ def _measure(options: Options, batch: Batch) -> None:
             continue
         if leaf.is_nested or leaf.layout is not torch.strided:
             batch.irregular = True
-        if dim != 0 or not leaf.ndim:
-            dim = dims[n] = _in_range(options, batch, n, dim)
+        dim = dims[n] = _in_range(options, batch, n, dim)
         found = leaf.size(dim)
         if size is None:
             size = found
@@ -197,6 +200,19 @@ def _measure(options: Options, batch: Batch) -> None:
             f"batch_size."
         )
     batch.size = size
+
+
+def _are_alike(leaves: list[Any], dims: list[int | None]) -> bool:
+    """Whether many leaves are all dense and agree in dim 0, found without a step of Python each."""
+    if len(leaves) < 8 or torch.compiler.is_compiling() or set(dims) != {0}:
+        return False
+    if not trees.TENSOR_TYPES.issuperset(map(type, leaves)):
+        return False
+    try:
+        sizes = set(map(_FIRST, map(_SHAPE, leaves)))
+    except (IndexError, RuntimeError):  # a scalar, or a nested tensor
+        return False
+    return len(sizes) == 1 and set(map(_LAYOUT, leaves)) == {torch.strided}
 
 
 def _in_range(options: Options, batch: Batch, n: int, dim: int) -> int:

@@ -42,8 +42,8 @@ def read(options: Options, result: Any) -> Piece:
             f"{options.name}: cannot place output{''.join(misfit.steps)} with out_dims: it "
             f"{misfit.problem}. {misfit.cure}"
         ) from None
-    for n, leaf in enumerate(piece.leaves):
-        if piece.dims[n] != 0 or type(leaf) is not Tensor:
+    if out_dims != 0 or set(map(type, piece.leaves)) != {Tensor} or any(piece.dims):
+        for n in range(len(piece.leaves)):
             _check_leaf(options, piece, n)
     return piece
 
@@ -83,12 +83,14 @@ def _is_number(value: Any) -> bool:
 
 def detach(options: Options, piece: Piece, number: int, size: int) -> None:
     """Take the leaves out of a level, and put the examples where out_dims wants them."""
-    leaves = piece.leaves
-    for n, wanted in enumerate(piece.dims):
-        leaf = leaves[n]
+    leaves, take_out = piece.leaves, native.detach
+    for n, (leaf, wanted) in enumerate(zip(leaves, piece.dims)):
         if wanted is None and not isinstance(leaf, Tensor):
             continue
-        inner, dim = native.detach(leaf, number)
+        inner, dim = take_out(leaf, number)
+        if dim is not None and dim == wanted and inner.shape[dim] == size:
+            leaves[n] = inner
+            continue
         if dim is None:
             inner, dim = _detach_slowly(options, piece, n, number)
         if dim is None:
@@ -96,7 +98,7 @@ def detach(options: Options, piece: Piece, number: int, size: int) -> None:
         elif wanted is None:
             raise mapped_under_none(options, piece, n)
         elif inner.size(dim) != size:
-            raise _leaked(options, piece, n)
+            raise leaked(options, piece.name(n))
         else:
             leaves[n] = inner if dim == wanted else inner.movedim(dim, wanted)
 
@@ -107,7 +109,7 @@ def _detach_slowly(options: Options, piece: Piece, n: int, number: int) -> tuple
     while (alive := native.drop_dead_wrapper(leaf)) is not leaf:
         leaf = alive
     if native.level_of(leaf) > number:
-        raise _leaked(options, piece, n)
+        raise leaked(options, piece.name(n))
     return native.detach(leaf, number)
 
 
@@ -126,9 +128,9 @@ def mapped_under_none(options: Options, piece: Piece, n: int) -> ValueError:
     )
 
 
-def _leaked(options: Options, piece: Piece, n: int) -> ValueError:
+def leaked(options: Options, what: str) -> ValueError:
     return ValueError(
-        f"{options.name}: {piece.name(n)} is a mapped tensor that leaked from another map, or from "
+        f"{options.name}: {what} is a mapped tensor that leaked from another map, or from "
         f"another run of this one, which has ended. Return such a tensor from its own function "
         f"instead of keeping it in a list, an attribute or a cache."
     )

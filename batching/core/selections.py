@@ -1,6 +1,7 @@
 """Selections: the examples that run together, cut out of the leaves of a batch."""
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from batching.core import native, trees
+
+_VERSION = operator.attrgetter("_version")
 
 IN_GROUPS = "the examples take different paths, and are split into groups"
 _IN_CHUNKS = "the batch runs in chunks"
@@ -113,6 +116,11 @@ def as_list(rows: Tensor) -> list[int]:
 
 def versions(values: Any) -> list[int]:
     """A number for each value that moves when a tensor in it is changed in place."""
+    if not native.depth() and trees.TENSOR_TYPES.issuperset(map(type, values)):
+        try:
+            return list(map(_VERSION, values))
+        except RuntimeError:
+            pass
     return [_version(value) for value in values]
 
 

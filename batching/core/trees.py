@@ -1,6 +1,7 @@
 """Flattening nested values, and matching a prefix of dims against them."""
 
 import dataclasses
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from batching.core.containers import Builtin, Container, is_tensordict, open_con
 from batching.core.errors import describe
 
 _NAMESPACE = "torch"
-_TENSOR_TYPES = frozenset((Tensor, torch.nn.Parameter))
+TENSOR_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _MAX_DEPTH = 100
 
 
@@ -54,10 +55,15 @@ def flatten_into(
         leaves.append(value)
         dims.append(dim)
         return None
+    if type(value) is dict and TENSOR_TYPES.issuperset(map(type, value.values())):
+        # The commonest container needs no walk.
+        leaves += value.values()
+        dims += [dim] * len(value)
+        return Tree(Builtin(value, list(value)))
     if depth > _MAX_DEPTH:
         raise _cycle()
     found, spec = _flatten(value, is_tensordict if "tensordict" in sys.modules else None)
-    if _TENSOR_TYPES.issuperset(map(type, found)):
+    if TENSOR_TYPES.issuperset(map(type, found)):
         leaves += found
         dims += [dim] * len(found)
         return Tree(spec)
@@ -161,7 +167,7 @@ def _build(tree: Tree | None, leaves: Iterator[Any]) -> Any:
     if tree is None:
         return next(leaves)
     if tree.children is None:
-        return tree.node.unflatten([next(leaves) for _ in range(tree.node.num_leaves)])
+        return tree.node.unflatten(list(itertools.islice(leaves, tree.node.num_leaves)))
     return tree.node.unflatten([_build(child, leaves) for child in tree.children])
 
 

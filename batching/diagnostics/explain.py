@@ -8,7 +8,7 @@ from typing import Any
 from batching.core.errors import Place
 from batching.core.fallbacks import Event
 from batching.core.levels import state
-from batching.schedule import calls
+from batching.schedule import shortcut
 from batching.schedule.plan import Plan
 from batching.transform import Mapped, plan_of
 
@@ -85,7 +85,7 @@ def explain(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         state.events = events
         if isinstance(getattr(mapped_function, "__func__", mapped_function), Mapped):
             # With a plan of its own, it finds again what earlier calls have learned.
-            calls.call(Plan(plan.options), args, kwargs)
+            shortcut.call(Plan(plan.options), args, kwargs)
         else:
             mapped_function(*args, **kwargs)
     finally:

@@ -29,6 +29,12 @@ class Assembler:
 
     def add_all(self, results: list[tuple[Piece, Rows, int]]) -> None:
         """Empties the list as it goes, so that each piece is freed once it is placed."""
+        piece, rows, count = results[0]
+        as_it_is = self.options.reduce is None and self.options.ragged != "list"
+        if count == self.size and type(rows) is int and as_it_is:
+            self.first = piece
+            return
+        del piece
         results.reverse()
         while results:
             self.add(*results.pop()[:2])

@@ -16,7 +16,7 @@ from batching.core.selections import Selection, versions
 from batching.core.sizes import format_bytes
 from batching.schedule import memory
 from batching.schedule.meter import Meter, Usage
-from batching.schedule.plan import Plan, signature
+from batching.schedule.plan import Plan, mark
 
 Work = Callable[[Selection], None]
 
@@ -89,6 +89,10 @@ def each(plan: Plan, batch: Batch, work: Work, can_rehearse: bool) -> None:
             plan.estimates.clear()
         plan.estimates[key] = estimate
     size = estimate.size(plan.options, batch.size)
+    if size == batch.size and not done and not estimate.first_sizes:
+        if _fits(plan.options, batch, work):
+            return
+        size = estimate.most = batch.size // 2
     for first in () if done else estimate.first_sizes:
         if done + first < batch.size:
             work(batch.part(done, first))
@@ -96,7 +100,7 @@ def each(plan: Plan, batch: Batch, work: Work, can_rehearse: bool) -> None:
     while done < batch.size:
         left = batch.size - done
         sizes = [size] * (left // size) + [left % size] * (left % size > 0)
-        for chunk in (batch,) if sizes[0] == batch.size else batch.part(done, left).cut(sizes):
+        for chunk in batch.part(done, left).cut(sizes):
             if not _fits(plan.options, chunk, work):
                 size = estimate.most = chunk.size // 2
                 break
@@ -126,16 +130,19 @@ def _fits(options: Options, chunk: Selection, work: Work) -> bool:
 
 
 def _key(batch: Batch) -> Any:
-    shapes: list[Any] = [batch.size.bit_length(), signature(batch)]
-    for leaf, dim in zip(batch.leaves, batch.dims):
+    shapes: list[Any] = [batch.size.bit_length(), torch.is_grad_enabled(), *batch.kwargs]
+    for leaf, dim in zip(
+        (*batch.leaves, *batch.kwargs.values()), (*batch.dims, *[None] * len(batch.kwargs))
+    ):
         if dim is None:
-            shapes += [tensor.shape for tensor in trees.tensors_in(leaf) if not tensor.is_nested]
+            tensors = trees.tensors_in(leaf)
+            shapes += [mark(leaf), *(tensor.shape for tensor in tensors if not tensor.is_nested)]
         elif isinstance(leaf, tuple):
             shapes.append(max(example.numel() for example in leaf).bit_length())
         else:
-            shapes.append((leaf.device, leaf.shape[:dim], leaf.shape[dim + 1 :]))
-    if batch.kwargs:
-        shapes += [tensor.shape for tensor in trees.tensors_in(batch.kwargs)]
+            shape = list(leaf.shape)
+            shape[dim] = -1
+            shapes += (leaf.device, leaf.dtype, leaf.requires_grad, *shape)
     level = state.top
     while level is not None:
         shapes.append(level.size.bit_length())

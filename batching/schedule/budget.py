@@ -41,10 +41,10 @@ class Waiting:
         self.loop_cost = 0
         self.loss = 0
 
-    def count(self, size: int, questions: int, sign: int) -> None:
-        self.groups += sign
-        self.loop_cost += sign * _loop_cost(size, questions)
-        self.loss += sign * max(0, _run_cost(questions) - _loop_cost(size, questions))
+    def count(self, size: int, questions: int, times: int) -> None:
+        self.groups += times
+        self.loop_cost += times * _loop_cost(size, questions)
+        self.loss += times * max(0, _run_cost(questions) - _loop_cost(size, questions))
 
 
 def _run_cost(questions: int) -> int:

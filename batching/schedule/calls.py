@@ -4,30 +4,28 @@ from typing import Any
 
 import torch
 
-from batching.core import inputs, native, trees
+from batching.core import inputs, trees
 from batching.core.draws import Draws
 from batching.core.inputs import Batch
 from batching.core.options import Options
 from batching.core.selections import Selection, unbind
-from batching.rules import loader
 from batching.schedule import chunks, empty, steps
 from batching.schedule.assembler import Assembler
 from batching.schedule.plan import Plan
 
 
-@native.never_compiled
 def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    loader.load()
+    """The rules must have been loaded."""
     batch = inputs.read(plan.options, args, kwargs)
     if plan.in_one_piece and batch.size and not batch.irregular:
-        results = steps.run(plan, batch, batch, None)
-        piece, rows, count = results[0]
-        if count == batch.size and type(rows) is int:
-            return trees.unflatten(piece.tree, piece.leaves)
-        assembler = Assembler(plan.options, batch.size)
-        assembler.add_all(results)
-        return assembler.result()
+        return result_of(plan, batch, steps.run(plan, batch, batch, None))
     return assemble(plan, batch).result()
+
+
+def result_of(plan: Plan, batch: Batch, results: list[steps.Result]) -> Any:
+    assembler = Assembler(plan.options, batch.size)
+    assembler.add_all(results)
+    return assembler.result()
 
 
 def assemble(plan: Plan, batch: Batch) -> Assembler:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from torch import Tensor
+
 from batching.core import dispatcher
 from batching.core.inputs import Batch
 from batching.core.selections import Selection
@@ -41,4 +43,6 @@ def _must_stay_whole(plan: Plan, batch: Batch) -> bool:
 
 
 def _has_memory(leaf: object) -> bool:
-    return not getattr(leaf, "is_meta", False) and not hasattr(leaf, "fake_mode")
+    if type(leaf) is Tensor:
+        return not leaf.is_meta
+    return not (isinstance(leaf, Tensor) and (leaf.is_meta or hasattr(leaf, "fake_mode")))

@@ -56,11 +56,14 @@ def _stack(
     options: Options, results: list[Any], rows: list[int]
 ) -> Iterator[tuple[Piece, list[int]]]:
     """Stack the results that look alike. It is for the assembler to join or refuse the rest."""
-    if options.out_dims == 0 and all(type(result) is Tensor for result in results):
-        for members in _alike([result.shape for result in results]):
-            stacked = _stack_leaves([results[n] for n in members], 0)
-            yield Piece([stacked], [0], None), [rows[n] for n in members]
-        return
+    if options.out_dims == 0 and set(map(type, results)) == {Tensor}:
+        try:
+            whole = _stack_leaves(results, 0)
+        except RuntimeError:  # their shapes differ
+            pass
+        else:
+            yield Piece([whole], [0], None), rows
+            return
     singles = [outputs.read(options, result) for result in results]
     first = singles[0]
     for single, row in zip(singles[1:], rows[1:]):

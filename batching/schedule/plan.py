@@ -37,6 +37,13 @@ class Plan:
             and options.randomness != "same"
             and not options.progress
         )
+        # Whether a call on bare tensors may take the shortcut. It ends with the first lesson.
+        self.is_plain = (
+            self.in_one_piece
+            and options.in_dims == options.out_dims == 0
+            and options.randomness == "error"
+            and options.batch_size is None
+        )
 
     def learn(self, signal: Signal) -> bool:
         """Take on what may cure a signal. False if there is nothing left to try."""
@@ -45,9 +52,10 @@ class Plan:
             remedy = "watch"
         if remedy == "grad" and not self.grad:
             self.watch = self.grad = True
+            self.is_plain = False
             return True
         if remedy == "watch" and not signal.level.watched:
-            self.watch = True
+            self.watch, self.is_plain = True, False
             return True
         site = signal.level.made.get(signal.target) if isinstance(signal, Refusal) else None
         if site is None or site in signal.level.sites:
@@ -58,23 +66,24 @@ class Plan:
     def remember_loop(self, batch: Batch, reason: Reason) -> None:
         if len(self.loops) > 64:
             self.loops.clear()
-        self.loops[signature(batch)] = reason, _CALLS_BEFORE_RETRY
+        self.is_plain = False
+        self.loops[_signature(batch)] = reason, _CALLS_BEFORE_RETRY
 
     def recall_loop(self, batch: Batch) -> Reason | None:
-        key = signature(batch)
+        key = _signature(batch)
         reason, calls = self.loops.pop(key, (None, 0))
         if reason is not None and calls > 1:
             self.loops[key] = reason, calls - 1
         return reason
 
 
-def signature(batch: Batch) -> Any:
+def _signature(batch: Batch) -> Any:
     """What a function may decide on without looking at the data, as far as the call shows it."""
     values = (*batch.leaves, *batch.kwargs.values())
-    return torch.is_grad_enabled(), tuple(batch.kwargs), tuple(map(_mark, values))
+    return torch.is_grad_enabled(), tuple(batch.kwargs), tuple(map(mark, values))
 
 
-def _mark(value: Any) -> Any:
+def mark(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.layout, value.requires_grad
     return value if value is None or isinstance(value, (int, str)) else type(value)

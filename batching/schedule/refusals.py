@@ -3,6 +3,7 @@
 import dis
 import re
 
+from batching.core import outputs
 from batching.core.errors import FallbackError, user_place
 from batching.core.levels import Level, Refusal
 
@@ -105,6 +106,10 @@ def recognise(error: Exception, level: Level, has_grad_level: bool) -> Refusal |
     if not _may_be_ours(error):
         return None
     text = str(error)
+    if re.search("may have escaped from inside|batched == nullptr INTERNAL ASSERT", text):
+        raise outputs.leaked(
+            level.options, f"a value at {user_place(error.__traceback__)}"
+        ) from error
     for pattern, cause, cure, remedy in _KNOWN:
         if re.search(pattern, text):
             if remedy == "grad" and has_grad_level:

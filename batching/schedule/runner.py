@@ -1,86 +1,117 @@
 """Runs the function once for a selection: open a level, attach, call, detach."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from batching.core import native, outputs
 from batching.core.inputs import Batch
 from batching.core.levels import Level, Signal, state
 from batching.core.outputs import Piece
 from batching.core.selections import Selection
-from batching.schedule import refusals
+from batching.schedule import refusals, watch
 from batching.schedule.plan import Plan
 
 # On an accelerator, autograd runs backward passes on threads that would not see our levels.
 _HAS_DEVICE_THREADS = torch.accelerator.current_accelerator() is not None
+_HELD_BY_LIST = max(map(sys.getrefcount, [object()]))
+_NO_LEVEL = 63
 
 
-def new_level(plan: Plan, size: int) -> Level:
-    level = Level(native.depth() + 1, size, plan.options, state.top)
-    level.scheduled = True
-    level.warned = plan.warned
-    return level
+class Run(Level):
+    """A level whose signals and updates the scheduler answers."""
+
+    scheduled = True
+
+    def __init__(self, plan: Plan, size: int) -> None:
+        self.number = native.depth() + 1
+        self.size = size
+        self.options = plan.options
+        self.parent = state.top
+        self.warned = plan.warned
 
 
 def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Piece | None:
     """The selection's piece. None if it must run another way: `level.signal` then says why."""
-    options = plan.options
+    number, attach, dims = level.number, native.attach, selection.dims
+    level.inputs = given = selection.leaves
+    if plan.watch:
+        given = [x if dim is None else x.view_as(x) for x, dim in zip(given, dims)]
+    leaves = [x if dim is None else attach(x, dim, number) for x, dim in zip(given, dims)]
     try:
-        if _HAS_DEVICE_THREADS and torch.autograd.is_multithreading_enabled():
-            result = _call_on_this_thread(plan, batch, selection, level)
+        if plan.watch:
+            result = call_at(level, watch.call, (plan, batch, leaves, level))
         else:
-            result = _call(plan, batch, selection, level)
-    except Signal as signal:
-        if signal.level is not level:
+            result = call_at(level, batch.call, (plan.options.func, leaves))
+    except (Signal, Exception) as error:
+        if not is_signal(error, plan, level):
             raise
-    except Exception as error:
-        if level.signal is None:
-            level.signal = refusals.recognise(error, level, plan.grad)
-            if level.signal is None:
-                raise
     if level.signal is not None:
-        # Its traceback holds the tensors of the whole run.
-        level.signal.__traceback__ = level.signal.__context__ = None
         return None
-    piece = outputs.read(options, result)
-    outputs.detach(options, piece, level.number, level.size)
+    piece = finish(level, result)
+    del result
+    if plan.options.owner == "vmap":
+        retire_kept(leaves, dims)
     return piece
 
 
-def _call(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Any:
-    number = level.number
+def call_at(level: Level, function: Callable[..., Any], args: Any) -> Any:
+    """Open a level, make a call, and close the level whatever happens."""
+    if _HAS_DEVICE_THREADS and torch.autograd.is_multithreading_enabled():
+        try:
+            torch._C._set_multithreading_enabled(False)
+            return call_at(level, function, args)
+        finally:
+            torch._C._set_multithreading_enabled(True)
     hooks_allowed = native.hooks_refusal() is None
-    level.inputs = given = selection.leaves
-    if plan.watch:
-        given = [x if dim is None else x.view_as(x) for x, dim in zip(given, selection.dims)]
     # Ctrl-C can land after any call, so each `finally` ends with its only one.
     try:
         try:
             state.top = level
-            native.open_vmap(level.size, plan.options.randomness)
+            native.open_vmap(level.size, level.options.randomness)
             if hooks_allowed:
                 native.refuse_hooks(refusals.HOOKS_MESSAGE, False)
-            leaves = [
-                leaf if dim is None else native.attach(leaf, dim, number)
-                for leaf, dim in zip(given, selection.dims)
-            ]
-            if plan.watch:
-                from batching.schedule import watch
-
-                return watch.call(plan, batch, leaves, level)
-            return batch.call(plan.options.func, leaves)
+            return function(*args)
         finally:
             state.top = level.parent
-            native.close_to(number - 1)
+            native.close_to(level.number - 1)
     finally:
         if hooks_allowed:
             native.allow_hooks()
 
 
-def _call_on_this_thread(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Any:
-    try:
-        torch._C._set_multithreading_enabled(False)
-        return _call(plan, batch, selection, level)
-    finally:
-        torch._C._set_multithreading_enabled(True)
+def is_signal(error: BaseException, plan: Plan, level: Level) -> bool:
+    """Whether an error only asks for another run of this level. If so, `level.signal` is set."""
+    if isinstance(error, Signal) and error.level is not level:
+        return False
+    if level.signal is None and isinstance(error, Exception):
+        level.signal = refusals.recognise(error, level, plan.grad)
+    if level.signal is None:
+        return False
+    # Its traceback holds the tensors of the whole run.
+    level.signal.__traceback__ = level.signal.__context__ = None
+    return True
+
+
+def finish(level: Level, result: Any) -> Piece:
+    piece = outputs.read(level.options, result)
+    outputs.detach(level.options, piece, level.number, level.size)
+    return piece
+
+
+def retire(example: Tensor) -> None:
+    """Move an example that the function has kept to a level that is never open.
+
+    It would otherwise pass for one of the next map with the same number. Now using it fails.
+    """
+    native.relabel(example, _NO_LEVEL)
+
+
+def retire_kept(leaves: list[Any], dims: list[int | None]) -> None:
+    if leaves and max(map(sys.getrefcount, leaves)) > _HELD_BY_LIST:
+        for leaf, dim in zip(leaves, dims):
+            if dim is not None:
+                retire(leaf)

@@ -1,6 +1,7 @@
 """Takes one chunk through the steps: direct, watched, split, loop."""
 
-from collections import deque
+import copy
+from collections import Counter, deque
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +26,22 @@ def run(plan: Plan, batch: Batch, chunk: Selection, same: Draws | None) -> list[
     """The pieces of a chunk. `same` has the random state that all runs of the call start from."""
     if batch.irregular or plan.loops or state.only_loops:
         return _Steps(plan, batch, chunk, same).start()
-    before = versions((*chunk.leaves, *batch.kwargs.values()))
+    before = versions((*chunk.leaves, *batch.kwargs.values()) if batch.kwargs else chunk.leaves)
     level = _level(plan, chunk, same, None)
     piece = runner.run(plan, batch, chunk, level)
+    return conclude(plan, batch, chunk, same, level, piece, before)
+
+
+def conclude(
+    plan: Plan,
+    batch: Batch,
+    chunk: Selection,
+    same: Draws | None,
+    level: Level,
+    piece: Piece | None,
+    before: list[int],
+) -> list[Result]:
+    """Go on from a chunk's first run. `before` has the versions that its arguments had."""
     if piece is None:
         return _Steps(plan, batch, chunk, same).resume(level, before)
     if level.updates:
@@ -36,7 +50,7 @@ def run(plan: Plan, batch: Batch, chunk: Selection, same: Draws | None) -> list[
 
 
 def _level(plan: Plan, selection: Selection, same: Draws | None, tape: list[Draw] | None) -> Level:
-    level = runner.new_level(plan, selection.size)
+    level = runner.Run(plan, selection.size)
     level.partial = selection.partial
     if same is not None:
         same.rewind()
@@ -177,12 +191,11 @@ class _Steps:
             ordered, order = labels.sort(stable=True)
             sizes = torch.unique_consecutive(ordered, return_counts=True)[1].tolist()
             members = order if group.rows is None else group.rows[order]
-        for size in sizes:
-            self.waiting.count(size, asked, 1)
-        hopeless = self.budget.verdict(self.waiting) != "none"
-        for size in sizes:
-            self.waiting.count(size, asked, -1)
-        if hopeless and all(self.budget.too_small(size, asked) for size in set(sizes)):
+        outlook, tally = copy.copy(self.waiting), Counter(sizes)
+        for size, times in tally.items():
+            outlook.count(size, asked, times)
+        hopeless = self.budget.verdict(outlook) != "none"
+        if hopeless and all(self.budget.too_small(size, asked) for size in tally):
             return self._send_to_loop([group._replace(tape=tape)], self._stopped_paying())
         with native.without_transforms():
             parts = zip(order.split_with_sizes(sizes), members.split_with_sizes(sizes), sizes)
@@ -208,7 +221,7 @@ class _Steps:
         return f"the examples take too many different paths: {cause}", cure, place
 
     def _send_to_loop(self, groups: list[_Group], reason: Reason) -> None:
-        level = runner.new_level(self.plan, sum(group.size for group in groups))
+        level = runner.Run(self.plan, sum(group.size for group in groups))
         fallbacks.fall_back("loop", level, *reason)
         self.looped += groups
 

@@ -12,7 +12,7 @@ from batching.core.inputs import Batch
 from batching.core.options import Options
 from batching.core.outputs import Piece
 from batching.rules import loader
-from batching.schedule import calls
+from batching.schedule import shortcut
 from batching.schedule.assembler import Assembler
 from batching.schedule.plan import Plan
 
@@ -44,7 +44,7 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # frame and runs it as plain Python, which then takes the ordinary way, splits and all.
     try:
         if not is_compiling():
-            return calls.call(plan, args, kwargs)
+            return shortcut.call(plan, args, kwargs)
         return _call(plan.options, inputs.read(plan.options, args, kwargs))
     finally:
         pass

@@ -19,6 +19,7 @@ def lenient(plan: Plan) -> Plan:
     options.fallback = "allow"
     result = Plan(options)
     result.watch, result.grad, result.sites = plan.watch, plan.grad, plan.sites
+    result.is_plain = False
     return result
 
 
@@ -26,7 +27,7 @@ def run(plan: Plan, batch: Batch, selection: Selection) -> tuple[Piece | None, L
     """The piece, unless the run needs a split or the loop, and the level of the last try."""
     events = state.events
     while True:
-        level = runner.new_level(plan, selection.size)
+        level = runner.Run(plan, selection.size)
         level.most_questions = MOST_QUESTIONS
         level.draws = draws = Draws()
         try:
