@@ -93,6 +93,11 @@ def open_vmaps() -> list[int]:
     return [layer.level() for layer in _C.get_interpreter_stack() or () if layer.key() == _VMAP]
 
 
+def only_vmaps_above(number: int) -> bool:
+    """Whether no grad, jvp or functionalize level has been opened inside this level."""
+    return depth() <= number or all(x.key() == _VMAP for x in _C.get_interpreter_stack()[number:])
+
+
 def innermost_randomness() -> str:
     return str(_C.CVmapInterpreterPtr(_C.peek_interpreter_stack()).randomness().name.lower())
 
