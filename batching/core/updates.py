@@ -73,6 +73,19 @@ def apply(updates: list[Update]) -> None:
             _pass_on(first.target.squeeze(dim), keep, add, first.maps[:-1], first.counted)
 
 
+def apply_before(pending: list[Update], row: int) -> None:
+    """Carry out the part of the updates that precedes a row, and leave the rest in the list."""
+    with native.without_transforms():
+        early = [_of_rows(update, update.rows < row) for update in pending]
+        pending[:] = [_of_rows(update, update.rows > row) for update in pending]
+    apply(early)
+
+
+def _of_rows(update: Update, chosen: Tensor) -> Update:
+    add = update.add[(slice(None),) * (len(update.maps) - 1) + (chosen.to(update.add.device),)]
+    return update._replace(keep=update.keep[chosen.cpu()], add=add, rows=update.rows[chosen])
+
+
 def _address(tensor: Tensor) -> tuple[int, int]:
     return native.storage_id(tensor), int(native.plain(tensor).storage_offset())
 

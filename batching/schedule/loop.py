@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher, native, outputs
+from batching.core import dispatcher, native, outputs, updates
 from batching.core.draws import Draw, Draws
 from batching.core.errors import add_note
 from batching.core.inputs import Batch
@@ -24,6 +24,7 @@ def run(
     rows: list[int] | None,
     draws: Draws | None,
     tapes: dict[int, list[Draw]],
+    pending: list[updates.Update] | None = None,
 ) -> Iterator[tuple[Piece, list[int]]]:
     """Call the function for these rows of a chunk, or for all. Yields pieces with their rows."""
     examples = list(zip(*chunk.examples())) if chunk.leaves else [()] * chunk.size
@@ -38,6 +39,8 @@ def run(
         state.top = level
         with dispatcher.mode_included():
             for row in chosen:
+                if pending:
+                    updates.apply_before(pending, row)
                 if same and draws is not None:
                     draws.rewind()
                 elif tapes:

@@ -131,10 +131,10 @@ class _Steps:
                 group = self.queue.popleft()
                 self.waiting.count(group.size, group.questions, -1)
                 self._run(group)
-        if self.updates:
-            updates.apply(self.updates)
         if self.looped:
             self._loop()
+        if self.updates:
+            updates.apply(self.updates)
         return self.results
 
     def _run(self, group: _Group) -> None:
@@ -234,7 +234,8 @@ class _Steps:
             if group.tape:
                 tapes.update({row: tape_for(group.tape, n) for n, row in enumerate(members)})
         rows.sort()
-        for piece, members in loop.run(options, self.batch, chunk, rows, self.same, tapes):
+        looped = loop.run(options, self.batch, chunk, rows, self.same, tapes, self.updates)
+        for piece, members in looped:
             if len(members) == chunk.size:
                 self.results.append((piece, chunk.start, chunk.size))
             else:

@@ -170,3 +170,12 @@ def test_one_statistic_mapped_and_one_shared(norm, dims):
 def test_forward_mode_columns_move_nothing_more():
     x = randn(3, 2, 3, 4).detach()
     assert_moves_like_loop(LAYERS["instance"](), lambda m, model: m(torch.func.jacfwd(model))(x))
+
+
+def test_looped_examples_take_their_turn_among_the_vectorised():
+    x, flags = randn(24, 2, 3).detach(), torch.arange(24) % 8 == 3
+
+    def run(mapper, model):
+        return mapper(lambda x, flag: model(x * x.sum().item() if flag else x))(x, flags)
+
+    assert_moves_like_loop(LAYERS["batch"](), run, lambda f: vmap(f, fallback="allow"))
