@@ -66,7 +66,12 @@ def test_second_and_forward_derivatives(leading):
         f = lambda q: scalar(mapper(attend)(q, k, v))
         return grad(lambda q: grad(f)(q).square().sum())(q), jvp(f, (q,), (q.cos(),))
 
-    assert_same(derivatives(vmap), derivatives(loop))
+    try:
+        want = derivatives(loop)
+    except RuntimeError as error:
+        assert "flash_attention" in str(error) and leading
+        pytest.skip("this release fuses attention over three dims, and so has no such derivatives")
+    assert_same(derivatives(vmap), want)
 
 
 def test_only_the_cotangent_is_mapped():

@@ -88,3 +88,12 @@ def test_nested_maps(lookup):
     f = grad(lambda table, ids: lookup(ids, table, padding_idx=1).sin().sum())
     for inner, outer in ((0, None), (None, 0)), ((None, 0), (0, None)):
         assert_same(*(mapper(mapper(f, inner), outer)(tables, ids) for mapper in (vmap, loop)))
+
+
+@pytest.mark.parametrize("lookup", [F.embedding, F.embedding_bag])
+def test_sparse_gradients(lookup):
+    ids, table = torch.randint(4, (3, 2, 3)), randn(4, 2)
+    f = lambda ids: lookup(ids, table, sparse=True).sin().sum()
+    pull = lambda output: torch.autograd.grad(output, table)[0].to_dense()
+    assert_same(pull(vmap(f, fallback="error")(ids).sum()), pull(loop(f)(ids).sum()))
+    assert_like_loop(lambda ids: pull(f(ids)), ids, fallback="allow")
