@@ -1,6 +1,6 @@
 """What the driver needs to know of an operator's schema, worked out once."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -52,13 +52,20 @@ class Signature:
 
 def _as_tensor(number: Any, other: Tensor | None, writes: bool) -> Tensor:
     """A 0-d tensor that has as little say in the dtype of a result as the number has."""
-    with native.without_transforms():
-        wide = _NUMBERS[type(number)]
-        if wide == torch.int64 and number >= 2**63:
-            wide = torch.uint64
-        tensor = torch.scalar_tensor(number, dtype=wide, device="cpu")
-        if other is None or wide == torch.bool:
-            return tensor
-        dtype = dispatcher.promoted(other.dtype, number)
+    dtype = _NUMBERS[type(number)]
+    if dtype == torch.int64 and number >= 2**63:
+        dtype = torch.uint64
+    narrow = dtype
+    if other is not None and dtype != torch.bool:
+        promoted = dispatcher.promoted(other.dtype, number)
         # Half-precision kernels read the number at its full precision.
-        return tensor if (writes or other.ndim) and dtype == other.dtype else tensor.to(dtype)
+        narrow = dtype if (writes or other.ndim) and promoted == other.dtype else promoted
+    # A dispatch mode makes tensors of its own kind, and the cache takes -0.0 for 0.0.
+    fresh = torch._C._len_torch_dispatch_stack() or number == 0 or type(number) is complex
+    return (_constant.__wrapped__ if fresh else _constant)(number, dtype, narrow)
+
+
+@lru_cache(maxsize=256)
+def _constant(number: Any, dtype: torch.dtype, narrow: torch.dtype) -> Tensor:
+    with torch.inference_mode(False), native.without_transforms():
+        return torch.scalar_tensor(number, dtype=dtype, device="cpu").to(narrow)

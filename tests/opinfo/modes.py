@@ -12,7 +12,7 @@ from tests.opinfo.samples import is_inexact, weighted_sum
 # Without an example, nothing says how large their results are.
 _SIZED_BY_DATA = re.compile(
     r"masked_select|nonzero$|argwhere|unique|bincount|repeat_interleave|one_hot|tensor_split"
-    r"|__getitem__"
+    r"|__getitem__|lstsq"
 )
 
 
@@ -165,6 +165,8 @@ def scalars(sample, rng):
 
 def indices(sample, rng):
     """Indices count from the end, or are out of range. vmap raises where the loop does."""
+    if re.search("ctc_loss|_segment_reduce", sample.op.name):
+        return []  # the plain kernels check nothing, and read outside their tensors
     first, cases = sample.tensors[0], []
     slots = [n for n, x in enumerate(sample.tensors) if x.dtype == torch.int64 and x.numel()]
     sizes = sorted({size for x in sample.tensors if is_inexact(x) for size in x.shape})
