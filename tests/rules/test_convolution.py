@@ -14,12 +14,12 @@ OPTIONS += [{"padding": "same"}, {"padding": 1, "padding_mode": "circular", "bia
 @pytest.mark.parametrize("space", [1, 2, 3])
 @pytest.mark.parametrize("leading", [(), (2,)])
 def test_weight_gradients(space, options, leading):
-    layer = getattr(nn, f"Conv{space}d")(4, 16, (3, 1, 3)[:space], **options).double()
+    layer = getattr(nn, f"Conv{space}d")(4, 128, (3, 1, 3)[:space], **options).double()
     assert_sample_grads(layer, randn(3, *leading, 4, *(7, 6, 5)[:space]).detach())
 
 
 def test_examples_in_several_groups():
-    assert_sample_grads(nn.Conv2d(8, 8, 3).double(), randn(7, 1, 8, 36, 36).detach())
+    assert_sample_grads(nn.Conv2d(8, 64, 3).double(), randn(7, 1, 8, 36, 36).detach())
 
 
 def test_any_mapping():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.core import buffers
+from batching.core import buffers, native
 from batching.rules.arguments import batch_first, is_mapped
 from batching.rules.operators.folding import (
     fold,
@@ -21,8 +21,6 @@ from batching.rules.registry import Info, rule
 
 # The patches of as many examples as fit in this many bytes are multiplied while still in cache.
 _GROUP_BYTES = 2 << 20
-# With fewer output channels in a group, copying the patches costs more than multiplying them.
-_FEWEST_CHANNELS = 8
 
 
 @rule("convolution", when=has_unusual_size)
@@ -53,7 +51,7 @@ def _weight_gradients(
     margins = [margin for margin in reversed(padding) for _ in range(2)]
     for start in range(0, size, step):
         part = slice(start, start + step)
-        padded = F.pad(x[part], margins)
+        padded = F.pad(x[part], margins) if any(margins) else x[part]
         count, (example, row, channel, *inner) = len(padded), padded.stride()
         taps = [a * b for a, b in zip(inner, dilation)]
         moves = [a * b for a, b in zip(inner, stride)]
@@ -67,6 +65,15 @@ def _weight_gradients(
     return result
 
 
+def _patches_pay(channels: int, grad: Tensor) -> bool:
+    """The copy needs many output channels to share it, unless the images are small."""
+    if type(native.plain(grad)) is not Tensor:
+        return False
+    return channels >= 64 or (
+        channels >= 8 and grad.shape[0] * grad.shape[2:].numel() <= 4 * channels
+    )
+
+
 def _wants_weight_gradients(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> bool:
     transposed, groups, wanted = options[4], options[6], options[7]
     return (
@@ -76,7 +83,7 @@ def _wants_weight_gradients(grad: Tensor, x: Tensor, weight: Tensor, *options: A
         and x.is_cpu
         and x.dtype in (torch.float32, torch.float64)
         and x.dtype == grad.dtype
-        and weight.shape[0] >= groups * _FEWEST_CHANNELS
+        and _patches_pay(weight.shape[0] // groups, grad)
     )
 
 
