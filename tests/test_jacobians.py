@@ -99,3 +99,10 @@ def test_empty_and_unused_inputs(jacobian):
 def test_bad_input(jacobian, options, x, message):
     with pytest.raises(RuntimeError, match=rf"{jacobian.__name__}\(sin\): .*{message}"):
         jacobian(torch.sin, **options)(x)
+
+
+@both
+def test_compiled(jacobian):
+    x = torch.randn(3)
+    compiled = torch.compile(jacobian(torch.sin), fullgraph=True, backend="aot_eager")
+    assert_same(compiled(x), x.cos().diag())

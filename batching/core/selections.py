@@ -10,6 +10,7 @@ from torch import Tensor
 
 from batching.core import native, trees
 
+_SCALARS = frozenset((bool, int, float, str, type(None)))
 _VERSION = operator.attrgetter("_version")
 
 IN_GROUPS = "the examples take different paths, and are split into groups"
@@ -126,7 +127,7 @@ def versions(values: Any) -> list[int]:
 
 def _version(value: Any) -> int:
     if not isinstance(value, Tensor):
-        return sum(map(_version, trees.tensors_in(value)))
+        return 0 if type(value) in _SCALARS else sum(map(_version, trees.tensors_in(value)))
     try:
         return native.plain(value)._version
     except RuntimeError:  # a tensor made in inference mode has no counter

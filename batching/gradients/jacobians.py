@@ -1,13 +1,13 @@
 """Jacobians and Hessians: a map over the vectors of a basis."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from batching.core import trees
+from batching.core import native, trees
 from batching.core.errors import describe, name_of
 from batching.core.options import Options
 from batching.transform import Fallback, Mapped, Randomness
@@ -85,22 +85,22 @@ def hessian(
 def _jacrev(
     owner: str, func: Any, argnums: Argnums, has_aux: bool, chunk_size: Any, fallback: str
 ) -> Callable[..., Any]:
-    def row(index: Tensor, pull: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
-        return pull(_basis_vector(index, outputs))
+    def row(index: Tensor, flat: "_Flat", shapes: str) -> Any:
+        return flat.pull(_bare(_basis_vector(index, flat.outputs)))
 
     rows = _over_basis(owner, func, row, 0, "error", chunk_size, fallback)
 
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         flat = _Flat(owner, func, argnums, has_aux, args, kwargs)
-        outputs, pull, aux = torch.func.vjp(flat, *flat.inputs, has_aux=True)  # type: ignore[misc]
-        sizes = [output.numel() for output in outputs]
-        stacked = rows(_indices(outputs), pull, outputs, flat.inputs)
-        by_input = [each.split(sizes) if len(sizes) > 1 else (each,) for each in stacked]
+        found, flat.pull, *aux = torch.func.vjp(flat, *flat.inputs, has_aux=has_aux)
+        flat.outputs = outputs = _listed(found)
+        stacked = rows(_indices(outputs), flat, flat.shapes(chunk_size))
+        by_input = [_split(each, outputs) for each in stacked]
         blocks = [
             [parts[n].reshape(output.shape + x.shape) for parts, x in zip(by_input, flat.inputs)]
             for n, output in enumerate(outputs)
         ]
-        return flat.result(blocks, aux)
+        return flat.result(blocks, *aux)
 
     return _named_like(jacobian, func)
 
@@ -114,26 +114,28 @@ def _jacfwd(
     chunk_size: Any,
     fallback: str,
 ) -> Callable[..., Any]:
-    def column(index: Tensor, flat: "_Flat", inputs: list[Tensor], others: Any) -> Any:
-        tangents = tuple(_basis_vector(index, inputs))
-        return torch.func.jvp(flat, tuple(inputs), tangents, has_aux=True)[1:]
+    def column(index: Tensor, flat: "_Flat", shapes: str) -> Any:
+        tangents = tuple(_basis_vector(index, flat.inputs))
+        found = torch.func.jvp(flat, tuple(flat.inputs), tangents, has_aux=has_aux)
+        return found[1:] if has_aux else found[1]
 
     # Where columns draw apart, each has an aux of its own. The first stands for them all.
-    aux_dim = 0 if randomness == "different" else None
-    columns = _over_basis(owner, func, column, (0, aux_dim), randomness, chunk_size, fallback)
+    apart = randomness == "different"
+    out_dims = (0, None) if has_aux and not apart else 0
+    columns = _over_basis(owner, func, column, out_dims, randomness, chunk_size, fallback)
 
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         flat = _Flat(owner, func, argnums, has_aux, args, kwargs)
-        sizes = [x.numel() for x in flat.inputs]
-        stacked, aux = columns(_indices(flat.inputs), flat, flat.inputs, (args, kwargs))
+        found = columns(_indices(flat.inputs), flat, flat.shapes(chunk_size))
+        stacked, aux = found if has_aux else (found, [])
         blocks = [
             [
                 part.movedim(0, -1).reshape(each.shape[1:] + x.shape)
-                for part, x in zip(each.split(sizes) if len(sizes) > 1 else (each,), flat.inputs)
+                for part, x in zip(_split(each, flat.inputs), flat.inputs)
             ]
-            for each in stacked
+            for each in _listed(stacked)
         ]
-        return flat.result(blocks, aux if aux_dim is None else [x[0] for x in aux])
+        return flat.result(blocks, [x[0] for x in aux] if apart else aux)
 
     return _named_like(jacobian, func)
 
@@ -141,12 +143,9 @@ def _jacfwd(
 def _over_basis(
     owner: str, func: Any, one: Any, out_dims: Any, randomness: str, chunk_size: Any, fallback: str
 ) -> Mapped:
-    """Map `one` over its first argument. The others let "auto" tell problems of other sizes apart."""
     if not callable(func):
         raise TypeError(f"{owner}: expected a function, but got {describe(func)}.")
-    options = Options(
-        _named_like(one, func), (0, None, None, None), out_dims, randomness, chunk_size
-    )
+    options = Options(_named_like(one, func), (0, None, None), out_dims, randomness, chunk_size)
     options.fallback, options.owner = fallback, owner
     options.check()
     return Mapped(options)
@@ -165,14 +164,38 @@ def _indices(tensors: list[Tensor]) -> Tensor:
 
 def _basis_vector(index: Tensor, like: list[Tensor]) -> list[Tensor]:
     """Zeros with a single one. Made inside the map, so that chunks never hold the whole basis."""
-    sizes = [x.numel() for x in like]
-    vector = index.new_zeros(sum(sizes), dtype=like[0].dtype).scatter_(0, index.unsqueeze(0), 1)
-    parts = vector.split(sizes) if len(like) > 1 else (vector,)
+    if len(like) == 1 and not torch.compiler.is_compiling() and native.depth() == 1:
+        rows, dim = native.detach(index, 1)
+        if dim is not None and type(rows) is Tensor:
+            # The same numbers, for a third of the time that batched operators take.
+            with native.without_transforms():
+                zeros = torch.zeros(
+                    len(rows), like[0].numel(), dtype=like[0].dtype, device=rows.device
+                )
+                basis = zeros.scatter_(1, rows.unsqueeze(1), 1).view(len(rows), *like[0].shape)
+            return [native.attach(basis, 0, 1)]
+    parts = _split(index == _indices(like), like)
     return [part.view(x.shape).to(x.device, x.dtype) for part, x in zip(parts, like)]
 
 
+def _split(joined: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
+    return joined.split([x.numel() for x in like]) if len(like) > 1 else (joined,)
+
+
+def _bare(tensors: list[Tensor]) -> Any:
+    """torch.func is much quicker with a tensor than with a list of one."""
+    return tensors[0] if len(tensors) == 1 else tensors
+
+
+def _listed(value: Any) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else list(value)
+
+
 class _Flat:
-    """The user's function, from a list of tensors to a list of tensors and the tensors of its aux."""
+    """The user's function over flat tensors, with the state of one call."""
+
+    outputs: list[Tensor]
+    pull: Callable[..., Any]
 
     def __init__(
         self, owner: str, func: Any, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any
@@ -187,6 +210,12 @@ class _Flat:
         self.output_tree: trees.Tree | None = None
         self.aux_tree: trees.Tree | None = None
         self.aux: list[Any] = []
+
+    def shapes(self, chunk_size: Any) -> str:
+        """Passed to the map, so that "auto" tells problems of different sizes apart."""
+        if chunk_size != "auto" or torch.compiler.is_compiling():
+            return ""
+        return str([x.shape for x in trees.tensors_in((self.args, self.kwargs))])
 
     def _positions(self, argnums: tuple[Any, ...]) -> list[int]:
         count = len(self.args)
@@ -211,7 +240,7 @@ class _Flat:
                     f"inputs out of argnums, and return other outputs through has_aux=True."
                 )
 
-    def __call__(self, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    def __call__(self, *inputs: Tensor) -> Any:
         chosen = trees.unflatten(self.input_tree, list(inputs))
         args = list(self.args)
         for position, value in zip(self.positions, (chosen,) if self.single else chosen):
@@ -227,10 +256,12 @@ class _Flat:
             self.aux, self.aux_tree = trees.flatten(aux)
         outputs, self.output_tree = trees.flatten(output)
         self._check("the output", outputs, self.output_tree)
+        if not self.has_aux:
+            return _bare(outputs)
         # torch.func wants at least one tensor here, and nothing but tensors.
-        return outputs, [x for x in self.aux if isinstance(x, Tensor)] or [torch.zeros(())]
+        return _bare(outputs), [x for x in self.aux if isinstance(x, Tensor)] or [torch.zeros(())]
 
-    def result(self, blocks: list[list[Tensor]], aux: list[Tensor]) -> Any:
+    def result(self, blocks: list[list[Tensor]], aux: Sequence[Tensor] = ()) -> Any:
         rows = [trees.unflatten(self.input_tree, row) for row in blocks]
         jacobian = trees.unflatten(self.output_tree, rows)
         if not self.has_aux:
