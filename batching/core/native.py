@@ -88,6 +88,11 @@ def innermost_is_vmap() -> bool:
     return layer is not None and layer.key() == _VMAP
 
 
+def innermost_is_jvp() -> bool:
+    layer = _C.peek_interpreter_stack()
+    return layer is not None and layer.key() == _C.TransformType.Jvp
+
+
 def open_vmaps() -> list[int]:
     """The numbers of all open vmap levels, ours or not, outermost first."""
     return [layer.level() for layer in _C.get_interpreter_stack() or () if layer.key() == _VMAP]

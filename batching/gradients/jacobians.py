@@ -10,6 +10,7 @@ from torch import Tensor
 from batching.core import native, trees
 from batching.core.errors import describe, name_of
 from batching.core.options import Options
+from batching.gradients import pullback
 from batching.transform import Fallback, Mapped, Randomness
 
 Argnums = int | tuple[int, ...]
@@ -86,21 +87,21 @@ def _jacrev(
     owner: str, func: Any, argnums: Argnums, has_aux: bool, chunk_size: Any, fallback: str
 ) -> Callable[..., Any]:
     def row(index: Tensor, flat: "_Flat", shapes: str) -> Any:
-        return flat.pull(_bare(_basis_vector(index, flat.outputs)))
+        return flat.pull(_basis_vector(index, flat.outputs))
 
     rows = _over_basis(owner, func, row, 0, "error", chunk_size, fallback)
 
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         flat = _Flat(owner, func, argnums, has_aux, args, kwargs)
-        found, flat.pull, *aux = torch.func.vjp(flat, *flat.inputs, has_aux=has_aux)
-        flat.outputs = outputs = _listed(found)
+        outputs, flat.pull, aux = pullback.vjp(flat.with_aux, flat.inputs)
+        flat.outputs = outputs
         stacked = rows(_indices(outputs), flat, flat.shapes(chunk_size))
         by_input = [_split(each, outputs) for each in stacked]
         blocks = [
             [parts[n].reshape(output.shape + x.shape) for parts, x in zip(by_input, flat.inputs)]
             for n, output in enumerate(outputs)
         ]
-        return flat.result(blocks, *aux)
+        return flat.result(blocks, aux)
 
     return _named_like(jacobian, func)
 
@@ -133,7 +134,7 @@ def _jacfwd(
                 part.movedim(0, -1).reshape(each.shape[1:] + x.shape)
                 for part, x in zip(_split(each, flat.inputs), flat.inputs)
             ]
-            for each in _listed(stacked)
+            for each in ([stacked] if isinstance(stacked, Tensor) else stacked)
         ]
         return flat.result(blocks, [x[0] for x in aux] if apart else aux)
 
@@ -180,15 +181,6 @@ def _basis_vector(index: Tensor, like: list[Tensor]) -> list[Tensor]:
 
 def _split(joined: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
     return joined.split([x.numel() for x in like]) if len(like) > 1 else (joined,)
-
-
-def _bare(tensors: list[Tensor]) -> Any:
-    """torch.func is much quicker with a tensor than with a list of one."""
-    return tensors[0] if len(tensors) == 1 else tensors
-
-
-def _listed(value: Any) -> list[Tensor]:
-    return [value] if isinstance(value, Tensor) else list(value)
 
 
 class _Flat:
@@ -241,6 +233,12 @@ class _Flat:
                 )
 
     def __call__(self, *inputs: Tensor) -> Any:
+        outputs, aux = self.with_aux(*inputs)
+        # torch.func is much quicker with a tensor than with a list of one.
+        bare = outputs[0] if len(outputs) == 1 else outputs
+        return (bare, aux) if self.has_aux else bare
+
+    def with_aux(self, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         chosen = trees.unflatten(self.input_tree, list(inputs))
         args = list(self.args)
         for position, value in zip(self.positions, (chosen,) if self.single else chosen):
@@ -256,10 +254,8 @@ class _Flat:
             self.aux, self.aux_tree = trees.flatten(aux)
         outputs, self.output_tree = trees.flatten(output)
         self._check("the output", outputs, self.output_tree)
-        if not self.has_aux:
-            return _bare(outputs)
         # torch.func wants at least one tensor here, and nothing but tensors.
-        return _bare(outputs), [x for x in self.aux if isinstance(x, Tensor)] or [torch.zeros(())]
+        return outputs, [x for x in self.aux if isinstance(x, Tensor)] or outputs[:1]
 
     def result(self, blocks: list[list[Tensor]], aux: Sequence[Tensor] = ()) -> Any:
         rows = [trees.unflatten(self.input_tree, row) for row in blocks]

@@ -50,7 +50,8 @@ class Estimate:
 
     def size(self, options: Options, examples: int) -> int:
         # A collective needs the whole batch, which is worth more than staying in the cache.
-        size = min(examples, self.most, self.fastest if options.axis_name is None else examples)
+        count = max(1, examples // self.fastest) if options.axis_name is None else 1
+        size = min(math.ceil(examples / count), self.most)
         limit = options.max_memory
         if limit is None and self.fixed + self.each * examples < _ALWAYS_FITS:
             return max(1, int(size))
