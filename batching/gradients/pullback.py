@@ -31,6 +31,7 @@ def vjp(function: Flat, inputs: list[Tensor]) -> tuple[list[Tensor], Pull, list[
                 tracked = [native.attach_grad(x, number).requires_grad_() for x in inputs]
                 native.allow_requires_grad(allowed)
                 outputs, aux = function(*tracked)
+            aux = [native.detach_grad(x, number) for x in aux]
         finally:
             native.close_to(depth)
     finally:
@@ -46,4 +47,4 @@ def vjp(function: Flat, inputs: list[Tensor]) -> tuple[list[Tensor], Pull, list[
             )
         return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, found)]
 
-    return outputs, pull, [native.detach_grad(x, number) for x in aux]
+    return outputs, pull, aux

@@ -67,17 +67,22 @@ def call_at(level: Level, function: Callable[..., Any], args: Any) -> Any:
         finally:
             torch._C._set_multithreading_enabled(True)
     hooks_allowed = native.hooks_refusal() is None
-    # Ctrl-C can land after any call, so each `finally` ends with its only one.
+    below = level.number - 1
+    # Ctrl-C can land after any call, so each `finally` ends with its only one. On some releases of
+    # PyTorch it can also land inside `close_to`, which is why that comes twice.
     try:
         try:
-            state.top = level
-            native.open_vmap(level.size, level.options.randomness)
-            if hooks_allowed:
-                native.refuse_hooks(refusals.HOOKS_MESSAGE, False)
-            return function(*args)
+            try:
+                state.top = level
+                native.open_vmap(level.size, level.options.randomness)
+                if hooks_allowed:
+                    native.refuse_hooks(refusals.HOOKS_MESSAGE, False)
+                return function(*args)
+            finally:
+                state.top = level.parent
+                native.close_to(below)
         finally:
-            state.top = level.parent
-            native.close_to(level.number - 1)
+            native.close_to(below)
     finally:
         if hooks_allowed:
             native.allow_hooks()

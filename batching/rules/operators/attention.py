@@ -22,13 +22,15 @@ from batching.rules.registry import Info, decomposition, rule
 aten = torch.ops.aten
 
 
-def _drops(query: Tensor, key: Any, value: Any, mask: Any, p: float, *_: Any, **__: Any) -> bool:
-    return p > 0 and bool(native.open_vmaps())
+def _needs_steps(
+    query: Tensor, key: Any, value: Any, mask: Any, p: float, *_: Any, **__: Any
+) -> bool:
+    return (p > 0 or in_forward_ad()) and bool(native.open_vmaps())
 
 
-@decomposition("scaled_dot_product_attention", when=_drops, front=True)
-def with_dropout(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any) -> Tensor:
-    """PyTorch's own draws inside a kernel or into a temporary, where `randomness` cannot apply."""
+@decomposition("scaled_dot_product_attention", when=_needs_steps, front=True)
+def step_by_step(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's own has no forward derivative, and draws where `randomness` cannot apply."""
     mask, p, causal = rest
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -math.inf)
@@ -49,9 +51,9 @@ def attention(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
     if min(map(len, shapes[:3])) < 2 or len(shapes[-1]) > rank:
         return NotImplemented
     fronts = aligned(tensors, in_dims, size)
-    # Fused kernels have no second or forward derivative, so where one may be asked for, they are
-    # used only if a plain call would use them.
-    if in_forward_ad() or needs_grad(tensors):
+    # Fused kernels have no second derivative, so where one may be asked for, they are used only
+    # if a plain call would use them.
+    if needs_grad(tensors):
         fused = _plain_call_fuses(shapes, fronts)
     else:
         fused = all(shape[:-3] == shapes[0][:-3] for shape in shapes[:3])

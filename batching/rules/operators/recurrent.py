@@ -127,7 +127,7 @@ def _register(name: str, cell: Cell) -> None:
     @decomposition(f"{name}.input", front=True)
     def padded(x: Tensor, hx: Any, params: Any, *options: Any) -> Any:
         stack, rows_first = Stack(*options[:5]), options[5]
-        if x.ndim != 3 or not (stack.draws or mapped_anywhere(x, hx, params)):
+        if x.ndim != 3 or not (stack.draws or in_forward_ad() or mapped_anywhere(x, hx, params)):
             return NotImplemented
         result = _decompose(cell, x.transpose(0, 1) if rows_first else x, None, hx, params, stack)
         if rows_first and result is not NotImplemented:

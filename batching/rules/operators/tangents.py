@@ -1,4 +1,4 @@
-"""Forward-mode derivatives: fused layers, which have none, and linear, whose own is slow."""
+"""The forward-mode derivative of a linear layer with constant weights."""
 
 from typing import Any
 
