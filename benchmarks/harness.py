@@ -98,11 +98,13 @@ class _Bench:
 
     def check(self, name: str) -> str:
         """Why the contender cannot be timed, if it cannot. For ours that is an error."""
+        if name == LOOP:
+            return ""
         tol, failure = self.case.tol, "fails"
         try:
             got = optree.tree_leaves(self.calls[name]())
             failure = "wrong"
-            if name != LOOP and name not in self.case.unchecked:
+            if name not in self.case.unchecked:
                 got = [torch.as_tensor(leaf) for leaf in got]
                 torch.testing.assert_close(got, self.expected, rtol=tol, atol=tol, equal_nan=True)
         except Exception:

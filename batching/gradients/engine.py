@@ -134,7 +134,7 @@ class Pass(Batch):
             cause = "the model has backward hooks, which expect the gradient of one example"
             levels.refuse(cause, "Remove the hooks for this call.", level=level)
         run = Run(level, self.model.parameters)
-        loss = interception.call(run, self._loss, func, leaves)
+        loss = run.mapped(interception.call(run, self._loss, func, leaves))
         with outside():
             losses = questions.by_level(loss)[0]
             losses = losses if losses.ndim else losses.expand(level.size)

@@ -194,6 +194,7 @@ def test_reentrant_checkpoint():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release has no TorchScript")
 def test_torchscript():
     model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(mlp()))
     assert_like_loop(wavy(model), model, torch.randn(5, 4), fallback="allow")
@@ -287,6 +288,11 @@ def test_a_recurrent_layer_under_autocast():
         got = per_sample_grad(wavy(model), model, fallback="error")(x)
         want = loop_grads(wavy(model), model, x)[0]
     torch.testing.assert_close(got, want, rtol=0.05, atol=0.05)
+
+
+def test_a_loss_that_is_part_of_a_parameter():
+    model = mlp()
+    assert_like_loop(lambda x: model[0].bias[int(x.sum() > 0)], model, torch.randn(5, 4))
 
 
 def test_complex_and_scalar_parameters():
