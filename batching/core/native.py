@@ -47,6 +47,21 @@ apply_function = custom_function_call
 
 without_transforms: Callable[[], Any] = torch._C._DisableFuncTorch  # type: ignore[attr-defined]
 
+
+@contextmanager
+def _without_transforms_but_with_snapshot() -> Iterator[None]:
+    """Inside a kernel, older releases skip the snapshot that a TorchDispatchMode depends on."""
+    C: Any = torch._C
+    with (
+        C._DisableFuncTorch(),
+        C._SetExcludeDispatchKeyGuard(C.DispatchKey.PythonTLSSnapshot, False),
+    ):
+        yield
+
+
+if torch.__version__ < "2.13":
+    without_transforms = _without_transforms_but_with_snapshot
+
 without_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 
 _hooks: Any = torch._C._autograd
