@@ -68,7 +68,8 @@ def _made_up(plan: Plan, batch: Batch, fill: Callable[..., Tensor]) -> Piece | N
     if piece is not None:
         for n, dim in enumerate(piece.dims):
             if dim is not None:
-                piece.leaves[n] = piece.leaves[n].narrow(dim, 0, 0)
+                leaf = piece.leaves[n]
+                piece.leaves[n] = (leaf.narrow_copy if leaf.is_sparse else leaf.narrow)(dim, 0, 0)
     return piece
 
 

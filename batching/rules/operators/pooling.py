@@ -22,7 +22,7 @@ _POOLS = [
 _NATIVE = [name.format(space) for name in [*_POOLS, "grid_sampler_{}d"] for space in (2, 3)]
 _NATIVE += [f"{kind}_pad{space}d" for kind in ("reflection", "replication") for space in (1, 2, 3)]
 _NATIVE += [f"{name}_backward" for name in _NATIVE]
-_NATIVE += ["im2col", "col2im", "pixel_shuffle", "pixel_unshuffle"]
+_NATIVE += ["im2col", "col2im", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"]
 _UPSAMPLING = [f"upsample_nearest{space}d" for space in (1, 2, 3)]
 _UPSAMPLING += [
     f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
