@@ -25,11 +25,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 
 
 @pytest.fixture(autouse=True)
-def forget_registrations():
+def forget_registrations(monkeypatch):
+    monkeypatch.setattr(public, "_decompositions", {})
+    before = {name: list(chain) for name, chain in registry.handlers.items()}
     yield
-    public._decompositions.clear()
-    for chain in registry.handlers.values():
-        chain[:] = [handler for handler in chain if not handler.from_user]
+    for name, chain in registry.handlers.items():
+        chain[:] = [x for x in chain if not x.from_user or x in before.get(name, ())]
 
 
 def new_name():

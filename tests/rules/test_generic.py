@@ -30,6 +30,7 @@ def scaled_lists(x):
 
 DIFFERENTIABLE = {
     "composite": torch.diagflat,
+    "block_diag": lambda x: torch.block_diag(x, x[0]),
     "pointwise": lambda x: torch.special.log_ndtr(x),
     "in place": lambda x: x.clone().tril_().cumsum_(0).cumprod_(1),
     "in place, old values needed": lambda x: x.exp().add(1).lerp_(x.abs(), x.sigmoid()).pow_(x),
@@ -54,6 +55,16 @@ DIFFERENTIABLE = {
 def test_values_and_gradients(name, dim):
     xs = torch.randn(3, 4, 5).movedim(0, dim).contiguous().requires_grad_()
     assert_like_loop(DIFFERENTIABLE[name], xs, in_dims=dim, tol=1e-4)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_no_more_operators_for_more_examples(name):
+    mapped, counts = vmap(DIFFERENTIABLE[name]), []
+    for xs in (torch.randn(4, 4, 5), torch.randn(16, 4, 5)):
+        with OperatorCount() as counter:
+            mapped(xs)
+        counts.append(counter.count)
+    assert 0 < counts[1] <= counts[0]
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
