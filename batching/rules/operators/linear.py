@@ -14,6 +14,8 @@ from batching.rules.registry import Info, decomposition, rule
 
 # In bytes. Smaller results gain nothing from huge pages.
 _LARGE = 4 << 20
+# In elements. On fewer, a pass over the data costs less than a rule in Python.
+_MANY = 1 << 16
 
 
 def _has_large_result(a: Tensor, b: Tensor) -> bool:
@@ -32,6 +34,20 @@ def mm(info: Info, in_dims: Any, a: Tensor, b: Tensor) -> Any:
     outer = a.shape[2] == b.shape[1] == 1 and a.is_floating_point()
     result = buffers.empty((*a.shape[:2], b.shape[2]), a)
     return (torch.mul if outer else torch.bmm)(a, b, out=result), 0
+
+
+def _is_large_shared_layer(bias: Tensor, x: Tensor, weight: Tensor, **scales: Any) -> bool:
+    if is_mapped(bias) or is_mapped(weight) or (bias.ndim, x.ndim, weight.ndim) != (1, 2, 2):
+        return False
+    data = native.plain(x)
+    return type(data) is Tensor and data.numel() >= _MANY
+
+
+@rule("addmm", when=_is_large_shared_layer)
+def addmm(info: Info, in_dims: Any, bias: Tensor, x: Tensor, weight: Tensor, **scales: Any) -> Any:
+    """The native kernel adds the bias in a second pass, into a second tensor."""
+    size = info.batch_size
+    return unfold(info.op(bias, fold(x, in_dims[1], size), weight, **scales), size), 0
 
 
 @decomposition("_trilinear")
