@@ -69,7 +69,7 @@ class Mapped:
 
 
 def plan_of(caller: str, mapped: Any, args: tuple[Any, ...] = ()) -> tuple[Plan, tuple[Any, ...]]:
-    """The plan of one of our mapped functions, and the arguments with a method's `self` put first."""
+    """The plan of a mapped function, and the arguments with a method's `self` put first."""
     if isinstance(mapped, types.MethodType):
         mapped, args = mapped.__func__, (mapped.__self__, *args)
     plan = getattr(mapped, "__batching_plan__", None)
@@ -141,7 +141,7 @@ def vmap(  # type: ignore[misc]
             container that matches the argument's.
         out_dims: Where the examples go in the outputs, in the same form. None returns once an
             output that does not depend on the example.
-        randomness: Whether random draws are an "error", the "same" for all examples, or "different".
+        randomness: Whether draws are an "error", the "same" for all examples, or "different".
         chunk_size: How many examples run at once: a number, "auto", or None for all.
         kwarg_dims: Maps keyword arguments: an int for all, or a dict by name. The rest are shared.
         batch_size: The number of examples, for a map with no mapped argument.

@@ -165,7 +165,7 @@ def draw(results: dict[str, dict[str, Figures]]) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel(
         f"Time as a multiple of one ordinary batch gradient, on a log scale. Shorter is better. "
-        f"CPU, {torch.get_num_threads()} threads.",
+        f"CPU threads: {torch.get_num_threads()}.",
         size=10,
     )
     listed = [name for name in names if name in bars]

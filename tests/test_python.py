@@ -352,7 +352,7 @@ def test_a_users_error_surfaces_once_and_unchanged():
 
 
 def test_an_error_in_the_loop_carries_the_examples_index():
-    with pytest.raises(ValueError, match="math domain|nonnegative") as caught:
+    with pytest.raises(ValueError, match=r"math domain|nonnegative") as caught:
         vmap(lambda x: math.sqrt(x), chunk_size=3, fallback="allow")(
             torch.tensor([1.0, 2, 3, 4, -5, 6])
         )

@@ -56,7 +56,7 @@ def test_each_kind_of_draw(name, randomness, chunk_size):
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_draws_are_refused_by_default(name):
-    with pytest.raises(RuntimeError, match='randomness is "error".*"different"'):
+    with pytest.raises(RuntimeError, match=r'randomness is "error".*"different"'):
         vmap(DRAWS[name], fallback="allow")(torch.full((2, 40), 0.5))
 
 

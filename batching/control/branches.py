@@ -86,7 +86,7 @@ _LOOP_PRED = "while_loop: cond_fn returned"
 
 
 def _run(cond_fn: Any, step: Any, pred: Any, carry: Any) -> tuple[Any, Any, Any]:
-    """Step until the examples all stop or disagree. Returns the verdict, its cause and the carry."""
+    """Step until the examples all stop or disagree. Returns the verdict, `pred` and the carry."""
     while (verdict := _divide(_LOOP_PRED, pred)) is True:
         carry = step(*carry)
         pred = cond_fn(*carry)

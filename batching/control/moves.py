@@ -10,7 +10,7 @@ from batching.rules.arguments import batch_first
 
 
 class Move:
-    """Sees each tensor with the examples in dim 0, and `sizes` of them. A size of None: as it is."""
+    """Sees each tensor with the examples in dim 0, and `sizes` of them. With None, as it is."""
 
     # Whether the result has examples in dim 0, or is shared.
     maps = True

@@ -156,18 +156,16 @@ def join(what: str, level: Level, parts: list[tuple[Any, Any]]) -> Any:
         tensors = [torch.tensor(x, device=device) if _is_number(x) else x for x in column]
         for x in tensors:
             if not isinstance(x, Tensor) or x.shape != getattr(tensors[0], "shape", None):
-                other = next((y for y in tensors if y is not x), x) if x is tensors[0] else x
+                odd = next((y for y in tensors if y is not x), x) if x is tensors[0] else x
                 name = "result" + trees.paths(tree)[n]
-                _refuse_to_join(what, level, name, describe(tensors[0]), describe(other))
+                _refuse_to_join(what, level, name, describe(tensors[0]), describe(odd))
         joined.append(move(*map(_stand_in, tensors)))
     return trees.unflatten(tree, joined)
 
 
 def _is_number(value: Any) -> bool:
-    return (
-        isinstance(value, (int, float, complex))
-        or getattr(value, "shape", None) == ()
-        and (type(value).__module__ == "numpy")
+    return isinstance(value, (int, float, complex)) or (
+        getattr(value, "shape", None) == () and (type(value).__module__ == "numpy")
     )
 
 

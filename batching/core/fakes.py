@@ -11,7 +11,7 @@ from batching.core import modes
 
 
 class Fakes(fake_tensor.FakeTensorMode):
-    """Takes every meta tensor, such as a parameter of a model too large to build, to be on `home`."""
+    """Takes every meta tensor, such as a parameter too large to build, to be on `home`."""
 
     def __init__(self, home: torch.device, **options: Any) -> None:
         super().__init__(**options)

@@ -47,7 +47,7 @@ class Ranks:
         self.device = torch.device("cpu") if on_cpu else accelerator
 
     def attempt(self, work: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
-        """Do work that returns a result and a note, and collect all notes. All raise if one does."""
+        """Do work that gives a result and a note, and collect all notes. All raise if one does."""
         failure, note = None, None
         try:
             result, note = work()

@@ -1,4 +1,4 @@
-"""Reverse mode over flat tensors. torch.func.vjp spends longer on pytrees than a small layer takes."""
+"""Reverse mode over flat tensors, since the pytrees of torch.func.vjp cost more than a layer."""
 
 from collections.abc import Callable
 from typing import Any

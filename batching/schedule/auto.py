@@ -56,7 +56,7 @@ class Estimate:
         if limit is None and self.fixed + self.each * examples < _ALWAYS_FITS:
             return max(1, int(size))
         kept = self.kept_each * examples
-        room = limit if isinstance(limit, int) else memory.free(self.device)
+        room: float = limit if isinstance(limit, int) else memory.free(self.device)
         if kept > room:
             source = "max_memory is" if limit else f"the free memory on {self.device} is"
             raise OutputTooLarge(

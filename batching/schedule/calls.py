@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from batching.core import inputs, trees
+from batching.core import inputs
 from batching.core.draws import Draws
 from batching.core.inputs import Batch
 from batching.core.options import Options

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import levels, native
+from batching.core import native
 from batching.core.levels import Level
+from batching.rules import copies
 
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
@@ -39,25 +40,8 @@ def view(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with native.without_transforms():
         shape = example.view(size).shape
     copy = x.reshape(shape)
-    if torch.is_inference_mode_enabled():
-        _refuse_copy(level)
-    level.copies += tuple((data, data._version) for data in map(native.plain, (x, copy)))
+    copies.note(level, x, copy)
     return copy
-
-
-def check_copies(level: Level) -> None:
-    """A copy is as good as a view only if nothing was written to either side of it."""
-    copies, level.copies = level.copies, ()
-    if any(data._version != version for data, version in copies):
-        _refuse_copy(level)
-
-
-def _refuse_copy(level: Level) -> None:
-    levels.refuse(
-        "a view merges dims that have the mapped dim between them in memory",
-        "Use reshape, or call .contiguous() first.",
-        level=level,
-    )
 
 
 def _example_of(x: Tensor) -> Tensor:

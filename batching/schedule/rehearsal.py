@@ -1,4 +1,4 @@
-"""Runs a function on fake examples, to learn what it needs without computing or changing anything."""
+"""Runs a function on fake examples, to learn what it needs with no work and no side effect."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class _WritesOutside(Exception):
 
 
 class _Stage(Meter):
-    """What depends on no example is computed for real, since the function may keep it in a cache."""
+    """What depends on no example is computed for real, since the function may cache it."""
 
     def __init__(self, fakes: FakeTensorMode) -> None:
         super().__init__(_SIZE)

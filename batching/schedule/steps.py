@@ -265,14 +265,14 @@ class _Steps:
         after = versions(group.leaves)
         if after == before and not level.written:
             return
-        for n, (copy, original, dim) in enumerate(zip(group.leaves, self.chunk.leaves, group.dims)):
-            if dim is None or not (after[n] != before[n] or _written(copy, level)):
+        for n, (own, original, dim) in enumerate(zip(group.leaves, self.chunk.leaves, group.dims)):
+            if dim is None or not (after[n] != before[n] or _written(own, level)):
                 continue
             if isinstance(original, tuple):
-                for row, example in zip(as_list(group.rows), copy.unbind(dim)):
+                for row, example in zip(as_list(group.rows), own.unbind(dim)):
                     original[row].copy_(example)
             else:
-                original.index_copy_(dim, group.rows.to(original.device), copy)
+                original.index_copy_(dim, group.rows.to(original.device), own)
 
 
 def _written(value: Any, level: Level) -> bool:

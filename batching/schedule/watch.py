@@ -10,7 +10,7 @@ from torch import Tensor
 from batching.core import dispatcher, levels, modes, native, questions
 from batching.core.inputs import Batch
 from batching.core.levels import Level
-from batching.rules import picks
+from batching.rules import copies, picks
 from batching.rules.arguments import tensors_of
 from batching.schedule import functions, layouts
 from batching.schedule.inner_grad import GradLevel
@@ -33,7 +33,7 @@ def call(plan: Plan, batch: Batch, leaves: list[Any], level: Level) -> Any:
         result = modes.call_under(watcher, batch.call, plan.options.func, leaves)
     else:
         result = grad.call(modes.call_under, watcher, batch.call, plan.options.func, leaves)
-    layouts.check_copies(level)
+    copies.check(level)
     return result
 
 

@@ -2,8 +2,8 @@
 
     python -m tests.opinfo.sweep --docs docs/operators.md
 
-In each mode, an entry gets the status of its worst case. The cases run in a child process, and a new
-one goes on after a crash.
+In each mode, an entry gets the status of its worst case. The cases run in a child process, and a
+new one goes on after a crash.
 """
 
 import argparse

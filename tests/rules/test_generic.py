@@ -342,3 +342,15 @@ def test_kernels_that_pytorch_writes_in_python_run_under_a_dispatch_mode():
     with OperatorCount():
         assert_like_loop(func, xs)
         assert_same(torch.vmap(func)(xs), loop(func)(xs))
+
+
+def test_complex_view_across_the_mapped_dim():
+    xs = torch.randn(4, 2, 3)
+    assert_like_loop(lambda x: torch.view_as_complex(x.sin()), xs, in_dims=2)
+
+    def written(x):
+        y = x.sin()
+        torch.view_as_complex(y).mul_(1j)
+        return y
+
+    assert_like_loop(written, xs, in_dims=2, fallback="allow")

@@ -16,6 +16,21 @@ def test_large_products_are_differentiable():
     assert_like_loop(torch.mm, randn(5, 400, 1), randn(5, 1, 300))
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize("scales", [{}, {"alpha": 2, "beta": -1}])
+def test_large_layer_with_a_shared_bias(dim, scales):
+    bias, weight = randn(7), randn(200, 7)
+    xs = randn(5, 80, 200).movedim(0, dim)
+    layer = lambda x: torch.addmm(bias, x, weight, **scales)
+    assert_like_loop(layer, xs, in_dims=dim, wrt=[bias, weight])
+
+
+def test_large_layer_under_autocast():
+    layer = nn.Linear(200, 7)
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        assert_like_loop(layer, torch.randn(5, 80, 200), tol=6e-2)
+
+
 @pytest.mark.parametrize("leading", [(), (2,), (2, 3)])
 def test_linear_under_autocast(leading):
     args = [randn(3, *shape, dtype=torch.float32) for shape in ((*leading, 4), (5, 4), (5,))]

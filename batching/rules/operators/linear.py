@@ -7,9 +7,7 @@ from torch import Tensor
 
 from batching.core import buffers, native
 from batching.rules.arguments import is_mapped
-from batching.rules.operators.folding import (
-    without_autocast,
-)
+from batching.rules.operators.folding import fold, unfold, without_autocast
 from batching.rules.registry import Info, decomposition, rule
 
 # In bytes. Smaller results gain nothing from huge pages.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batching.core import dispatcher, levels, native
 from batching.core.dispatcher import Op
-from batching.rules import arguments, looped, registry
+from batching.rules import arguments, copies, looped, registry
 from batching.rules.arguments import batch_first
 from batching.rules.registry import Info, decomposition
 
@@ -58,7 +58,10 @@ def view_as_complex(x: Tensor) -> Any:
     last = strides.pop(-2 if dim == x.ndim else -1)
     if last == 1 and not any(stride % 2 for stride in (*strides, data.storage_offset())):
         return NotImplemented
-    return torch.complex(x[..., 0], x[..., 1])
+    copy = torch.complex(x[..., 0], x[..., 1])
+    if (level := levels.current()) is not None and level.scheduled:
+        copies.note(level, x, copy)
+    return copy
 
 
 def _relayout(x: Tensor, change: Any) -> Tensor:

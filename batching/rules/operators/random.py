@@ -153,7 +153,8 @@ def _same(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
 def _same_for_parameters(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     """Each example puts its own parameters to the same random numbers."""
     first = next(arguments.tensors_of(args))
-    options = {"dtype": first.dtype, "device": first.device, "generator": kwargs.get("generator")}
+    options: dict[str, Any] = {"dtype": first.dtype, "device": first.device}
+    options["generator"] = kwargs.get("generator")
     if op._opname == "bernoulli":
         options["dtype"] = torch.promote_types(first.dtype, torch.float32)
         return (torch.rand(first.shape, **options) < first).to(first.dtype)
