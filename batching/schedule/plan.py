@@ -43,6 +43,7 @@ class Plan:
             and options.in_dims == options.out_dims == 0
             and options.randomness == "error"
             and options.batch_size is None
+            and options.kwarg_dims is None
         )
 
     def learn(self, signal: Signal) -> bool:
