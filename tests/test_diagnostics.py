@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -99,8 +101,9 @@ def test_check_names_a_wrong_custom_vmap_under_two_maps():
 
 
 def test_check_finds_a_difference_that_no_operator_makes():
+    counter = itertools.count()
     with pytest.raises(AssertionError, match="Python around them"):
-        check(vmap(lambda x: x * x.requires_grad), XS.clone().requires_grad_())
+        check(vmap(lambda x: x * next(counter)), XS)
 
 
 def test_eval_shape_of_inputs_larger_than_memory():

@@ -12,7 +12,7 @@ from batching.core.inputs import Batch
 from batching.core.levels import state
 from batching.diagnostics import compare, operators
 from batching.rules import loader
-from batching.schedule import calls, trial
+from batching.schedule import calls, foresight, trial
 from batching.schedule.plan import Plan
 from batching.transform import Mapped, plan_of
 
@@ -37,6 +37,7 @@ def check(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     if batch.size == 0:
         raise ValueError(f"check: the batch of {options.name} is empty. Pass at least one example.")
     plan = trial.lenient(plan)
+    foresight.look(plan, args)
     whole = copy.copy(options)
     whole.chunk_size = None
 
@@ -56,7 +57,7 @@ def check(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     found = operators.first_difference(mapped)
     detail = (
         "Each PyTorch call agrees with a loop when run alone, so look at the Python around them: "
-        "state kept between calls, hooks, or a test of requires_grad."
+        "state kept between calls, hooks, or a test of requires_grad in a helper."
         if found is None
         else f"The first call that differs is {found[0].describe()}\nThere, {found[1]}."
     )

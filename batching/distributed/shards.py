@@ -17,7 +17,7 @@ from batching.distributed import joining, seeds
 from batching.distributed.exchange import Ranks
 from batching.distributed.joining import Share
 from batching.rules import loader
-from batching.schedule import calls
+from batching.schedule import calls, foresight
 from batching.transform import Mapped, plan_of
 
 
@@ -56,6 +56,7 @@ def shard(mapped_function: Callable[..., Any], group: Any = None) -> Callable[..
         loader.load()
         if not is_vmap:
             return _read_examples(name, args, kwargs)
+        foresight.look(plan, (*bound, *args))
         batch = inputs.read(plan.options, (*bound, *args), kwargs)
         if batch.irregular:
             calls.unbind_irregular(batch)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from batching.core import native
 from batching.gradients import taps
+from batching.schedule import foresight
 
 # Held while a model is not as its owner left it.
 _changing = threading.RLock()
@@ -28,13 +29,8 @@ class Survey:
                 )
 
     def has_backward_hooks(self) -> bool:
-        everywhere = nn.modules.module
-        return bool(
-            everywhere._global_backward_hooks
-            or everywhere._global_backward_pre_hooks
-            or any(module._backward_hooks or module._backward_pre_hooks for module in self.modules)
-            or any(parameter._backward_hooks for parameter in self.parameters)
-        )
+        on_parameters = any(parameter._backward_hooks for parameter in self.parameters)
+        return on_parameters or foresight.has_backward_hooks(self.modules)
 
     def normalises_over_batch(self) -> bool:
         return any(

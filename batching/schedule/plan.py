@@ -23,6 +23,8 @@ class Plan:
     tape = False
     # The places that make a tensor which an example is later written into.
     sites: frozenset[Any] = frozenset()
+    # How many hooks the process had made when we last looked for those of the function.
+    hooks_made = -1
 
     def __init__(self, options: Options) -> None:
         self.options = options

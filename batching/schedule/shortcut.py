@@ -8,18 +8,21 @@ from sys import getrefcount
 from typing import Any
 
 from torch import Tensor, strided
+from torch.utils.hooks import RemovableHandle
 
 from batching.core import inputs, native
 from batching.core.levels import Signal, state
 from batching.core.native import attach, depth, detach
 from batching.rules.loader import load
-from batching.schedule import calls, runner, steps
+from batching.schedule import calls, foresight, runner, steps
 from batching.schedule.plan import Plan
 
 
 @native.never_compiled
 def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     load()
+    if plan.hooks_made != RemovableHandle.next_id:
+        foresight.look(plan, args)
     if kwargs or not plan.is_plain or depth() or state.events is not None or state.only_loops:
         return calls.call(plan, args, kwargs)
     size, leaves, before = 0, [], []

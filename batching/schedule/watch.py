@@ -21,6 +21,9 @@ _MAKERS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_ten
 _BORROWERS = {torch.as_tensor, torch.asarray, torch.from_numpy, torch.frombuffer}
 _MEMORY_READERS = {Tensor.numpy, Tensor.__array__, Tensor.tolist}
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
+_HOOK_SETTERS = ("torch.utils.hooks", "torch.nn.modules.module")
 
 
 def call(plan: Plan, batch: Batch, leaves: list[Any], level: Level) -> Any:
@@ -131,6 +134,20 @@ def _get_data(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     return args[0].detach() if native.is_mapped(args[0]) else NotImplemented
 
 
+def _ask_autograd(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`requires_grad` and `grad_fn`, which a batched wrapper hides."""
+    tensor = args[0]
+    if not native.is_batched(tensor):
+        return NotImplemented
+    while native.is_batched(tensor):
+        tensor = native.unwrapped(tensor)
+    asker = modes.caller(sys._getframe(2)).f_globals.get("__name__")
+    if tensor.requires_grad and torch.is_grad_enabled() and asker in _HOOK_SETTERS:
+        cause = "a module has backward hooks, which expect the gradient of one example"
+        levels.refuse(cause, "Remove the hooks, or use torch.no_grad().", level=level)
+    return tensor.requires_grad if func == _REQUIRES_GRAD else NotImplemented
+
+
 def _read_memory(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
     if not native.is_wrapped(tensor):
@@ -153,6 +170,7 @@ _SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys(_MAKERS, _make_tensor),
     **dict.fromkeys(_MEMORY_READERS, _read_memory),
     _GET_DATA: _get_data,
+    **dict.fromkeys((_REQUIRES_GRAD, _GRAD_FN), _ask_autograd),
     Tensor.__getitem__: picks.subscript,
     Tensor.__setitem__: picks.subscript,
     Tensor.is_contiguous: layouts.is_contiguous,
