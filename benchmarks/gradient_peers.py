@@ -4,6 +4,7 @@ Each function takes a kind ("gradients", "norms" or "clipped") and a workload, a
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -149,9 +150,21 @@ def jax_jit(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
         sums = {name: jnp.tensordot(factors, g, 1) for name, g in grads.items()}
         return norms if kind == "norms" else sums
 
-    given = dict(model.named_parameters()), x, y
-    given = jax.tree.map(lambda tensor: jnp.asarray(tensor.detach().numpy()), given)
-    compiled = jax.jit(work).lower(*given).compile()
+    return _jitted(work, dict(model.named_parameters()), x, y)
+
+
+def jax_forward(model: nn.Module, x: Tensor) -> Call:
+    import jax
+
+    mapped = jax.vmap(functools.partial(_in_jax, model), (None, 0))
+    return _jitted(mapped, dict(model.named_parameters()), x)
+
+
+def _jitted(function: Callable[..., Any], *tensors: Any) -> Call:
+    import jax
+
+    given = jax.tree.map(lambda tensor: jax.numpy.asarray(tensor.detach().numpy()), tensors)
+    compiled = jax.jit(function).lower(*given).compile()
 
     def call() -> Any:
         return jax.block_until_ready(compiled(*given))

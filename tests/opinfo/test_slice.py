@@ -1,0 +1,25 @@
+"""A seeded slice of the sweep. `python -m tests.opinfo.sweep` runs all of it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.opinfo.modes import MODES
+
+EVERY = 12
+PARTS = [list(MODES)[n::3] for n in range(3)]
+
+
+@pytest.mark.parametrize("modes", PARTS, ids="-".join)
+def test_slice(modes):
+    # In a process of its own, since it forks, and since importing OpInfo changes global flags.
+    options = ["--mode", *modes, "--every", str(EVERY), "--samples", "2", "--seed", "1"]
+    command = [sys.executable, "-m", "tests.opinfo.sweep", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    totals = re.findall(r"^(\w+): skipped=\d+ vectorised=(\d+) looped=(\d+)", done.stdout, re.M)
+    assert [mode for mode, _, _ in totals] == modes
+    assert all(int(looped) <= 2 < int(vectorised) for _, vectorised, looped in totals), done.stdout
