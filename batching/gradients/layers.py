@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core import levels
+from batching.gradients import products
 from batching.gradients.run import Run
 from batching.gradients.taps import Slot
 from batching.gradients.terms import Dense, Lookup, Outer, Patches, Routed, Term
@@ -67,7 +68,7 @@ def _product(run: Run, input: Tensor, weight: Any, bias: Any, flipped: bool) -> 
     steps = run.size, math.prod(input.shape[:-1])
     with run.physical(input) as (x,):
         x = x.contiguous()
-        output = F.linear(x, weight.T if flipped else weight, bias)
+        output = products.linear(x, weight.T if flipped else weight, bias)
         output = run.taps.place(output, (slot, bias_slot), explain, *[x] * bool(slot))
     return run.attach(output)
 

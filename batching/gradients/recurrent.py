@@ -1,7 +1,7 @@
 """Recurrent layers, with one tap on the gates of all steps, so that time is contracted once."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core import dispatcher
+from batching.gradients import lstm, products
 from batching.gradients.layers import Found, linear
 from batching.gradients.run import Run
 from batching.gradients.terms import Dense, Outer
@@ -79,7 +80,7 @@ def _sweep(
     def by_example(values: Tensor) -> Tensor:
         return values.reshape(len(values), size, -1, values.shape[-1]).transpose(0, 1).flatten(1, 2)
 
-    def tapped(gates: Tensor, *sides: int) -> Sequence[Tensor]:
+    def tapped(gates: Tensor, *sides: int) -> Tensor:
         """Side 0 is the input's weight and bias, side 1 those of the hidden state."""
 
         def explain(grad: Tensor, x: Tensor) -> Found:
@@ -92,25 +93,30 @@ def _sweep(
                     yield slots[side + 2], total
 
         own = [slots[n] for side in sides for n in (side, side + 2)]
-        return (run.taps.place(gates, own, explain, x) if any(own) else gates).unbind()
+        return run.taps.place(gates, own, explain, x) if any(own) else gates
 
-    flat = x.flatten(1, 2)
-    turned, hidden = w_hidden.T, [state[0]]
+    flat, first = x.flatten(1, 2), state[0]
     if cell is cells.GRU:
         # The reset gate scales the hidden state's part, so the two sides differ in gradient.
-        given = tapped(F.linear(flat, w_in, b_in), 0)
+        given = tapped(products.linear(flat, w_in, b_in), 0)
         bias = w_hidden.new_zeros(len(w_hidden)) if b_hidden is None else b_hidden
-        offsets = tapped(bias.expand(*flat.shape[:2], -1), 1)
+        offsets = tapped(bias.expand(*flat.shape[:2], -1), 1).unbind()
     else:
-        given = tapped(F.linear(flat, w_in, None if b_in is None else b_in + b_hidden), 0, 1)
+        given = tapped(products.linear(flat, w_in, None if b_in is None else b_in + b_hidden), 0, 1)
         offsets = ()
-    for n, part in enumerate(given):
-        own = torch.addmm(offsets[n], state[0], turned) if offsets else state[0] @ turned
-        state = cell.step(part, own, state)
-        hidden.append(state[0])
+    if cell is cells.LSTM:
+        outputs, memory = lstm.Sweep.apply(given, w_hidden, *state)
+        state = outputs[-1], memory
+    else:
+        turned, hidden = w_hidden.T, []
+        for n, part in enumerate(given.unbind()):
+            own = torch.addmm(offsets[n], state[0], turned) if offsets else state[0] @ turned
+            state = cell.step(part, own, state)
+            hidden.append(state[0])
+        outputs = torch.stack(hidden)
     with torch.no_grad():
-        history.append(torch.stack(hidden[:-1]))
-    return torch.stack(hidden[1:]).unflatten(1, (size, -1)), state
+        history.append(torch.cat([first[None], outputs[:-1]]))
+    return outputs.unflatten(1, (size, -1)), state
 
 
 TAPPED: dict[Any, Callable[..., Any]] = {

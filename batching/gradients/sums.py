@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from batching.core import buffers
 from batching.gradients import terms
 from batching.gradients.terms import Dense, Lookup, Outer, Term, row_norms
 
@@ -59,7 +60,7 @@ class Sum:
             return sum(others, first).clamp_min_(0).sqrt_()
         like, found = self.parts[0][1].held()[0], []
         scratch = None
-        for rows in terms.blocks(like, self.parameter.numel()):
+        for rows in buffers.blocks(like, self.parameter.numel()):
             count = rows.stop - rows.start
             scratch = self._empty(count) if scratch is None else scratch[:count]
             self.write(scratch, rows)

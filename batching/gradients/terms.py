@@ -3,30 +3,19 @@
 Every tensor here is plain, with the examples in dim 0.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vector_norm
 
-# The elements of scratch memory for one block of examples: on a CPU, what stays in its cache.
-_BLOCK_ON_CPU = 1 << 20
-_BLOCK_ELSEWHERE = 1 << 24
+from batching.core.buffers import blocks
+from batching.gradients import products
+from batching.rules.operators import patches
+
 # vector_norm loses digits in longer ones, so those are taken in two stages.
 _LONGEST_SUM = 1 << 12
-
-
-def blocks(like: Tensor, scratch: int) -> Iterator[slice]:
-    """Even runs of the examples of `like`, given how many elements of scratch each one needs."""
-    size, room = len(like), _BLOCK_ON_CPU if like.is_cpu else _BLOCK_ELSEWHERE
-    most = max(1, room // max(1, scratch))
-    step = math.ceil(size / math.ceil(size / most))
-    # A batched product gives each thread whole examples.
-    step += -step % min(step, torch.get_num_threads())
-    return (slice(start, min(start + step, size)) for start in range(0, size, step))
 
 
 def exact(dtype: torch.dtype) -> torch.dtype:
@@ -106,7 +95,7 @@ class Outer:
             left = left * weights
         else:
             right = right * weights
-        return left.flatten(0, 1).T @ right.flatten(0, 1)
+        return products.transposed(left.flatten(0, 1), right.flatten(0, 1))
 
     def prefers_gram(self) -> bool:
         return _gram_is_cheaper(self.left.shape[1], self.left.shape[2], self.right.shape[2])
@@ -226,11 +215,10 @@ class Patches:
         return replace(self, inputs=self.inputs[rows], grads=self.grads[rows])
 
     def write(self, out: Tensor, add: bool) -> None:
-        if not out.is_contiguous():
+        if add or not out.is_contiguous():
             self.write(whole := torch.empty_like(out, memory_format=torch.contiguous_format), False)
             return Dense(whole).write(out, add)
-        for rows, outer in self._unfolded():
-            outer.write(out[rows].view(len(outer.left), outer.left.shape[2], -1), add)
+        patches.write_gradients(out, *self._layout())
 
     def weighted(self, weights: Tensor) -> Tensor:
         inputs, grads = self.inputs, self.grads
@@ -250,28 +238,18 @@ class Patches:
         return _gram_is_cheaper(self._steps(), rows, columns)
 
     def gram_squares(self) -> Tensor:
-        found = [outer.gram_squares() for _, outer in self._unfolded()]
+        factors = patches.unfolded(*self._layout())
+        found = [Outer(left.mT, right.mT).gram_squares() for _, left, right in factors]
         return torch.cat(found).view(-1, self.groups).sum(1)
 
     def _steps(self) -> int:
-        return (self.inputs if self.transposed else self.grads)[0, :, 0].numel()
+        return self._layout()[1][0, :, 0].numel()
 
-    def _unfolded(self) -> Iterator[tuple[slice, Outer]]:
-        """Blocks of examples as outer products, with each group as an example of its own."""
-        # In a transposed convolution, the window slides over the output.
+    def _layout(self) -> tuple[Tensor, Tensor, patches.Window]:
         wide, narrow = (self.grads, self.inputs) if self.transposed else (self.inputs, self.grads)
-        kernel, steps, columns = self.weight.shape[2:], self._steps(), self.weight[0].numel()
-        spatial = range(3, 3 + len(kernel))
-        margins = [margin for margin in reversed(self.padding) for _ in range(2)]
-        for rows in blocks(wide, steps * columns * self.groups):
-            windows = F.pad(wide[rows], margins) if any(margins) else wide[rows]
-            for dim, size, stride, gap in zip(spatial, kernel, self.stride, self.dilation):
-                windows = windows.unfold(dim, (size - 1) * gap + 1, stride)[..., ::gap]
-                windows = windows.narrow(dim, 0, narrow.shape[dim])
-            windows = windows.permute(0, 2, *(dim + len(kernel) for dim in spatial), 1, *spatial)
-            right = windows.reshape(-1, columns, steps)
-            left = narrow[rows].transpose(1, 2).reshape(len(right), -1, steps)
-            yield rows, Outer(left.mT, right.mT)
+        kernel = self.weight.shape[2:]
+        window = patches.Window(kernel, self.stride, self.padding, self.dilation, self.groups)
+        return wide, narrow, window
 
 
 Term = Dense | Outer | Routed | Lookup | Patches

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from batching import per_sample_grad, per_sample_grad_norm
-from batching.gradients import terms
+from batching.core import buffers
 from batching.gradients.run import Run
 from tests.gradients.loop import assert_like_loop, loop_grads, total_norms, wavy
 
@@ -92,7 +92,7 @@ def test_layer(name):
 
 @pytest.mark.parametrize("name", ["linear, few steps", "conv2d", "conv2d, few steps", "gru"])
 def test_in_blocks_of_examples(name, monkeypatch):
-    monkeypatch.setattr(terms, "_BLOCK_ON_CPU", 40)
+    monkeypatch.setattr(buffers, "_BLOCK_ON_CPU", 40)
     test_layer(name)
 
 
