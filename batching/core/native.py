@@ -127,14 +127,14 @@ def innermost_size() -> int:
     return size
 
 
-@contextmanager
-def innermost_lifted() -> Iterator[None]:
+class innermost_lifted:
     """Take the innermost transform off the stack for a while. Not for use inside a kernel."""
-    layer = _C.pop_dynamic_layer_stack()
-    try:
-        yield
-    finally:
-        _C.push_dynamic_layer_stack(layer)
+
+    def __enter__(self) -> None:
+        self.layer = _C.pop_dynamic_layer_stack()
+
+    def __exit__(self, *error: object) -> None:
+        _C.push_dynamic_layer_stack(self.layer)
 
 
 def layers(tensor: Tensor) -> Iterator[Tensor]:

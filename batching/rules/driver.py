@@ -83,6 +83,7 @@ class Gate:
         signature, in_front = self.signature, self.key == dispatcher.FRONT
         if in_front and dispatcher.any_autocast() and (cast := casts.kernel_for(self.name, args)):
             return cast(keys, *args, **kwargs)
+        ready = signature.complete(signature.with_tensors(args))
         for handler in self.handlers:
             if handler.kind == "kernel":
                 result = handler.function(signature.op, keys, *signature.complete(args), **kwargs)
@@ -91,7 +92,7 @@ class Gate:
                 if in_front
                 else dispatcher.at_vmap_level()
             ):
-                result = self._handle(handler, args, kwargs)
+                result = self._handle(handler, args if handler.from_user else ready, kwargs)
             else:
                 continue
             if result is not NotImplemented:
@@ -101,41 +102,37 @@ class Gate:
     def _run(self, keys: Any, args: Any, kwargs: dict[str, Any], number: int) -> Any:
         signature = self.signature
         shared = _shared_target(signature, args, kwargs, number) if signature.writes else None
+        ready = signature.complete(signature.with_tensors(args))
         for handler in self.handlers:
             if shared is None or handler.shared_writes:
-                result = self._handle(handler, args, kwargs)
+                result = self._handle(handler, args if handler.from_user else ready, kwargs)
                 if result is not NotImplemented:
                     return result
         if shared is not None:
             levels.refuse_write(shared)
-        if signature.twin_handlers and self._twin_is_handled(args, kwargs):
+        if signature.twin_handlers and self._twin_is_handled(ready, kwargs):
             result = generic.once(twins.run, signature.op, signature.complete(args), kwargs)
             if result is not NotImplemented:
                 return result
         if self.is_native:
             return self._defer(keys, args, kwargs)
-        args = signature.complete(signature.with_tensors(args))
-        return generic.run(signature.op, signature.ways, args, kwargs)
+        return generic.run(signature.op, signature.ways, ready, kwargs)
 
     def _twin_is_handled(self, args: Any, kwargs: dict[str, Any]) -> bool:
         """Where the native kernel of an operator needs our help, so does its in-place form."""
-        args = self.signature.complete(self.signature.with_tensors(args))
         return any(
             handler.kind != "kernel" and (handler.when is None or handler.when(*args, **kwargs))
             for handler in self.signature.twin_handlers
         )
 
     def _handle(self, handler: registry.Handler, args: Any, kwargs: dict[str, Any]) -> Any:
-        signature = self.signature
-        if not handler.from_user:
-            args = signature.complete(signature.with_tensors(args))
         if handler.when is not None and not handler.when(*args, **kwargs):
             return NotImplemented
         if handler.kind == "decomposition":
             return handler.function(*args, **kwargs)
         if not _any_mapped(args, native.depth()):
             return NotImplemented
-        return arguments.run_rule(handler.function, signature.op, args, kwargs)
+        return arguments.run_rule(handler.function, self.signature.op, args, kwargs)
 
 
 def _kernel_in_place(name: str, key: str) -> Kernel:

@@ -1,5 +1,6 @@
 """What the driver needs to know of an operator's schema, worked out once."""
 
+import math
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -61,7 +62,8 @@ def _as_tensor(number: Any, other: Tensor | None, writes: bool) -> Tensor:
         # Half-precision kernels read the number at its full precision.
         narrow = dtype if (writes or other.ndim) and promoted == other.dtype else promoted
     # A dispatch mode makes tensors of its own kind, and the cache takes -0.0 for 0.0.
-    fresh = torch._C._len_torch_dispatch_stack() or number == 0 or type(number) is complex
+    fresh = torch._C._len_torch_dispatch_stack() or type(number) is complex
+    fresh = fresh or (number == 0 and math.copysign(1, number) < 0)
     return (_constant.__wrapped__ if fresh else _constant)(number, dtype, narrow)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native, trees
+from batching.core import buffers, native, trees
 from batching.core.errors import add_note
 from batching.core.inputs import Batch
 from batching.core.levels import state
@@ -52,11 +52,11 @@ class Estimate:
         # A collective needs the whole batch, which is worth more than staying in the cache.
         count = max(1, examples // self.fastest) if options.axis_name is None else 1
         size = min(math.ceil(examples / count), self.most)
-        limit = options.max_memory
-        if limit is None and self.fixed + self.each * examples < _ALWAYS_FITS:
+        limit, whole = options.max_memory, self.fixed + self.each * examples
+        if limit is None and whole < _ALWAYS_FITS:
             return max(1, int(size))
         kept = self.kept_each * examples
-        room: float = limit if isinstance(limit, int) else memory.free(self.device)
+        room: float = limit if isinstance(limit, int) else memory.free_for(self.device, whole)
         if kept > room:
             source = "max_memory is" if limit else f"the free memory on {self.device} is"
             raise OutputTooLarge(
@@ -90,6 +90,8 @@ def each(plan: Plan, batch: Batch, work: Work, can_rehearse: bool) -> None:
             plan.estimates.clear()
         plan.estimates[key] = estimate
     size = estimate.size(plan.options, batch.size)
+    if estimate.device.type == "cpu":
+        buffers.expect_scratch(estimate.fixed + (estimate.each - estimate.kept_each) * size)
     if size == batch.size and not done and not estimate.first_sizes:
         if _fits(plan.options, batch, work):
             return

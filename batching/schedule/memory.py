@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 import torch
@@ -13,6 +14,16 @@ _GROUP_FILES = [
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 ]
 _UNKNOWN = 4 << 30
+
+_recent: dict[torch.device, tuple[float, int]] = {}
+
+
+def free_for(device: torch.device, need: float) -> int:
+    """`free`, or a recent answer if the need is far below it: asking takes half a millisecond."""
+    asked, amount = _recent.get(device, (0.0, 0))
+    if need * 16 >= amount or time.monotonic() - asked > 1:
+        _, amount = _recent[device] = time.monotonic(), free(device)
+    return amount
 
 
 def free(device: torch.device) -> int:

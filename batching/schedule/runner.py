@@ -81,8 +81,9 @@ def call_at(level: Level, function: Callable[..., Any], args: Any) -> Any:
             finally:
                 state.top = level.parent
                 native.close_to(below)
-        finally:
+        except BaseException:
             native.close_to(below)
+            raise
     finally:
         if hooks_allowed:
             native.allow_hooks()

@@ -16,6 +16,9 @@ from batching.core.native import attach, depth, detach
 from batching.rules.loader import load
 from batching.schedule import calls, foresight, runner, steps
 from batching.schedule.plan import Plan
+from batching.schedule.runner import Run, call_at
+
+_new = object.__new__
 
 
 @native.never_compiled
@@ -25,25 +28,34 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         foresight.look(plan, args)
     if kwargs or not plan.is_plain or depth() or state.events is not None or state.only_loops:
         return calls.call(plan, args, kwargs)
-    size, leaves, before = 0, [], []
+    leaves: list[Tensor] = []
+    size, before = 0, []
     try:
         for arg in args:
             if type(arg) is not Tensor or arg.layout is not strided:
+                size = 0
                 break
-            found = arg.shape[0]
-            if not found or (size and found != size):
+            if not leaves:
+                size = arg.shape[0]
+            elif arg.shape[0] != size:
+                size = 0
                 break
-            size = found
             before.append(arg._version)
             leaves.append(attach(arg, 0, 1))
     except (IndexError, RuntimeError):  # a scalar, a nested tensor, or one from inference mode
-        pass
-    if not size or len(leaves) != len(args):
+        size = 0
+    if not size:
         return calls.call(plan, args, kwargs)
-    level = runner.Run(plan, size)
+    # Its constructor would take a twentieth of the call.
+    level = _new(Run)
+    level.number = 1
+    level.size = size
+    level.options = options = plan.options
+    level.parent = state.top
+    level.warned = plan.warned
     level.inputs = args
     try:
-        result = runner.call_at(level, plan.options.func, leaves)
+        result = call_at(level, options.func, leaves)
     except (Signal, Exception) as error:
         if not runner.is_signal(error, plan, level):
             raise

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.core import native
-from batching.rules.arguments import batch_first, is_mapped, tensors_of
+from batching.rules.arguments import batch_first, tensors_of
 
 
 def fold(tensor: Tensor, dim: int | None, size: int, into: int = 0) -> Tensor:
@@ -48,8 +48,7 @@ def has_unusual_size(*args: Any, **kwargs: Any) -> bool:
 
     It would fix a symbolic number of examples, and with none it loses the dim that it folds into.
     """
-    sizes = (native.mapped_size(x, native.depth()) for x in tensors_of(args) if is_mapped(x))
-    size = next(sizes, 1)
+    size = native.innermost_size()
     return type(size) is not int or size == 0
 
 

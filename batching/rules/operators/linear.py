@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from batching.core import buffers, native
+from batching.core import buffers, dispatcher, native
 from batching.rules.arguments import is_mapped
 from batching.rules.operators.folding import fold, unfold, without_autocast
 from batching.rules.registry import Info, decomposition, rule
@@ -17,9 +18,10 @@ _MANY = 1 << 16
 
 
 def _has_large_result(a: Tensor, b: Tensor) -> bool:
-    if not (is_mapped(a) and is_mapped(b) and type(native.plain(a)) is Tensor):
+    number = native.depth()
+    if not (native.level_of(b) == number == native.level_of(a) and type(native.plain(a)) is Tensor):
         return False
-    size = native.mapped_size(a, native.depth()) or 0
+    size = native.innermost_size()
     return a.ndim == b.ndim == 2 and size * a.shape[0] * b.shape[1] * a.element_size() >= _LARGE
 
 
@@ -32,6 +34,29 @@ def mm(info: Info, in_dims: Any, a: Tensor, b: Tensor) -> Any:
     outer = a.shape[2] == b.shape[1] == 1 and a.is_floating_point()
     result = buffers.empty((*a.shape[:2], b.shape[2]), a)
     return (torch.mul if outer else torch.bmm)(a, b, out=result), 0
+
+
+def _is_shared_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    number = native.depth()
+    return (
+        native.is_batched(x)
+        and native.level_of(weight) < native.level_of(x) == number
+        and (bias is None or (native.level_of(bias) < number and bias.ndim == 1))
+        and weight.ndim == 2
+        and weight.layout is torch.strided
+        and x.ndim > 0
+        and not dispatcher.inside_kernel()
+    )
+
+
+@decomposition("linear.default", when=_is_shared_layer, front=True)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The very call that one would batch by hand. Its parts would each pass a gate."""
+    number = native.depth()
+    data, dim = native.detach(x, number)
+    with native.innermost_lifted():
+        result = F.linear(data.movedim(dim, 0) if dim else data, weight, bias)
+    return native.attach(result, 0, number)
 
 
 def _is_large_shared_layer(bias: Tensor, x: Tensor, weight: Tensor, **scales: Any) -> bool:

@@ -72,8 +72,8 @@ def _packed(tensors: list[Any]) -> list[Any]:
 
 def _mixes_dtypes(*args: Any) -> bool:
     """Whether a low-precision input meets float32 parameters, as it does under autocast."""
-    dtypes = {tensor.dtype for tensor in tensors_of(args)}
-    return args[0].element_size() == 2 and dtypes == {args[0].dtype, torch.float32}
+    dtype = args[0].dtype
+    return dtype.itemsize == 2 and {x.dtype for x in tensors_of(args)} == {dtype, torch.float32}
 
 
 @decomposition("native_layer_norm", when=_mixes_dtypes)
