@@ -2,10 +2,12 @@
 
 import math
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from torch.autograd.functional import jacobian
 from torch.func import grad
 from torch.utils.checkpoint import checkpoint
 
@@ -96,6 +98,9 @@ PROGRAMS = {
     "list index": lambda x, n: TABLE[n](x),
     "slice": lambda x, n: x[n : n + 2] * x[:n].sum(),
     "int": lambda x, n: x * int(n) + max(x[0], x[1]),
+    "int of a float": lambda x, n: x.roll(int(x[0].detach() * 2)),
+    "full": lambda x, n: x * torch.full((6,), x[0].detach()) + x.new_full((), fill_value=n),
+    "full_like": lambda x, n: x + torch.full_like(n, n) + torch.full((), n > 1),
     "int list": lambda x, n: x * n[None].tolist()[0],
     "equal": lambda x, n: x * torch.equal(x.abs()[:1], x[:1]) + torch.allclose(n, n * 2),
     "tensor": lambda x, n: x[:2] @ torch.tensor([[x[0], 1], [n, -x[1]]]),
@@ -283,6 +288,11 @@ def hooks(x):
     return y
 
 
+def on_another_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.sin, x).result()
+
+
 LOOPED = {
     "item": lambda x: x * math.exp(x[0].item()),
     "tolist": lambda x: x * max(x.tolist()),
@@ -294,6 +304,8 @@ LOOPED = {
     "reentrant checkpoint": lambda x: x + checkpoint(torch.sin, x, use_reentrant=True).detach(),
     "backward": calls_backward,
     "hook": hooks,
+    "thread": on_another_thread,
+    "vectorize": lambda x: x * jacobian(torch.sin, x.detach(), vectorize=True).sum(),
 }
 
 

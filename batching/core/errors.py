@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent import futures
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ import torch
 
 _LIBRARY_FOLDERS = tuple(
     folder + os.sep
-    for folder in (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
+    for folder in map(
+        os.path.dirname, (os.path.dirname(__file__), torch.__file__, futures.__file__)
+    )
 )
 
 
@@ -47,7 +50,7 @@ def user_place(traceback: TracebackType | None = None) -> Place:
         lines.append(Place(traceback.tb_frame.f_code.co_filename, traceback.tb_lineno))
         traceback = traceback.tb_next
     for place in reversed(lines):
-        if _is_users(place.file):
+        if is_users(place.file):
             return place
     frame = _user_frame()
     return Place(frame.f_code.co_filename, frame.f_lineno) if frame else Place("<unknown>", 0)
@@ -70,12 +73,12 @@ def at_subscript() -> bool:
 
 def _user_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not file.startswith(_LIBRARY_FOLDERS) and not file.endswith("contextlib.py")
 
 

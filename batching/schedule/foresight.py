@@ -1,30 +1,45 @@
-"""Finds code that asks whether a mapped tensor requires grad, which no run would reveal.
+"""Reads a function for what a direct run would get wrong without any sign of it.
 
-A mapped tensor always says no. Only a watched run can answer as the loop would.
+A mapped tensor denies that it requires grad, and an `except` may catch an error that only some
+examples cause, or that only a mapped tensor causes. A watched run deals with both.
 """
 
+import dis
 import functools
+import sysconfig
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from batching.core.errors import Place, is_users
+from batching.core.fallbacks import Event
+from batching.core.levels import state
 from batching.schedule.plan import Plan
 
 _MOST_OBJECTS = 256
+_INSTALLED = (*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")), "<frozen")
+_ABOUT_AUTOGRAD = {"requires_grad", "grad_fn", "is_leaf"}
+_MATCHES = {"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH", "CHECK_EG_MATCH"}
+
+
+class _Reading(NamedTuple):
+    names: frozenset[str]
+    # Why the code needs watching, and where.
+    finding: tuple[str, Place] | None
 
 
 def look(plan: Plan, arguments: Iterable[Any]) -> None:
     """Needed once, and again when a hook has been made anywhere: `plan.hooks_made` is then old."""
     plan.hooks_made = RemovableHandle.next_id
-    func = plan.options.func
-    target = func.forward if isinstance(func, nn.Module) else getattr(func, "func", func)
-    code = getattr(target, "__code__", None)
-    asks = isinstance(code, types.CodeType) and "requires_grad" in _names(code)
-    if asks or (plan.hooks_made and _reaches_backward_hooks([func, *arguments])):
+    finding = None if plan.watch else _search([plan.options.func, *filter(callable, arguments)])
+    if finding is not None:
         plan.watch, plan.is_plain = True, False
+        if state.events is not None:
+            (cause, place), cure = finding, "Move that out of the mapped function."
+            state.events.append(Event("watched", plan.options.name, cause, cure, place, 0))
 
 
 def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
@@ -36,35 +51,67 @@ def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
     )
 
 
-def _reaches_backward_hooks(values: list[Any]) -> bool:
-    seen = set(map(id, values))
-    for value in values:
-        if isinstance(value, nn.Module) and has_backward_hooks(value.modules()):
-            return True
-        for other in _refers_to(value) if len(values) < _MOST_OBJECTS else ():
-            if callable(other) and id(other) not in seen:
+def _search(callables: list[Any]) -> tuple[str, Place | None] | None:
+    """Through these, and the functions and modules that they name."""
+    seen = set(map(id, callables))
+    for value in callables:
+        others: Iterable[Any] = ()
+        if isinstance(value, types.FunctionType):
+            names, finding = _read(value.__code__, value is callables[0])
+            if finding is not None:
+                return finding
+            others = *map(value.__globals__.get, names), *_captured(value)
+        elif isinstance(value, nn.Module):
+            modules = list(value.modules())
+            if has_backward_hooks(modules):
+                return "a module has backward hooks", None
+            others = {type(module).forward for module in modules}
+        elif isinstance(value, types.MethodType):
+            others = value.__func__, value.__self__, *_attributes(value.__self__)
+        elif isinstance(value, functools.partial):
+            others = value.func, *value.args, *value.keywords.values()
+        elif not isinstance(value, (type, types.BuiltinFunctionType)):
+            others = type(value).__call__, *_attributes(value)
+        for other in others:
+            if callable(other) and id(other) not in seen and len(callables) < _MOST_OBJECTS:
                 seen.add(id(other))
-                values.append(other)
-    return False
+                callables.append(other)
+    return None
 
 
-def _refers_to(value: Any) -> list[Any]:
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__, *getattr(value.__self__, "__dict__", {}).values()]
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if not isinstance(value, types.FunctionType):
-        return []
-    found = [value.__globals__.get(name) for name in _names(value.__code__)]
-    for cell in value.__closure__ or ():
+def _attributes(owner: Any) -> Iterable[Any]:
+    return vars(owner).values() if hasattr(owner, "__dict__") else ()
+
+
+def _captured(function: types.FunctionType) -> list[Any]:
+    found = list(function.__defaults__ or ())
+    for cell in function.__closure__ or ():
         try:
             found.append(cell.cell_contents)
         except ValueError:  # the variable has no value yet
             continue
-    return [*found, *(value.__defaults__ or ())]
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> frozenset[str]:
-    inner = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
-    return frozenset(code.co_names).union(*inner)
+def _read(code: types.CodeType, is_mapped: bool) -> _Reading:
+    """Libraries are full of both for reasons of their own, so their helpers are not read."""
+    file = code.co_filename
+    if not is_users(file) or (file.startswith(_INSTALLED) and not is_mapped):
+        return _Reading(frozenset(), None)
+    inner = [_read(x, is_mapped) for x in code.co_consts if isinstance(x, types.CodeType)]
+    findings = (_finding(code), *(reading.finding for reading in inner))
+    names = frozenset(code.co_names).union(*(reading.names for reading in inner))
+    return _Reading(names, next(filter(None, findings), None))
+
+
+def _finding(code: types.CodeType) -> tuple[str, Place] | None:
+    starts, line, previous = dict(dis.findlinestarts(code)), code.co_firstlineno, ""
+    for instruction in dis.get_instructions(code):
+        name, line = instruction.opname, starts.get(instruction.offset) or line
+        if name == "LOAD_ATTR" and instruction.argval in _ABOUT_AUTOGRAD:
+            return f"the code reads .{instruction.argval}", Place(code.co_filename, line)
+        if name in _MATCHES or (previous, name) == ("PUSH_EXC_INFO", "POP_TOP"):
+            return "the code catches exceptions", Place(code.co_filename, line)
+        previous = name
+    return None

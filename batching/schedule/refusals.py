@@ -2,6 +2,7 @@
 
 import dis
 import re
+import traceback
 
 from batching.core import outputs
 from batching.core.errors import FallbackError, user_place
@@ -11,6 +12,11 @@ HOOKS_MESSAGE = "saved-tensor hooks cannot run on mapped tensors"
 
 _BAD_VIEW = "^view size is not compatible"
 _PER_EXAMPLE = "Move that part into batching.per_example, so that the rest stays vectorised."
+
+_BLIND = {
+    "concurrent.futures.thread": "a mapped tensor is used on another thread",
+    "torch._vmap_internals": "autograd batches on its own, with vectorize or is_grads_batched",
+}
 
 # What PyTorch says, then our cause, our cure, and what to try before the loop.
 _KNOWN = [
@@ -107,6 +113,8 @@ def recognise(error: Exception, level: Level, has_grad_level: bool) -> Refusal |
         return None
     text = str(error)
     if re.search("may have escaped from inside|batched == nullptr INTERNAL ASSERT", text):
+        if (cause := _out_of_sight(error)) is not None:
+            return Refusal(level, cause, _PER_EXAMPLE, user_place(error.__traceback__))
         raise outputs.leaked(
             level.options, f"a value at {user_place(error.__traceback__)}"
         ) from error
@@ -120,6 +128,13 @@ def recognise(error: Exception, level: Level, has_grad_level: bool) -> Refusal |
             refusal.remedy = remedy
             return refusal
     return None
+
+
+def _out_of_sight(error: Exception) -> str | None:
+    """Why a mapped tensor that has not leaked looks so to PyTorch."""
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = {frame.f_globals.get("__name__") for frame, _ in frames}
+    return next((cause for module, cause in _BLIND.items() if module in modules), None)
 
 
 def is_refusal(error: Exception) -> bool:

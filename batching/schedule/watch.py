@@ -8,21 +8,24 @@ import torch
 from torch import Tensor
 
 from batching.core import dispatcher, levels, modes, native, questions
+from batching.core.errors import FallbackError, describe
 from batching.core.inputs import Batch
-from batching.core.levels import Level
+from batching.core.levels import Level, Refusal
 from batching.rules import copies, picks
 from batching.rules.arguments import tensors_of
-from batching.schedule import functions, layouts
+from batching.schedule import functions, layouts, refusals
 from batching.schedule.inner_grad import GradLevel
 from batching.schedule.plan import Plan
 
 _MAKERS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
+_FILLERS = {torch.full: 1, torch.full_like: 1, Tensor.new_full: 2}
 # These may return the memory of an object that lives outside the function.
 _BORROWERS = {torch.as_tensor, torch.asarray, torch.from_numpy, torch.frombuffer}
 _MEMORY_READERS = {Tensor.numpy, Tensor.__array__, Tensor.tolist}
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
+_IS_LEAF = Tensor.is_leaf.__get__  # type: ignore[attr-defined]
 _HOOK_SETTERS = ("torch.utils.hooks", "torch.nn.modules.module")
 
 
@@ -37,6 +40,8 @@ def call(plan: Plan, batch: Batch, leaves: list[Any], level: Level) -> Any:
     else:
         result = grad.call(modes.call_under, watcher, batch.call, plan.options.func, leaves)
     copies.check(level)
+    if watcher.caught is not None:
+        levels.send(watcher.caught)
     return result
 
 
@@ -46,6 +51,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         self.level = level
         self.grad = grad
         self.made: dict[int | None, Any] = {}
+        # For an error from a call on mapped tensors. If the function returns, it has caught that.
+        self.caught: Refusal | None = None
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -57,16 +64,33 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             args, kwargs = self.grad.prepare(func, args, kwargs)
         if self.level.suspended:
             return func(*args, **kwargs)
-        if func in _SPECIAL:
-            result = _SPECIAL[func](self.level, func, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        result = func(*args, **kwargs)
+        asked = self.level.questions
+        try:
+            if func in _SPECIAL:
+                result = _SPECIAL[func](self.level, func, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            result = func(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError) as error:
+            # A rule that asks a question has split off the examples that it rejects.
+            agreed = self.level.questions > asked
+            self._note_error(error, () if agreed else (*args, *kwargs.values()))
+            raise
         if isinstance(result, Tensor):
             return self._note(result, func, args, kwargs, 0)
         if type(result) is tuple and result and isinstance(result[0], Tensor):
             return tuple(self._note(x, func, args, kwargs, n) for n, x in enumerate(result))
         return result
+
+    def _note_error(self, error: Exception, values: Any) -> None:
+        level = self.level
+        if isinstance(error, FallbackError) or self.caught is not None:
+            return
+        self.caught = refusals.recognise(error, level, self.grad is not None)
+        sizes = (native.mapped_size(x, level.number) or 0 for x in tensors_of(values))
+        if self.caught is None and max(sizes, default=0) > 1:
+            cause = f"the function catches {describe(error)} that only some examples may cause"
+            self.caught = Refusal(level, cause, "Test for the cause with an `if` instead.")
 
     def _note(self, result: Any, func: Any, args: Any, kwargs: Any, position: int) -> Any:
         """Remember where a new shared tensor was made, or give it a batch dim if that is known."""
@@ -135,17 +159,43 @@ def _get_data(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
 
 
 def _ask_autograd(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`requires_grad` and `grad_fn`, which a batched wrapper hides."""
+    """`requires_grad`, `is_leaf` and `grad_fn`, which a batched wrapper hides."""
     tensor = args[0]
-    if not native.is_batched(tensor):
-        return NotImplemented
     while native.is_batched(tensor):
         tensor = native.unwrapped(tensor)
+    if tensor is args[0] or not tensor.requires_grad:
+        return NotImplemented
     asker = modes.caller(sys._getframe(2)).f_globals.get("__name__")
-    if tensor.requires_grad and torch.is_grad_enabled() and asker in _HOOK_SETTERS:
+    if asker in _HOOK_SETTERS and torch.is_grad_enabled():
         cause = "a module has backward hooks, which expect the gradient of one example"
         levels.refuse(cause, "Remove the hooks, or use torch.no_grad().", level=level)
-    return tensor.requires_grad if func == _REQUIRES_GRAD else NotImplemented
+    if func == _GRAD_FN and asker not in _HOOK_SETTERS:
+        levels.refuse("the grad_fn of a mapped tensor is read", "Use requires_grad.", level=level)
+    return NotImplemented if func == _GRAD_FN else func == _REQUIRES_GRAD
+
+
+def _to_int(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Examples that differ as floats may well agree as ints."""
+    x = args[0]
+    if not (native.is_mapped(x) and x.is_floating_point() and x.numel() == 1):
+        return NotImplemented
+    return int(x.detach().long()) if x.detach().double().abs() < 2.0**62 else NotImplemented
+
+
+def _fill(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`torch.full` and its kin would ask a mapped value for a Python number."""
+    slot = _FILLERS[func]
+    value = args[slot] if len(args) > slot else kwargs.get("fill_value")
+    if not (isinstance(value, Tensor) and native.is_mapped(value)) or value.ndim or "out" in kwargs:
+        return NotImplemented
+    options = {key: each for key, each in kwargs.items() if key != "fill_value"}
+    blank = func(*args[:slot], torch.zeros((), dtype=value.dtype).item(), **options)
+    # A plain call raises where the value does not fit.
+    if blank.dtype != value.dtype and blank.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    if blank.requires_grad or value.is_complex() or native.needs_grad(value):
+        return NotImplemented
+    return torch.where(blank == 0, value.to(blank), blank)
 
 
 def _read_memory(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -170,7 +220,9 @@ _SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys(_MAKERS, _make_tensor),
     **dict.fromkeys(_MEMORY_READERS, _read_memory),
     _GET_DATA: _get_data,
-    **dict.fromkeys((_REQUIRES_GRAD, _GRAD_FN), _ask_autograd),
+    **dict.fromkeys((_REQUIRES_GRAD, _GRAD_FN, _IS_LEAF), _ask_autograd),
+    **dict.fromkeys(_FILLERS, _fill),
+    Tensor.__int__: _to_int,
     Tensor.__getitem__: picks.subscript,
     Tensor.__setitem__: picks.subscript,
     Tensor.is_contiguous: layouts.is_contiguous,

@@ -59,3 +59,9 @@ def test_jacobians_of_prelu():
     assert_like_loop(
         torch.func.jacrev(F.prelu, (0, 1)), randn(3, 2, 4), randn(4), in_dims=(0, None)
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32])
+def test_a_sum_of_integer_products_keeps_its_dtype(dtype):
+    args = (torch.randint(20, (3, *shape), dtype=dtype) for shape in ((4,), (2, 3, 5), (2, 5, 4)))
+    assert_like_loop(lambda *args: torch.addbmm(*args, beta=2, alpha=3), *args)

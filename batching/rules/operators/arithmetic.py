@@ -131,6 +131,15 @@ for _op in registry.overloads(["addmm.default", "addmv", "addbmm", "baddbmm.defa
     decomposition(_op, when=_has_odd_factors)(partial(_with_plain_factors, _op))
 
 
+@decomposition("addbmm.default", when=lambda x, *args, **kwargs: _is_exact(x))
+def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """The native kernel adds small integers up as int64."""
+    if not x.dtype == a.dtype == b.dtype:
+        return NotImplemented
+    total = torch.bmm(a, b).sum(0, dtype=x.dtype)
+    return x.expand_as(total) * beta + total * alpha
+
+
 @decomposition("addr", when=lambda x, a, b, **kwargs: not x.dtype == a.dtype == b.dtype)
 def addr(x: Tensor, a: Tensor, b: Tensor, **kwargs: Any) -> Tensor:
     dtype = torch.promote_types(x.dtype, torch.promote_types(a.dtype, b.dtype))

@@ -1,14 +1,17 @@
-"""The usual cross-entropy. PyTorch batches it through a decomposition in Python, which is slow."""
+"""The usual cross-entropy, which PyTorch batches slowly in Python, and its fusion with a layer."""
 
+import importlib.util
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batching.rules.arguments import batch_first
-from batching.rules.registry import Info, rule
+from batching.rules.registry import Info, decomposition, rule
 
 _NONE, _MEAN, _SUM = range(3)
+_FUSED = "torch.nn.modules.linear_cross_entropy"
 
 
 def _is_usual(x: Tensor, target: Tensor, weight: Any, *options: Any) -> bool:
@@ -34,6 +37,34 @@ def cross_entropy(
     rows = target.shape[1] if target.ndim > 1 else 1
     if rows != 1:
         losses = losses.view(size, rows).sum(1)
-    return losses if reduction == _SUM else losses / (target != ignored).reshape(size, rows).sum(
-        1
-    ), 0
+    if reduction == _SUM:
+        return losses, 0
+    return losses / (target != ignored).reshape(size, rows).sum(1), 0
+
+
+def _of_linear(
+    x: Tensor, table: Tensor, target: Tensor, bias: Any, weight: Any, *options: Any
+) -> Tensor:
+    reduction, ignored, dtype = options
+    logits = F.linear(x, table, bias).to(torch.promote_types(x.dtype, dtype))
+    weight = None if weight is None else weight.to(logits.dtype)
+    losses = F.cross_entropy(logits, target, weight, ignore_index=ignored, reduction=reduction)
+    return losses.to(x.dtype)
+
+
+def _chunked(*args: Any) -> tuple[Tensor, ...]:
+    """It is told which gradients to prepare by `requires_grad`, which a mapped tensor denies."""
+    loss = _of_linear(*args[:7], args[10])
+    return loss, *(loss.new_empty(0) for _ in range(3))
+
+
+def _chunked_rows(*args: Any) -> Tensor:
+    return _of_linear(*args[:5], "none", args[5], args[8])
+
+
+# The operators behind F.linear_cross_entropy. PyTorch defines them late, with rules that loop.
+if importlib.util.find_spec(_FUSED) is not None:
+    importlib.import_module(_FUSED)
+    _name = "torch_nn::_linear_cross_entropy_batch_chunked"
+    decomposition(_name)(_chunked)
+    decomposition(f"{_name}_no_reduction")(_chunked_rows)

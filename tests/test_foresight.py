@@ -1,0 +1,141 @@
+"""Code that a direct run would get wrong in silence: hooks, autograd's flags and `except`."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from batching import FallbackError, check, explain, vmap
+from tests.oracle import assert_like_loop
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_an_example_says_whether_it_requires_grad(requires_grad):
+    def f(x):
+        y = x * 2
+        return y + x.requires_grad + 2 * y.requires_grad + 4 * y.detach().requires_grad
+
+    xs = torch.randn(3, 2, 2, requires_grad=requires_grad)
+    assert_like_loop(f, xs)
+    assert_like_loop(vmap(f), xs, chunk_size=2)
+    check(vmap(f), xs)
+
+
+def test_a_hook_behind_a_test_of_requires_grad():
+    def f(x):
+        y = x.sin()
+        if y.requires_grad:
+            y.register_hook(lambda grad: grad / grad.norm())
+        return y
+
+    assert_like_loop(f, torch.randn(3, 2, requires_grad=True), fallback="allow")
+
+
+HOOKS = {
+    "register_full_backward_hook": lambda module, given, _: (given[0] * 10,),
+    "register_full_backward_pre_hook": lambda module, grads: (grads[0] / grads[0].norm(),),
+    "register_backward_hook": lambda module, given, _: (given[0] * 10,),
+}
+WAYS = {
+    "module": lambda net: net,
+    "method": lambda net: net.forward,
+    "closure": lambda net: lambda x: net(x),
+    "helper": lambda net: functools.partial(lambda inner, x: inner(x), lambda x: net(x)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("register", HOOKS)
+def test_backward_hooks_of_modules(register, way):
+    net = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2))
+    getattr(net[1], register)(HOOKS[register])
+    assert_like_loop(WAYS[way](net), torch.randn(4, 2), wrt=[net[0].weight], fallback="allow")
+
+
+def test_a_hook_added_between_calls():
+    net, xs = nn.Tanh(), torch.randn(4, 2, requires_grad=True)
+    mapped = vmap(net, fallback="error")
+    mapped(xs)
+    net.register_full_backward_hook(HOOKS["register_full_backward_hook"])
+    with torch.no_grad():
+        assert torch.equal(mapped(xs), xs.tanh())
+    with pytest.raises(FallbackError, match="backward hooks"):
+        mapped(xs)
+
+
+def flag(x):
+    return x.requires_grad
+
+
+def test_flags_in_a_helper_and_in_a_submodule():
+    class Flagged(nn.Module):
+        def forward(self, x):
+            return x + flag(x) + 2 * (x * 2).is_leaf + 4 * x.detach().is_leaf
+
+    assert_like_loop(nn.Sequential(Flagged()), torch.randn(3, 2, requires_grad=True))
+
+
+def test_a_grad_fn_is_looped():
+    f = lambda x: x * (x.sin().grad_fn is not None)
+    assert_like_loop(f, torch.randn(3, 2))
+    assert_like_loop(f, torch.randn(3, 2, requires_grad=True), fallback="allow")
+
+
+def guarded(risky):
+    def f(x, n):
+        try:
+            return risky(x, n)
+        except Exception:
+            return x[0] * 0
+
+    return f
+
+
+def bare(x, n):
+    try:
+        return x[n]
+    except:  # noqa: E722
+        return x[0] * 0
+
+
+CAUGHT = {
+    "index": guarded(lambda x, n: x[n]),
+    "gather": guarded(lambda x, n: x.gather(0, n[None])[0]),
+    "division": guarded(lambda x, n: x[0] + 7 // n),
+    "numpy": guarded(lambda x, n: torch.tensor(x.numpy().max())),
+    "tolist": guarded(lambda x, n: torch.tensor(max(x.tolist()))),
+    "in a helper": lambda x, n: bare(x, n) + 1,
+}
+
+
+@pytest.mark.parametrize("name", CAUGHT)
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_an_error_that_is_caught_holds_only_for_its_examples(name, chunk_size):
+    x, n = torch.randn(5, 3), torch.tensor([1, 4, 0, 2, 9])
+    assert_like_loop(CAUGHT[name], x, n, fallback="allow", chunk_size=chunk_size)
+    nested = vmap(CAUGHT[name], (0, None), fallback="allow")
+    assert_like_loop(nested, x, n, in_dims=(None, 0), fallback="allow")
+
+
+def test_an_except_that_catches_nothing_stays_vectorised():
+    x, n = torch.randn(3, 3), torch.tensor([1, 0, 2])
+    assert_like_loop(bare, x, n)
+    report = explain(vmap(bare), x, n)
+    assert report.step == "watched" and "catches exceptions" in str(report)
+
+
+def test_an_error_that_is_not_caught_surfaces_after_one_run():
+    runs = []
+
+    def f(x, n):
+        runs.append(n)
+        try:
+            return x[n]
+        except KeyError:
+            return x[0]
+
+    with pytest.raises(IndexError):
+        vmap(f)(torch.randn(2, 3), torch.tensor([1, 5]))
+    assert len(runs) == 1
