@@ -14,6 +14,7 @@ from batching.core.options import Options
 from batching.gradients import collectors
 from batching.gradients.models import Survey
 from batching.rules import loader
+from batching.schedule import foresight
 from batching.schedule.plan import Plan
 from batching.transform import Fallback, Randomness
 
@@ -50,6 +51,8 @@ class PerSample:
 
         if native.depth():
             self._refuse_transforms()
+        if self.__batching_plan__.hooks_made < 0:
+            foresight.look(self.__batching_plan__, [model])
         survey = Survey(model, options.name)
         if not self._warned and survey.normalises_over_batch():
             self._warn_of_batch_norm()

@@ -35,7 +35,7 @@ def run(op: Op, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @cache
 def _is_opaque(op: Op) -> bool:
     """Whether a plain call casts nothing, not even inside."""
-    if op.namespace != "aten":
+    if op.namespace != "aten" or op._opname == "linalg_pinv":
         return False
     # mv is made of addmv_, and autocast leaves operators that write alone.
     if op._schema.is_mutable or op._opname == "mv":

@@ -24,11 +24,13 @@ _INSTALLED = (*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "plat
 _ABOUT_AUTOGRAD = {"requires_grad", "grad_fn", "is_leaf"}
 _MATCHES = {"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH", "CHECK_EG_MATCH"}
 
+# Why the function needs watching, and where.
+_Finding = tuple[str, Place | None]
+
 
 class _Reading(NamedTuple):
     names: frozenset[str]
-    # Why the code needs watching, and where.
-    finding: tuple[str, Place] | None
+    finding: _Finding | None
 
 
 def look(plan: Plan, arguments: Iterable[Any]) -> None:
@@ -51,32 +53,40 @@ def has_backward_hooks(modules: Iterable[nn.Module]) -> bool:
     )
 
 
-def _search(callables: list[Any]) -> tuple[str, Place | None] | None:
+def _search(callables: list[Any]) -> _Finding | None:
     """Through these, and the functions and modules that they name."""
     seen = set(map(id, callables))
     for value in callables:
-        others: Iterable[Any] = ()
-        if isinstance(value, types.FunctionType):
-            names, finding = _read(value.__code__, value is callables[0])
-            if finding is not None:
-                return finding
-            others = *map(value.__globals__.get, names), *_captured(value)
-        elif isinstance(value, nn.Module):
-            modules = list(value.modules())
-            if has_backward_hooks(modules):
-                return "a module has backward hooks", None
-            others = {type(module).forward for module in modules}
-        elif isinstance(value, types.MethodType):
-            others = value.__func__, value.__self__, *_attributes(value.__self__)
-        elif isinstance(value, functools.partial):
-            others = value.func, *value.args, *value.keywords.values()
-        elif not isinstance(value, (type, types.BuiltinFunctionType)):
-            others = type(value).__call__, *_attributes(value)
+        try:
+            finding, others = _examine(value, value is callables[0])
+        except Exception:  # a proxy may object to being looked at, and still be fine to call
+            continue
+        if finding is not None:
+            return finding
         for other in others:
             if callable(other) and id(other) not in seen and len(callables) < _MOST_OBJECTS:
                 seen.add(id(other))
                 callables.append(other)
     return None
+
+
+def _examine(value: Any, is_mapped: bool) -> tuple[_Finding | None, Iterable[Any]]:
+    if isinstance(value, (type, types.BuiltinFunctionType)):
+        return None, ()
+    if isinstance(value, types.FunctionType):
+        names, finding = _read(value.__code__, is_mapped)
+        return finding, (*map(value.__globals__.get, names), *_captured(value))
+    if isinstance(value, nn.Module):
+        modules = list(value.modules())
+        if has_backward_hooks(modules):
+            return ("a module has backward hooks", None), ()
+        kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+        return None, [vars(kind).get("forward") for kind in kinds]
+    if isinstance(value, types.MethodType):
+        return None, (value.__func__, value.__self__, *_attributes(value.__self__))
+    if isinstance(value, functools.partial):
+        return None, (value.func, *value.args, *value.keywords.values())
+    return None, (type(value).__call__, *_attributes(value))
 
 
 def _attributes(owner: Any) -> Iterable[Any]:
@@ -105,7 +115,7 @@ def _read(code: types.CodeType, is_mapped: bool) -> _Reading:
     return _Reading(names, next(filter(None, findings), None))
 
 
-def _finding(code: types.CodeType) -> tuple[str, Place] | None:
+def _finding(code: types.CodeType) -> _Finding | None:
     starts, line, previous = dict(dis.findlinestarts(code)), code.co_firstlineno, ""
     for instruction in dis.get_instructions(code):
         name, line = instruction.opname, starts.get(instruction.offset) or line

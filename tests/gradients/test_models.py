@@ -328,3 +328,15 @@ def test_nothing_outlives_a_call():
         assert len(seen) == 3 and all(ref() is None for ref in seen)
     finally:
         gc.enable()
+
+
+def test_a_loss_that_catches_the_errors_of_some_examples():
+    model = nn.Linear(3, 3)
+
+    def loss(x, n):
+        try:
+            return model(x)[0, n[0]].sin()
+        except IndexError:
+            return model(x).sum()
+
+    assert_like_loop(loss, model, torch.randn(4, 3), torch.tensor([0, 5, 1, 2]), fallback="allow")
