@@ -101,6 +101,7 @@ PROGRAMS = {
     "int of a float": lambda x, n: x.roll(int(x[0].detach() * 2)),
     "full": lambda x, n: x * torch.full((6,), x[0].detach()) + x.new_full((), fill_value=n),
     "full_like": lambda x, n: x + torch.full_like(n, n) + torch.full((), n > 1),
+    "squeezed scalar": lambda x, n: x.sum().squeeze(-1) * torch.squeeze(x[0], dim=(-1,)),
     "int list": lambda x, n: x * n[None].tolist()[0],
     "equal": lambda x, n: x * torch.equal(x.abs()[:1], x[:1]) + torch.allclose(n, n * 2),
     "tensor": lambda x, n: x[:2] @ torch.tensor([[x[0], 1], [n, -x[1]]]),

@@ -61,7 +61,7 @@ def run(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     if twin is None:
         return NotImplemented
     if registry.has_out(op):
-        return _to_out(op, twin, args, kwargs)
+        return to_out(op, twin, args, kwargs)
     target = args[0]
     result = compute(twin, args, kwargs)
     if result.shape != target.shape:
@@ -86,7 +86,7 @@ def _needs_grad(value: Any) -> bool:
     return isinstance(value, Tensor) and native.needs_grad(value)
 
 
-def _to_out(op: Op, twin: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def to_out(op: Op, twin: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     names = [argument.name for argument in op._schema.arguments if argument.is_out]
     outs = [kwargs[name] for name in names]
     kwargs = {name: value for name, value in kwargs.items() if name not in names}

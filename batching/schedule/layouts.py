@@ -1,4 +1,4 @@
-"""For the watched run: tensor methods that look at strides before the dispatcher sees the call."""
+"""For the watched run: tensor methods whose look at the layout the mapped dim would upset."""
 
 from typing import Any
 
@@ -42,6 +42,14 @@ def view(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     copy = x.reshape(shape)
     copies.note(level, x, copy)
     return copy
+
+
+def squeeze(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The native kernel refuses dim -1 of a scalar. A gate would slow every other squeeze."""
+    dim = args[1] if len(args) > 1 else kwargs.get("dim")
+    if args and args[0].ndim == 0 and dim in (-1, (-1,), [-1]) and "out" not in kwargs:
+        return func(args[0], 0)
+    return NotImplemented
 
 
 def _example_of(x: Tensor) -> Tensor:

@@ -46,6 +46,12 @@ _KNOWN = [
         "watch",
     ),
     (
+        r"^Dimension is out of range \(.*, but got \[-1\]",
+        "dim -1 of a mapped scalar is squeezed",
+        "Use .squeeze() with no dim.",
+        "watch",
+    ),
+    (
         r"You are attempting to call Tensor\.requires_grad_\(\)",
         "a tensor is made to require grad inside the map",
         "Use torch.func.grad.",
@@ -122,7 +128,7 @@ def recognise(error: Exception, level: Level, has_grad_level: bool) -> Refusal |
         if re.search(pattern, text):
             if remedy == "grad" and has_grad_level:
                 return None
-            if pattern is _BAD_VIEW and level.watched:
+            if pattern is _BAD_VIEW and "batching.schedule.layouts" in _modules_of(error):
                 return None  # one example could not take that view either
             refusal = Refusal(level, cause, cure, user_place(error.__traceback__))
             refusal.remedy = remedy
@@ -132,9 +138,11 @@ def recognise(error: Exception, level: Level, has_grad_level: bool) -> Refusal |
 
 def _out_of_sight(error: Exception) -> str | None:
     """Why a mapped tensor that has not leaked looks so to PyTorch."""
-    frames = traceback.walk_tb(error.__traceback__)
-    modules = {frame.f_globals.get("__name__") for frame, _ in frames}
-    return next((cause for module, cause in _BLIND.items() if module in modules), None)
+    return next((cause for module, cause in _BLIND.items() if module in _modules_of(error)), None)
+
+
+def _modules_of(error: Exception) -> set[str | None]:
+    return {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
 
 
 def is_refusal(error: Exception) -> bool:

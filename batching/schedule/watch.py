@@ -227,6 +227,7 @@ _SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
     Tensor.__setitem__: picks.subscript,
     Tensor.is_contiguous: layouts.is_contiguous,
     Tensor.contiguous: layouts.contiguous,
+    **dict.fromkeys((Tensor.squeeze, torch.squeeze, torch.squeeze_copy), layouts.squeeze),
     Tensor.view: layouts.view,
     Tensor.view_as: layouts.view,
     native.apply_function: _apply_function,

@@ -85,7 +85,7 @@ def inplace(sample, rng):
 
 
 def out(sample, rng):
-    if sample.op.name == "fft.ihfftn":
+    if sample.op.name in ("fft.ihfftn", "fft.ihfft2"):
         return []  # over one dim, the plain call does not write its result
     make = rng.choice([torch.empty_like, lambda x: x.new_empty(0)])
 

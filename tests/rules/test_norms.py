@@ -179,3 +179,11 @@ def test_looped_examples_take_their_turn_among_the_vectorised():
         return mapper(lambda x, flag: model(x * x.sum().item() if flag else x))(x, flags)
 
     assert_moves_like_loop(LAYERS["batch"](), run, lambda f: vmap(f, fallback="allow"))
+
+
+def test_forward_derivatives_of_group_norm_with_mapped_weights():
+    def f(x, weight):
+        norm = lambda x, weight: F.group_norm(x, 2, weight)
+        return torch.func.jvp(norm, (x, weight), (x.cos(), weight.sin()))
+
+    assert_like_loop(f, torch.randn(3, 2, 6, 3), torch.randn(3, 6), tol=1e-4)

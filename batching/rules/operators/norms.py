@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.rules import twins
 from batching.rules.arguments import aligned, batch_first, tensors_of
-from batching.rules.operators.folding import fold, fold_all, has_unusual_size, unfold
+from batching.rules.operators.folding import fold, fold_all, has_unusual_size, in_forward_ad, unfold
 from batching.rules.operators.running_statistics import moves_none
 from batching.rules.registry import Info, decomposition, rule
 
@@ -40,6 +41,14 @@ def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *options: A
     return aten.native_batch_norm(x, weight, bias, None, None, *options)
 
 
+@decomposition("_native_batch_norm_legit.out", shared_writes=True)
+def batch_norm_into(*args: Any, **outs: Tensor) -> Any:
+    """It has no functional twin, since it also moves the statistics."""
+    return twins.to_out(
+        aten._native_batch_norm_legit.out, aten.native_batch_norm.default, args, outs
+    )
+
+
 @decomposition("batch_norm_backward")
 def batch_norm_with_update_backward(*args: Any) -> Any:
     return aten.native_batch_norm_backward(*args[:-1])
@@ -54,7 +63,10 @@ def group_norm(info: Info, in_dims: Any, x: Tensor, weight: Any, bias: Any, *res
         into, sizes = 1, (rows, size * channels, places, size * groups)
         weight, bias = _packed(fold_all([weight, bias], in_dims[1:], size))
     results = info.op(fold(x, in_dims[0], size, into).contiguous(), weight, bias, *sizes, eps)
-    return tuple(unfold(result, size, into) for result in results), into
+    results = [unfold(result, size, into) for result in results]
+    if into and in_forward_ad():  # its formula merges the dims on either side of the examples
+        return tuple(result.movedim(1, 0).contiguous() for result in results), 0
+    return tuple(results), into
 
 
 @rule("native_group_norm_backward")

@@ -107,6 +107,8 @@ def pdist(info: Info, in_dims: Any, x: Tensor, p: float) -> Any:
     if len(example_shape(x, in_dims[0])) != 2:
         return NotImplemented
     x = batch_first(x, in_dims[0], info.batch_size)
+    if x.shape[1] < 2:
+        return x.sum(2)[:, :0], 0
     distances = torch.cdist(x, x, p, compute_mode="donot_use_mm_for_euclid_dist").flatten(1)
     return distances.gather(1, _pairs(x).expand(info.batch_size, -1)), 0
 
