@@ -36,7 +36,9 @@ class Mapped:
             functools.update_wrapper(self, options.func, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        # Looking at `func` ties the compiled frame to it. Else one mapped function that breaks the
+        # graph would keep all later ones from being compiled.
+        if is_compiling() and callable(self.__batching_plan__.options.func):
             return tracing.call(self.__batching_plan__, args, kwargs)
         return shortcut.call(self.__batching_plan__, args, kwargs)
 

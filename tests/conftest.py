@@ -8,8 +8,15 @@ from batching.core.levels import state
 torch.set_num_threads(1)
 
 
+def dispatch_keys():
+    C = torch._C
+    return str(C._dispatch_tls_local_include_set()), str(C._dispatch_tls_local_exclude_set())
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_closed():
     torch.manual_seed(0)
+    before = dispatch_keys()
     yield
+    assert dispatch_keys() == before, "the dispatcher's state was left changed"
     assert native.depth() == 0 and state.top is None, "a level was left open"

@@ -78,7 +78,11 @@ def fills(x):
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("mapped", [vmap(vmap(torch.sin)), vmap(fills)], ids=["nested", "watched"])
+@pytest.mark.parametrize(
+    "mapped",
+    [vmap(vmap(torch.sin)), vmap(fills), vmap(vmap(lambda x: F.linear(x[None], torch.ones(2, 1))))],
+    ids=["nested", "watched", "in a rule"],
+)
 def test_interrupts_leave_nothing_open(mapped):
     xs, rng = torch.randn(4, 3), random.Random(0)
     want = mapped(xs)

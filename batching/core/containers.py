@@ -29,7 +29,7 @@ class Container:
 
 
 class Builtin(Container):
-    """A tuple, a list or a dict."""
+    """A tuple, a list or a dict, and while compiling a named tuple."""
 
     @property
     def num_leaves(self) -> int:
@@ -39,7 +39,10 @@ class Builtin(Container):
         return isinstance(other, Builtin) and (self.kind, self.keys) == (other.kind, other.keys)
 
     def unflatten(self, children: list[Any]) -> Any:
-        return dict(zip(self.keys, children)) if self.kind is dict else self.kind(children)
+        if self.kind is dict:
+            return dict(zip(self.keys, children))
+        takes_one = self.kind in (tuple, list) or self.kind.__module__ == "torch.return_types"
+        return self.kind(children) if takes_one else self.kind(*children)
 
 
 class Registered(Container):

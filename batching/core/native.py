@@ -1,7 +1,6 @@
 """PyTorch's private functorch API, under our names. No other module touches it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -48,15 +47,15 @@ apply_function = custom_function_call
 without_transforms: Callable[[], Any] = torch._C._DisableFuncTorch  # type: ignore[attr-defined]
 
 
-@contextmanager
-def _without_transforms_but_with_snapshot() -> Iterator[None]:
+def _without_transforms_but_with_snapshot() -> Any:
     """Inside a kernel, older releases skip the snapshot that a TorchDispatchMode depends on."""
     C: Any = torch._C
-    with (
-        C._DisableFuncTorch(),
-        C._SetExcludeDispatchKeyGuard(C.DispatchKey.PythonTLSSnapshot, False),
-    ):
-        yield
+    keys = C.DispatchKey
+    excluded = C._dispatch_tls_local_exclude_set().remove(keys.PythonTLSSnapshot)
+    excluded = excluded.add(keys.FuncTorchDynamicLayerFrontMode)
+    excluded = excluded.add(keys.FuncTorchDynamicLayerBackMode)
+    # One guard, in C++, so that Ctrl-C cannot leave half of it behind.
+    return C._ForceDispatchKeyGuard(C._dispatch_tls_local_include_set(), excluded)
 
 
 if torch.__version__ < "2.13":

@@ -10,12 +10,14 @@ import optree
 import torch
 import torch.utils._cxx_pytree  # fills optree's "torch" namespace, where dicts keep their order
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from batching.core.containers import Builtin, Container, is_tensordict, open_container
 from batching.core.errors import describe
 
 _NAMESPACE = "torch"
 TENSOR_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_SETTINGS = (type(None), bool, int, float, str)
 _MAX_DEPTH = 100
 
 
@@ -51,7 +53,7 @@ def flatten_into(
     depth: int = 0,
 ) -> Tree | None:
     """Append the value's leaves, each with its dim. See `open_container` for `shift`."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) or type(value) in _SETTINGS:
         leaves.append(value)
         dims.append(dim)
         return None
@@ -62,13 +64,18 @@ def flatten_into(
         return Tree(Builtin(value, list(value)))
     if depth > _MAX_DEPTH:
         raise _cycle()
-    found, spec = _flatten(value, is_tensordict if "tensordict" in sys.modules else None)
-    if TENSOR_TYPES.issuperset(map(type, found)):
-        leaves += found
-        dims += [dim] * len(found)
-        return Tree(spec)
-    node: Any = spec
-    if spec.is_leaf():
+    node: Any = None
+    # The compiler of PyTorch 2.11 cannot trace optree 0.20, so we open what we can ourselves.
+    if is_dynamo_compiling() and (isinstance(value, tuple) or type(value) in (list, dict)):
+        node, _, found = _open_one_level(value, shift)
+    else:
+        found, spec = _flatten(value, is_tensordict if "tensordict" in sys.modules else None)
+        if TENSOR_TYPES.issuperset(map(type, found)):
+            leaves += found
+            dims += [dim] * len(found)
+            return Tree(spec)
+        node = None if spec.is_leaf() else spec
+    if node is None:
         opened = open_container(value, dim, shift)
         if opened is None:
             leaves.append(value)
@@ -142,7 +149,7 @@ def match_prefix(
 def _open_one_level(value: Any, shift: int) -> tuple[Any, list[Any], list[Any]]:
     if isinstance(value, Tensor):
         return None, [], []
-    if type(value) in (tuple, list, dict):
+    if type(value) in (tuple, list, dict) or (isinstance(value, tuple) and is_dynamo_compiling()):
         keys = list(value) if type(value) is dict else list(range(len(value)))
         return Builtin(value, keys), keys, [value[key] for key in keys]
     if not ("tensordict" in sys.modules and is_tensordict(value)):

@@ -35,6 +35,7 @@ def vjp(function: Flat, inputs: list[Tensor]) -> tuple[list[Tensor], Pull, list[
         finally:
             native.close_to(depth)
     finally:
+        native.allow_requires_grad(allowed)
         native.allow_hooks() if hooks is None else native.refuse_hooks(hooks, False)
 
     def pull(grads: list[Tensor]) -> list[Tensor]:

@@ -81,8 +81,11 @@ def call_at(level: Level, function: Callable[..., Any], args: Any) -> Any:
             finally:
                 state.top = level.parent
                 native.close_to(below)
-        except BaseException:
-            native.close_to(below)
+        except BaseException as error:
+            # Closing fails if Ctrl-C caught a rule that had stepped out of several levels.
+            if native.depth() < below and isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            native.close_to(min(below, native.depth()))
             raise
     finally:
         if hooks_allowed:

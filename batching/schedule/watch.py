@@ -35,10 +35,13 @@ def call(plan: Plan, batch: Batch, leaves: list[Any], level: Level) -> Any:
     grad = GradLevel(level) if plan.grad else None
     watcher = _Watcher(level, grad)
     level.made = watcher.made
-    if grad is None:
-        result = modes.call_under(watcher, batch.call, plan.options.func, leaves)
-    else:
-        result = grad.call(modes.call_under, watcher, batch.call, plan.options.func, leaves)
+    try:
+        if grad is None:
+            result = modes.call_under(watcher, batch.call, plan.options.func, leaves)
+        else:
+            result = grad.call(modes.call_under, watcher, batch.call, plan.options.func, leaves)
+    finally:
+        watcher.is_over = True
     copies.check(level)
     if watcher.caught is not None:
         levels.send(watcher.caught)
@@ -46,6 +49,9 @@ def call(plan: Plan, batch: Batch, leaves: list[Any], level: Level) -> Any:
 
 
 class _Watcher(torch.overrides.TorchFunctionMode):
+    # After Ctrl-C, PyTorch may put a mode back on the stack once its run has ended.
+    is_over = False
+
     def __init__(self, level: Level, grad: GradLevel | None) -> None:
         super().__init__()
         self.level = level
@@ -58,7 +64,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if native.depth() < self.level.number or dispatcher.inside_kernel():
+        if self.is_over or native.depth() < self.level.number or dispatcher.inside_kernel():
             return func(*args, **kwargs)
         if self.grad is not None:
             args, kwargs = self.grad.prepare(func, args, kwargs)
