@@ -1,18 +1,27 @@
 """A vmap for PyTorch: `vmap(f)(xs)` equals `torch.stack([f(x) for x in xs])`."""
 
-from batching import distributed, extend
-from batching.control.branches import cond, while_loop
-from batching.control.collectives import all_gather, axis_index, pmax, pmean, psum
-from batching.control.custom import custom_vmap
-from batching.control.examples import per_example
-from batching.control.scan import scan
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from batching.core.errors import FallbackError, FallbackWarning
-from batching.diagnostics.check import check
-from batching.diagnostics.explain import explain
-from batching.diagnostics.shapes import eval_shape
-from batching.gradients.jacobians import hessian, jacfwd, jacrev
-from batching.gradients.per_sample import clipped_grad_sum, per_sample_grad, per_sample_grad_norm
 from batching.transform import vmap
+
+if TYPE_CHECKING:
+    from batching import distributed, extend
+    from batching.control.branches import cond, while_loop
+    from batching.control.collectives import all_gather, axis_index, pmax, pmean, psum
+    from batching.control.custom import custom_vmap
+    from batching.control.examples import per_example
+    from batching.control.scan import scan
+    from batching.diagnostics.check import check
+    from batching.diagnostics.explain import explain
+    from batching.diagnostics.shapes import eval_shape
+    from batching.gradients.jacobians import hessian, jacfwd, jacrev
+    from batching.gradients.per_sample import (
+        clipped_grad_sum,
+        per_sample_grad,
+        per_sample_grad_norm,
+    )
 
 __all__ = [
     "FallbackError",
@@ -40,3 +49,32 @@ __all__ = [
     "vmap",
     "while_loop",
 ]
+
+# These load on first use, which halves the time of the import.
+_HOMES = {
+    "control.branches": ("cond", "while_loop"),
+    "control.collectives": ("all_gather", "axis_index", "pmax", "pmean", "psum"),
+    "control.custom": ("custom_vmap",),
+    "control.examples": ("per_example",),
+    "control.scan": ("scan",),
+    "diagnostics.check": ("check",),
+    "diagnostics.explain": ("explain",),
+    "diagnostics.shapes": ("eval_shape",),
+    "gradients.jacobians": ("hessian", "jacfwd", "jacrev"),
+    "gradients.per_sample": ("clipped_grad_sum", "per_sample_grad", "per_sample_grad_norm"),
+}
+
+if not TYPE_CHECKING:  # a type checker would take it to allow any name
+
+    def __getattr__(name: str) -> Any:
+        if name in ("distributed", "extend"):
+            return importlib.import_module(f"{__name__}.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -166,7 +166,7 @@ def measure(
     parser = argparse.ArgumentParser()
     parser.add_argument("pattern", nargs="?", default="", help="a regex that selects cases")
     parser.add_argument("--only", default="", help="a regex that selects contenders")
-    parser.add_argument("--rounds", type=int, default=7, help="timings of each contender")
+    parser.add_argument("--rounds", type=int, default=15, help="timings of each contender")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     here = _Bench(cases)
