@@ -95,7 +95,10 @@ def _jacrev(
         flat = _Flat(owner, func, argnums, has_aux, args, kwargs)
         outputs, flat.pull, aux = pullback.vjp(flat.with_aux, flat.inputs)
         flat.outputs = outputs
-        stacked = rows(_indices(outputs), flat, flat.shapes(chunk_size))
+        if len(outputs) == 1 and outputs[0].numel() == 1:  # as in most Hessians: one row, no map
+            stacked = flat.pull([torch.ones_like(outputs[0])])
+        else:
+            stacked = rows(_indices(outputs), flat, flat.shapes(chunk_size))
         by_input = [_split(each, outputs) for each in stacked]
         blocks = [
             [parts[n].reshape(output.shape + x.shape) for parts, x in zip(by_input, flat.inputs)]

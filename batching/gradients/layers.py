@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core import levels
-from batching.gradients import products
 from batching.gradients.run import Run
 from batching.gradients.taps import Slot
 from batching.gradients.terms import Dense, Lookup, Outer, Patches, Routed, Term
+from batching.rules.operators import products
 from batching.rules.operators.grouped import groups_of_rows
 
 Found = Iterator[tuple[Slot, Term]]

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core import dispatcher
-from batching.gradients import lstm, products
+from batching.gradients import lstm
 from batching.gradients.layers import Found, linear
 from batching.gradients.run import Run
 from batching.gradients.terms import Dense, Outer
-from batching.rules.operators import cells
+from batching.rules.operators import cells, products
 from batching.rules.operators.cells import Cell, State
 
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from batching.core.buffers import blocks
-from batching.gradients import products
-from batching.rules.operators import patches
+from batching.rules.operators import patches, products
 
 # vector_norm loses digits in longer ones, so those are taken in two stages.
 _LONGEST_SUM = 1 << 12

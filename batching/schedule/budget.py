@@ -1,9 +1,9 @@
 """Decides when splitting has stopped paying. Costs are counted in steps of a plain call."""
 
 _RUN = 24  # opening a level, copying a group in and its piece out
-_STEP = 4  # the code between two questions, vectorised
+_STEP = 5  # the code between two questions, vectorised
 _FREE_RUNS = 64
-_SHARE = 0.3  # how much of the loop's cost we are willing to lose
+_SHARE = 0.25  # how much of the loop's cost we are willing to lose
 
 
 class Budget:

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from batching.gradients import products
-from batching.rules.operators import patches
+from batching import vmap
+from batching.rules.operators import patches, products
+from tests import oracle
 from tests.gradients.loop import assert_like_loop, wavy
 from tests.rules.layers import assert_sample_grads
 
@@ -88,3 +89,16 @@ def test_each_result_of_an_lstm_alone(part):
         return part(y * 1, h, c).sin().sum()
 
     assert_like_loop(loss, model, torch.randn(5, 6, 3).double())
+
+
+def test_shared_layers_through_onednn_under_vmap(monkeypatch):
+    monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
+    calls = spy(monkeypatch, products, "_by_onednn")
+    weight, bias = torch.randn(256, 128) / 16, torch.randn(128)
+    f = lambda x: torch.addmm(bias, x, weight).sin() @ weight.T
+    xs = torch.randn(8, 80, 256, requires_grad=True)
+    oracle.assert_like_loop(f, xs, tol=1e-4)
+    assert len(calls) == 4
+    twice = lambda ys: torch.autograd.grad(ys.sin().sum(), xs, create_graph=True)[0].square().sum()
+    got, want = (torch.autograd.grad(twice(way(f)(xs)), xs) for way in (vmap, oracle.loop))
+    oracle.assert_same(got, want, 1e-3)

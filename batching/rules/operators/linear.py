@@ -8,6 +8,7 @@ from torch import Tensor
 
 from batching.core import buffers, dispatcher, native
 from batching.rules.arguments import is_mapped
+from batching.rules.operators import products
 from batching.rules.operators.folding import fold, unfold, without_autocast
 from batching.rules.registry import Info, decomposition, rule
 
@@ -70,7 +71,24 @@ def _is_large_shared_layer(bias: Tensor, x: Tensor, weight: Tensor, **scales: An
 def addmm(info: Info, in_dims: Any, bias: Tensor, x: Tensor, weight: Tensor, **scales: Any) -> Any:
     """The native kernel adds the bias in a second pass, into a second tensor."""
     size = info.batch_size
-    return unfold(info.op(bias, fold(x, in_dims[1], size), weight, **scales), size), 0
+    rows = fold(x, in_dims[1], size)
+    if not scales and products.suits_onednn(rows, weight.T, bias):
+        return unfold(products.linear(rows, weight.T, bias), size), 0
+    return unfold(info.op(bias, rows, weight, **scales), size), 0
+
+
+def _has_shared_matrix(x: Tensor, weight: Tensor) -> bool:
+    if native.is_wrapped(weight) or (x.ndim, weight.ndim) != (2, 2):
+        return False
+    data = native.plain(x)
+    return type(data) is Tensor and data.numel() >= _MANY
+
+
+@rule("mm", when=_has_shared_matrix)
+def mm_by_onednn(info: Info, in_dims: Any, x: Tensor, weight: Tensor) -> Any:
+    if in_dims[0] != 0 or not products.suits_onednn(x, weight.T, None):
+        return NotImplemented
+    return products.linear(x, weight.T), 0
 
 
 @decomposition("_trilinear")

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.core import dispatcher
+from batching.core import dispatcher, native
 
 # In multiplications. Below this, oneDNN's cost for each call takes up the gain.
 _LEAST = 1 << 24
@@ -26,27 +26,34 @@ def _onednn_is_faster() -> bool:
     )
 
 
-def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         _onednn_is_faster()
+        and all(map(_is_plain, (x, weight) if bias is None else (x, weight, bias)))
         and x.numel() * weight.shape[0] >= _LEAST
+        and x.shape[-1] == weight.shape[1]
         and min(weight.shape) >= 16
         and (weight.is_contiguous() or weight.T.is_contiguous())
-        and (bias is None or bias.is_contiguous())
-        and all(map(_is_plain, (x, weight) if bias is None else (x, weight, bias)))
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
         and not (weight.requires_grad or (bias is not None and bias.requires_grad))
-        and not dispatcher.any_autocast()
+        and not (dispatcher.any_autocast() or dispatcher.is_tracing() or native.depth())
+        and torch.autograd.forward_ad._current_level < 0
         and bool(torch.backends.mkldnn.enabled)
     )
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.float32 and tensor.is_cpu and type(tensor) is Tensor
+    return (
+        type(tensor) is Tensor
+        and tensor.dtype == torch.float32
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+    )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, for a matrix `weight`. Call it outside all transforms."""
-    if not _suits_onednn(x, weight, bias):
+    """`F.linear`, for a matrix `weight`."""
+    if not suits_onednn(x, weight, bias):
         return F.linear(x, weight, bias)
     product = _Linear.apply if x.requires_grad and torch.is_grad_enabled() else _by_onednn
     result: Tensor = product(x, weight, bias)
@@ -58,7 +65,7 @@ def transposed(left: Tensor, right: Tensor) -> Tensor:
     # oneDNN copies its first factor into rows, which has to be worth it.
     if left.shape[1] <= right.shape[1]:
         return linear(left.T, right.T)
-    return linear(right.T, left.T).T if _suits_onednn(right.T, left.T, None) else left.T @ right
+    return linear(right.T, left.T).T if suits_onednn(right.T, left.T, None) else left.T @ right
 
 
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
