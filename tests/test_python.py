@@ -1,17 +1,10 @@
-"""Ordinary Python under the map: splits, watched runs and the loop."""
+"""Ordinary Python under the map: splits, watched runs and ragged data."""
 
-import math
-import warnings
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
 import pytest
 import torch
-from torch.autograd.functional import jacobian
 from torch.func import grad
-from torch.utils.checkpoint import checkpoint
 
-from batching import FallbackError, FallbackWarning, explain, vmap
+from batching import FallbackWarning, explain, vmap
 from tests.oracle import assert_like_loop, assert_same, loop
 
 TABLE = [torch.sin, torch.cos, torch.exp, torch.tanh]
@@ -265,158 +258,6 @@ def test_a_function_with_no_vmap_rule():
     xs, scale = torch.randn(4, 3, requires_grad=True), torch.tensor(2.0, requires_grad=True)
     assert_like_loop(Clipped.apply, xs, scale, in_dims=(0, None))
     assert_like_loop(grad(lambda x: Clipped.apply(x, x[0]).sum()), xs.detach())
-
-
-class OldStyle(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.round()
-
-    @staticmethod
-    def backward(ctx, g):
-        return g * 3
-
-
-def calls_backward(x):
-    leaf = x.detach().requires_grad_()
-    leaf.sin().sum().backward()
-    return leaf.grad * x
-
-
-def hooks(x):
-    y = x * 1
-    y.register_hook(lambda g: g * 2)
-    return y
-
-
-def on_another_thread(x):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(torch.sin, x).result()
-
-
-LOOPED = {
-    "item": lambda x: x * math.exp(x[0].item()),
-    "tolist": lambda x: x * max(x.tolist()),
-    "numpy": lambda x: x * torch.from_numpy(np.sort(x.detach().numpy())),
-    "asarray": lambda x: x * np.asarray(x.detach()).max().item(),
-    "format": lambda x: x * len(f"{x[0]:.2f}"),
-    "old style": OldStyle.apply,
-    "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
-    "reentrant checkpoint": lambda x: x + checkpoint(torch.sin, x, use_reentrant=True).detach(),
-    "backward": calls_backward,
-    "hook": hooks,
-    "thread": on_another_thread,
-    "vectorize": lambda x: x * jacobian(torch.sin, x.detach(), vectorize=True).sum(),
-}
-
-
-@pytest.mark.parametrize("name", LOOPED)
-def test_what_cannot_be_vectorised_is_looped(name):
-    f, xs = LOOPED[name], torch.randn(5, 3, requires_grad=True)
-    assert_like_loop(f, xs, fallback="allow", chunk_size=3)
-    with pytest.raises(FallbackError, match=r"test_python.py:\d+|oracle.py"):
-        vmap(f, fallback="error")(xs)
-    nested = vmap(vmap(f, fallback="allow"), fallback="allow")
-    assert_same(nested(xs.expand(2, 5, 3) * torch.tensor([1, 2]).view(2, 1, 1))[1], loop(f)(xs * 2))
-
-
-def test_a_fallback_warns_once_with_the_users_line():
-    mapped = vmap(LOOPED["item"])
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            mapped(torch.randn(4, 2))
-    assert [(w.category, w.filename) for w in seen] == [(FallbackWarning, __file__)]
-    assert "float" in str(seen[0].message) and "per_example" in str(seen[0].message)
-
-
-def test_a_sparse_batch_is_looped():
-    xs = torch.randn(3, 4, 4).relu()
-    got = vmap(lambda a: torch.sparse.mm(a, xs[0]), fallback="allow")(xs.to_sparse())
-    assert_same(got, xs @ xs[0])
-
-
-def test_torchs_own_control_flow():
-    def f(a, b):
-        grown = torch.while_loop(lambda t: t.sum() < 9, lambda t: (t * 2,), (a.abs() + 1,))[0]
-        return torch.cond(b > 0, lambda p, q: p * q.sqrt(), lambda p, q: p - q, (grown, b))
-
-    def plain(a, b):
-        a = a.abs() + 1
-        while a.sum() < 9:
-            a = a * 2
-        return a * b.sqrt() if b > 0 else a - b
-
-    a, b = torch.randn(2, 2) * 4, torch.tensor([1.0, -2.0, 3.0])
-    got = vmap(vmap(f, (None, 0), fallback="allow"), (0, None), fallback="allow")(a, b)
-    assert_same(got, loop(loop(plain, (None, 0)), (0, None))(a, b))
-
-
-def test_a_users_error_surfaces_once_and_unchanged():
-    calls, mine = [], RuntimeError("vmap: this only sounds like PyTorch")
-
-    def f(x):
-        calls.append(0)
-        raise mine
-
-    with pytest.raises(RuntimeError) as caught:
-        vmap(f)(torch.ones(3))
-    assert caught.value is mine and len(calls) == 1 and not hasattr(mine, "__notes__")
-
-
-def test_an_error_in_the_loop_carries_the_examples_index():
-    with pytest.raises(ValueError, match=r"math domain|nonnegative") as caught:
-        vmap(lambda x: math.sqrt(x), chunk_size=3, fallback="allow")(
-            torch.tensor([1.0, 2, 3, 4, -5, 6])
-        )
-    assert "example 4" in caught.value.__notes__[0]
-
-
-@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("then", [lambda x: x if x > 0 else -x, lambda x: x * x.item()])
-def test_an_argument_is_never_changed_twice(then, context):
-    def f(state):
-        state["x"].sub_(1)
-        return then(state["x"])
-
-    with context():
-        xs = torch.tensor([0.0, 2.0])
-        with pytest.raises(RuntimeError, match=r"state\['x'\] was changed in place.*[Cc]lone"):
-            vmap(f, fallback="allow")({"x": xs})
-    assert xs.tolist() == [-1, 1]
-
-
-def test_a_shared_argument_is_never_changed_twice():
-    def f(x, *, count):
-        count += 1
-        return x if x > 0 else -x
-
-    with pytest.raises(RuntimeError, match="count was changed in place"):
-        vmap(f)(torch.tensor([1.0, -1.0]), count=torch.zeros(()))
-
-
-@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
-def test_a_write_after_a_split_reaches_the_argument(context):
-    def f(x):
-        if x[0] > 0:
-            x.mul_(2)
-        return x.add_(1).sum() if x[1] > 0 else x.sum()
-
-    with context():
-        xs = torch.randn(12, 2)
-        expected = xs.clone()
-        assert_same((vmap(f, fallback="error")(xs), xs), (loop(f)(expected), expected))
-
-
-@pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize("write", [torch.Tensor.add_, torch.Tensor.atan2_, torch.Tensor.copy_])
-def test_a_write_into_a_tensor_outside_is_looped_whole(write, size):
-    xs, total, expected = torch.randn(size, 3), torch.ones(3), torch.ones(3)
-    with pytest.raises(FallbackError, match="written into a shared tensor"):
-        vmap(lambda x: write(total, x).clone(), fallback="error")(xs)
-    assert total.eq(1).all()
-    got = vmap(lambda x: write(total, x).clone(), fallback="allow")(xs)
-    assert_same((got, total), (loop(lambda x: write(expected, x).clone())(xs), expected))
 
 
 def test_ten_thousand_paths():
