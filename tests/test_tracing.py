@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from batching import vmap
+from batching.core import native
 from tests.oracle import assert_same, loop
 
 needs_newer_compiler = pytest.mark.skipif(
@@ -173,6 +174,15 @@ def test_export_with_a_dynamic_batch(strict, chunk_size):
     stored = io.BytesIO()
     torch.export.save(lowered, stored)
     assert_same(torch.export.load(stored).module()(*args), want)
+
+
+@needs_newer_compiler
+def test_strict_export_of_a_module_with_parameters():
+    layer, xs = torch.nn.Linear(4, 2), torch.randn(3, 4)
+    model = Calls(lambda xs: vmap(model.layer)(xs) + vmap(model.layer)(xs))
+    model.layer = layer
+    assert_same(torch.export.export(model, (xs,), strict=True).module()(xs), 2 * layer(xs))
+    assert not native.requires_grad_allowed()
 
 
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])

@@ -27,6 +27,8 @@ drop_dead_wrapper: Callable[[Tensor], Tensor] = _C.unwrap_if_dead
 level_of: Callable[[Tensor], int] = _C.maybe_get_level
 is_wrapped: Callable[[Tensor], bool] = _C.is_functorch_wrapped_tensor
 is_batched: Callable[[Tensor], bool] = _C.is_batchedtensor
+# As under autograd's own `is_grads_batched`.
+is_legacy_batched: Callable[[Tensor], bool] = _C.is_legacy_batchedtensor
 batch_dim_of: Callable[[Tensor], int] = _C.maybe_get_bdim
 unwrapped: Callable[[Tensor], Tensor] = _C.get_unwrapped
 relabel: Callable[[Tensor, int], None] = _C._maybe_unsafe_set_level
@@ -205,9 +207,12 @@ def _guard_and_clean_up(context: Any) -> None:
 
     install_guard(GlobalStateSource().make_guard(GuardBuilder.FUNCTORCH_STACK_MATCH))
     graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    start = depth()
+    start, allowed = depth(), requires_grad_allowed()
+    # A strict export copies each parameter as it meets it, with a call that a level forbids.
+    allow_requires_grad(allowed or graph.export)
 
     def clean_up() -> None:
+        allow_requires_grad(allowed)
         close_to(min(start, depth()))
         for hook in after_tracing:
             hook()

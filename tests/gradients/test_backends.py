@@ -95,10 +95,14 @@ def test_shared_layers_through_onednn_under_vmap(monkeypatch):
     monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
     calls = spy(monkeypatch, products, "_by_onednn")
     weight, bias = torch.randn(256, 128) / 16, torch.randn(128)
-    f = lambda x: torch.addmm(bias, x, weight).sin() @ weight.T
+    f = lambda x: torch.addmm(bias, x, weight).relu_().sin() @ weight.T
     xs = torch.randn(8, 80, 256, requires_grad=True)
     oracle.assert_like_loop(f, xs, tol=1e-4)
     assert len(calls) == 4
+    oracle.assert_like_loop(lambda x: x.mm(weight).mul_(2), xs, tol=1e-4)
+    seeds = torch.randn(2, *xs.shape)
+    rows = lambda ys: torch.autograd.grad(ys, xs, seeds, is_grads_batched=True)
+    oracle.assert_same(rows(vmap(f)(xs)), rows(oracle.loop(f)(xs)), 1e-3)
     twice = lambda ys: torch.autograd.grad(ys.sin().sum(), xs, create_graph=True)[0].square().sum()
     got, want = (torch.autograd.grad(twice(way(f)(xs)), xs) for way in (vmap, oracle.loop))
     oracle.assert_same(got, want, 1e-3)

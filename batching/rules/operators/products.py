@@ -36,7 +36,8 @@ def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and (weight.is_contiguous() or weight.T.is_contiguous())
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
         and not (weight.requires_grad or (bias is not None and bias.requires_grad))
-        and not (dispatcher.any_autocast() or dispatcher.is_tracing() or native.depth())
+        and not (dispatcher.any_autocast() or native.depth())
+        and not torch._C._len_torch_dispatch_stack()
         and torch.autograd.forward_ad._current_level < 0
         and bool(torch.backends.mkldnn.enabled)
     )
@@ -48,6 +49,7 @@ def _is_plain(tensor: Tensor) -> bool:
         and tensor.dtype == torch.float32
         and tensor.is_cpu
         and tensor.layout is torch.strided
+        and not native.is_legacy_batched(tensor)
     )
 
 
@@ -76,8 +78,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         ctx.save_for_backward(weight)
-        return _by_onednn(x, weight, bias)
+        # Autograd forbids writes into a view that a Function returns.
+        return _by_onednn(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return linear(grad.to_dense(), ctx.saved_tensors[0].T), None, None
+        return linear(grad, ctx.saved_tensors[0].T), None, None
