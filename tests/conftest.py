@@ -10,7 +10,8 @@ torch.set_num_threads(1)
 
 def dispatch_keys():
     C = torch._C
-    return str(C._dispatch_tls_local_include_set()), str(C._dispatch_tls_local_exclude_set())
+    keys = C._dispatch_tls_local_include_set(), C._dispatch_tls_local_exclude_set()
+    return *map(str, keys), C._is_torch_function_enabled()
 
 
 @pytest.fixture(autouse=True)

@@ -16,13 +16,16 @@ def call_under(
     mode: torch.overrides.TorchFunctionMode, function: Callable[..., T], *args: Any
 ) -> T:
     """Like `with mode:`, but Ctrl-C cannot leave the mode behind."""
-    height = torch._C._len_torch_function_stack()
+    C: Any = torch._C
+    height, enabled = C._len_torch_function_stack(), C._get_torch_function_state()
     try:
         with mode:
             return function(*args)
     finally:
-        while torch._C._len_torch_function_stack() > height:
-            torch._C._pop_torch_function_stack()
+        # In Python 3.14 it can land between `__enter__` and the block of any `with` inside.
+        C._set_torch_function_state(enabled)
+        while C._len_torch_function_stack() > height:
+            C._pop_torch_function_stack()
 
 
 def caller(frame: FrameType) -> FrameType:

@@ -1,6 +1,7 @@
 """PyTorch's private functorch API, under our names. No other module touches it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -64,6 +65,7 @@ if torch.__version__ < "2.13":
     without_transforms = _without_transforms_but_with_snapshot
 
 without_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+_count_modes = torch._C._len_torch_function_stack
 
 _hooks: Any = torch._C._autograd
 hooks_refusal: Callable[[], str | None] = _hooks._saved_tensors_hooks_get_disabled_error_message
@@ -157,7 +159,7 @@ def mapped_size(tensor: Tensor, level: int) -> int | None:
     while is_wrapped(tensor):
         inner = unwrapped(tensor)
         if level_of(tensor) == level and is_batched(tensor):
-            with without_modes():
+            with without_modes() if _count_modes() else nullcontext():
                 return inner.shape[batch_dim_of(tensor)]
         tensor = inner
     return None
@@ -170,7 +172,7 @@ def is_mapped(tensor: Tensor) -> bool:
 
 def needs_grad(tensor: Tensor) -> bool:
     """`requires_grad`, also where a batched wrapper hides it."""
-    with without_modes():
+    with without_modes() if _count_modes() else nullcontext():
         return any(layer.requires_grad for layer in layers(tensor))
 
 

@@ -117,11 +117,16 @@ def _read(code: types.CodeType, is_mapped: bool) -> _Reading:
 
 def _finding(code: types.CodeType) -> _Finding | None:
     starts, line, previous = dict(dis.findlinestarts(code)), code.co_firstlineno, ""
+    handlers: set[int] = set()
     for instruction in dis.get_instructions(code):
         name, line = instruction.opname, starts.get(instruction.offset) or line
         if name == "LOAD_ATTR" and instruction.argval in _ABOUT_AUTOGRAD:
             return f"the code reads .{instruction.argval}", Place(code.co_filename, line)
-        if name in _MATCHES or (previous, name) == ("PUSH_EXC_INFO", "POP_TOP"):
+        # A bare `except` drops the exception at once. In Python 3.10, a jump leads there.
+        is_bare = previous == "PUSH_EXC_INFO" or instruction.offset in handlers
+        if name == "SETUP_FINALLY":
+            handlers.add(instruction.argval)
+        if name in _MATCHES or (is_bare and name == "POP_TOP"):
             return "the code catches exceptions", Place(code.co_filename, line)
         previous = name
     return None
