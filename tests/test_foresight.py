@@ -1,6 +1,7 @@
 """Code that a direct run would get wrong in silence: hooks, autograd's flags and `except`."""
 
 import functools
+import types
 
 import pytest
 import torch
@@ -75,6 +76,54 @@ def test_flags_in_a_helper_and_in_a_submodule():
             return x + flag(x) + 2 * (x * 2).is_leaf + 4 * x.detach().is_leaf
 
     assert_like_loop(nn.Sequential(Flagged()), torch.randn(3, 2, requires_grad=True))
+
+
+class Tools:
+    static = staticmethod(flag)
+
+    def method(self, x):
+        return flag(x)
+
+    def __call__(self, x):
+        return self.method(x)
+
+
+class Layer(nn.Module):
+    def helper(self, x):
+        return flag(x)
+
+    def forward(self, x):
+        return self.helper(x)
+
+
+TOOLS, TABLE, OWN_MODULE = Tools(), {"flags": [flag]}, types.ModuleType("own")
+OWN_MODULE.ask = flag
+ROUTES = {
+    "method": lambda x: TOOLS.method(x),
+    "class": lambda x: Tools.static(x),
+    "new object": lambda x: Tools()(x),
+    "callable object": TOOLS,
+    "method of a layer": nn.Sequential(Layer()),
+    "containers": lambda x: TABLE["flags"][0](x),
+    "python module": lambda x: OWN_MODULE.ask(x),
+    "getattr": lambda x: getattr(x, "requires_grad", None),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_routes_to_a_helper(route):
+    assert vmap(ROUTES[route])(torch.randn(2, requires_grad=True)).tolist() == [True, True]
+
+
+def test_a_method_that_is_never_named_is_not_read():
+    class Unused(nn.Module):
+        def trainable(self):
+            return [x for x in self.parameters() if x.requires_grad]
+
+        def forward(self, x):
+            return x.sin()
+
+    assert explain(vmap(Unused()), torch.randn(3)).step == "direct"
 
 
 def test_a_grad_fn_is_looped():

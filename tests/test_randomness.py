@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch import distributions as D
 
-from batching import cond, per_example, vmap, while_loop
-from tests.oracle import assert_same
+from batching import FallbackError, cond, per_example, vmap, while_loop
+from tests.oracle import assert_like_loop, assert_same
 
 DRAWS = {
     "rand": lambda x: torch.rand(40),
@@ -166,3 +166,44 @@ def test_same_holds_across_branches_and_later_draws_are_new():
     torch.manual_seed(0)
     assert_same(got, torch.rand(2).expand(3, 2))
     assert not torch.equal(later, torch.rand(2))
+
+
+def seeds_the_default(x, seed):
+    torch.manual_seed(seed)
+    return x + torch.randn(3) + torch.randperm(3)
+
+
+def seeds_its_own(x, seed):
+    return x + torch.randperm(3, generator=torch.Generator().manual_seed(int(seed)))
+
+
+def seeds_in_a_branch(x, seed):
+    generator = torch.Generator().manual_seed(7)
+    draw = lambda: torch.rand(3, generator=generator)
+    return x + cond(seed == 1, draw, draw)
+
+
+def puts_the_state_back(x, seed):
+    with torch.random.fork_rng():
+        return x + torch.randn(3)
+
+
+@pytest.mark.parametrize(
+    "func", [seeds_the_default, seeds_its_own, seeds_in_a_branch, puts_the_state_back]
+)
+@pytest.mark.parametrize("seeds", [[4, 4, 4, 4], [1, 2, 3, 4], [2, 1, 2, 3]])
+def test_a_function_that_sets_the_random_state_draws_as_in_the_loop(func, seeds):
+    args = torch.randn(4, 3), torch.tensor(seeds)
+    assert_like_loop(func, *args, randomness="different", fallback="allow")
+
+
+def test_a_seed_that_is_not_set_costs_no_fallback():
+    def func(x, seed=None):
+        if seed is not None:
+            torch.manual_seed(seed)
+        return x + torch.rand(())
+
+    mapped, xs = vmap(func, randomness="different", fallback="error"), 0 * torch.rand(8)
+    assert len(mapped(xs).unique()) == 8
+    with pytest.raises(FallbackError, match="sets the random state"):
+        mapped(xs, seed=3)

@@ -28,6 +28,9 @@ class Draws:
     the tape: it replays their rows up to the split, and the generators supply what comes after.
     """
 
+    # Whether the function may seed a generator, or put one back to an earlier state.
+    seeds = restores = False
+
     def __init__(self, tape: list[Draw] | None = None) -> None:
         self.starts: dict[Any, tuple[Source, Tensor]] = {}
         self.tape = tape
@@ -41,6 +44,17 @@ class Draws:
         key, source = source_of(generator, device)
         if key not in self.starts and device.type != "meta":
             self.starts[key] = source, state_of(source)
+
+    def would_repeat(self, generator: torch.Generator | None, device: torch.device) -> bool:
+        """Whether, in a loop, the examples may all make the next draw from one state."""
+        if self.restores or not self.seeds or device.type == "meta":
+            return self.restores
+        source = source_of(generator, device)[1]
+        now = state_of(source)
+        with native.without_transforms():
+            fresh = torch.Generator(source if isinstance(source, torch.device) else source.device)
+            fresh.set_state(now)
+            return torch.equal(now, fresh.manual_seed(fresh.initial_seed()).get_state())
 
     def rewind(self) -> None:
         if self.count > self.longest[0]:

@@ -21,6 +21,8 @@ class Plan:
     grad = False
     # Whether it has split after drawing random numbers, and so should tape them from the start.
     tape = False
+    # Whether its code may seed a generator, or put one back to an earlier state.
+    seeds = restores = False
     # The places that make a tensor which an example is later written into.
     sites: frozenset[Any] = frozenset()
     # How many hooks the process had made when we last looked for those of the function.

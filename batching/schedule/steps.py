@@ -57,6 +57,7 @@ def _level(plan: Plan, selection: Selection, same: Draws | None, tape: list[Draw
         level.draws = same
     elif plan.options.randomness == "different":
         level.draws = Draws([] if tape is None and (plan.tape or _outer_tape()) else tape)
+        level.draws.seeds, level.draws.restores = plan.seeds, plan.restores
     if state.events is not None:
         fallbacks.record("run", level)
     return level

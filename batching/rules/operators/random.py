@@ -48,8 +48,13 @@ def _note(level: Level | None, args: Any, kwargs: dict[str, Any]) -> None:
     device = kwargs.get("device") or next((x.device for x in arguments.tensors_of(args)), "cpu")
     if state.before_draw is not None:
         state.before_draw(generator, torch.device(device))
-    if level is not None and level.draws is not None:
-        level.draws.note(generator, torch.device(device))
+    if level is None or level.draws is None:
+        return
+    has_company = max(level.size, level.full_size) > 1
+    if has_company and level.draws.would_repeat(generator, torch.device(device)):
+        cause = "the function sets the random state, so the examples may draw alike"
+        levels.refuse(cause, 'Seed before the call, or use randomness="same".', level=level)
+    level.draws.note(generator, torch.device(device))
 
 
 def _open_loop() -> Level | None:
@@ -107,7 +112,9 @@ def _settle(level: Level | None, op: Op, fresh: Tensor) -> Tensor:
 def _different(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
     op, size = info.op, info.batch_size
     values = list(args)
-    if op._opname == "randperm":
+    if op._opname == "randperm" and size == 1:
+        fresh = op(*args, **kwargs)[None]
+    elif op._opname == "randperm":
         device, generator = kwargs.get("device"), kwargs.get("generator")
         keys = torch.rand(size, args[0], dtype=torch.float64, device=device, generator=generator)
         fresh = keys.argsort(-1).to(kwargs.get("dtype") or torch.int64)
