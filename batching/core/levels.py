@@ -40,8 +40,8 @@ class Level:
     written: frozenset[int] = frozenset()
     # The arguments as the caller holds them, whose shapes the function must not change.
     inputs: Any = ()
-    # The storages of copies that stand for a view `x[i]`, and what is known of each.
-    picks: dict[int, Any] | None = None
+    # The `Copies` that stand in for views, once there is one.
+    copies: Any = None
     # Whether `per_example` has stepped out of the level for now.
     suspended = False
     watched = False
@@ -49,8 +49,6 @@ class Level:
     # other shared storage.
     sites: frozenset[Any] = frozenset()
     made: Mapping[int | None, Any] = MappingProxyType({})
-    # Tensors that stand in for a view or had one taken that way, each with its version then.
-    copies: tuple[tuple[Tensor, int], ...] = ()
     # The places where this mapped function has already warned.
     warned: set[Any] | None = None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from batching.core import dispatcher, levels, native
 from batching.core.dispatcher import Kernel
 from batching.core.levels import state
-from batching.rules import arguments, casts, generic, picks, registry, table, twins
+from batching.rules import arguments, casts, generic, registry, table, twins
 from batching.rules.signatures import Signature
 
 
@@ -35,8 +35,8 @@ class Gate:
             signature = self.signature = Signature(dispatcher.find(self.name))
         if state.top is None:
             return self._defer(keys, args, kwargs)
-        if signature.writes:
-            picks.note_writes(signature.writes, args, kwargs)
+        if signature.writes and (level := levels.current()) and level.copies is not None:
+            level.copies.before_write(self.name, signature.writes, args, kwargs)
         if self.may_pass and self._passes(ready := signature.with_tensors(args), kwargs):
             return self.previous(keys, *ready, **kwargs)
         if self.is_early:

@@ -1,60 +1,73 @@
 """`x[i]` for a mapped 0-d `i`. A plain call reads it as an int and gives a view, not a copy."""
 
-from typing import Any, NamedTuple
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from batching.core import levels, native
-from batching.core.levels import Level, Refusal
-from batching.rules.arguments import tensors_of
+from batching.core.levels import Level, state
+from batching.core.selections import versions
+from batching.rules import copies
 
 aten = torch.ops.aten
 
-_CAUSE = "`x[i]` with a mapped `i` is changed in place, which has to change `x` too"
-_CURE = "Write in one step, as in `x[i, j] = value`, or clone `x[i]` first."
+_REASON = (
+    "`x[i]` with a mapped `i` is a copy, and has to share a change in place with `x`",
+    "Write in one step, as in `x[i, j] = value`, or clone `x[i]` first.",
+)
 
 
-class _Pick(NamedTuple):
-    source: int
-    source_is_shared: bool
-    # While this lives, no other storage gets the id of the copy's.
-    guard: StorageWeakRef
+class _Origin:
+    """The part of a tensor that some indices select."""
+
+    def __init__(self, x: Tensor, indices: list[Tensor | None]) -> None:
+        self.tensors = [None if each is None else native.plain(each) for each in (x, *indices)]
+        self.versions = versions(self.tensors[1:])
+
+    def __eq__(self, other: Any) -> bool:
+        same = list(map(_memory, self.tensors)) == list(map(_memory, other.tensors))
+        return same and self.versions == other.versions
 
 
-class _Written(Refusal):
-    pick: int
+def _memory(x: Tensor | None) -> Any:
+    return x is not None and (native.storage_id(x), x.storage_offset(), x.shape, x.stride())
 
 
-def note(level: Level | None, pick: Tensor, source: Tensor, is_shared: bool) -> None:
-    """Remember a copy that stands for a view of the source."""
-    if level is not None and level.scheduled:
-        guard = StorageWeakRef(native.plain(pick).untyped_storage())
-        level.picks = level.picks or {}
-        level.picks[native.storage_id(pick)] = _Pick(native.storage_id(source), is_shared, guard)
+def note(level: Level | None, copy: Tensor, x: Tensor, indices: Any, is_shared: bool) -> None:
+    if (record := copies.note(level, x, copy, _REASON, is_shared)) is not None:
+        record.origin = _Origin(x, indices)
 
 
-def note_writes(slots: list[int | str], args: Any, kwargs: dict[str, Any]) -> None:
-    """From a kernel. A write into such a copy voids the run, unless `note_return` follows."""
-    level = levels.current()
-    if level is None or not level.picks:
+def note_assignment(level: Level | None, value: Tensor, x: Tensor, indices: Any) -> None:
+    if level is not None and level.copies is not None and level.signal is not None:
+        level.copies.put_back(value, _Origin(x, indices))
+
+
+def _link(copy: Tensor, view: Tensor, indices: list[Tensor | None]) -> None:
+    """Give the copy's record the ways to pass a change on, under all the open transforms."""
+    if (found := copies.find(copy)) is None:
         return
-    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    for target in tensors_of(given.get(slot) for slot in slots):
-        pick = level.picks.get(storage := native.storage_id(target))
-        if pick is not None and level.signal is None:
-            level.signal = signal = _Written(level, _CAUSE, _CURE)
-            signal.pick, signal.target = storage, pick.source
-            signal.remedy = "watch" if pick.source_is_shared else None
+    owner, record = found
+    depth, subset, with_grad = native.depth(), state.subset, torch.is_grad_enabled()
 
+    def prepare() -> None:
+        if native.depth() != depth or state.subset is not subset:
+            levels.refuse(*_REASON, level=owner)
+        owner.copies.before_read([view])
 
-def note_return(level: Level | None, pick: Tensor, source: Tensor) -> None:
-    """`x[i] += 1` ends by writing the copy back."""
-    if level is None or not isinstance(signal := level.signal, _Written):
-        return
-    if (signal.pick, signal.target) == (native.storage_id(pick), native.storage_id(source)):
-        level.signal = None
+    def pull(whole: Tensor) -> None:
+        prepare()
+        with torch.set_grad_enabled(with_grad):
+            whole.copy_(aten.index(view, indices))
+
+    def push(whole: Tensor) -> None:
+        prepare()
+        aten.index_put_(view, indices, whole)
+
+    record.model = view, tuple(slice(None) if index is None else 0 for index in indices)
+    record.whole, record.pull, record.push = weakref.ref(copy), pull, push
 
 
 def _is_pick(entry: Any) -> bool:
@@ -89,14 +102,17 @@ def subscript(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     for entry, count in zip(key, taken):
         if _is_pick(entry) or (isinstance(entry, Tensor) and entry.ndim):
             slices += [slice(None)] * count
-            indices.append(entry)
+            # Autograd keeps the index, which the function may count on with `i += 1`.
+            indices.append(entry if entry.ndim else entry.clone())
             continue
         slices.append(entry)
         if not isinstance(entry, (int, Tensor)):
             indices += [None] * (x.ndim - sum(taken) if entry is Ellipsis else 1)
     view = x[tuple(slices)]
     if not given:
-        return aten.index(view, indices)
+        copy = aten.index(view, indices)
+        _link(copy, view, indices)
+        return copy
     value = given[0]
     if isinstance(value, (int, float, complex)):
         value = torch.full((), value, dtype=x.dtype, device=x.device)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native
+from batching.core import levels, native
 from batching.core.levels import Level
 from batching.rules import copies
 
@@ -22,8 +22,38 @@ def is_contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) ->
 def contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     already = is_contiguous(level, func, args, kwargs)
     if already is NotImplemented:
-        return NotImplemented
+        return reshape(level, func, args, kwargs)
     return args[0] if already else args[0].clone(**kwargs)
+
+
+def reshape(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The strides decide between a view and a copy, and ours may not be those of one example."""
+    x = args[0] if args else kwargs["input"]
+    found = copies.find(x)
+    if not (found or copies.breaks_layout(level, x)):
+        return NotImplemented
+    result = func(*args, **kwargs)
+    is_view = native.storage_id(result) == native.storage_id(x)
+    if found is not None and (model := found[1].model) is not None:
+        example = _example_of(model[0])
+        with native.without_transforms():
+            example = example[model[1]]
+        if x is found[1].whole():
+            if not _is_view(func, example, result.shape):
+                return result.clone() if is_view else result
+        elif is_view and not example.is_contiguous():
+            found[1].unlink()
+    is_forced = not is_view and copies.breaks_layout(level, x)
+    if is_forced and _is_view(func, _example_of(x), result.shape):
+        copies.note(level, x, result, copies.LAYOUT)
+    return result
+
+
+def _is_view(func: Any, example: Tensor, shape: torch.Size) -> bool:
+    with native.without_transforms():
+        dense = func in (Tensor.contiguous, Tensor.ravel, torch.ravel)
+        result = example.contiguous() if dense else example.reshape(shape)
+    return native.storage_id(result) == native.storage_id(example)
 
 
 def view(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -32,7 +62,9 @@ def view(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:
-        if "view size is not compatible" not in str(error) or not native.is_mapped(x):
+        found = (levels.find(native.level_of(layer)) for layer in native.layers(x))
+        owner = next(filter(None, found), None)
+        if "view size is not compatible" not in str(error) or owner is None:
             raise
     given = [*args[1:], *kwargs.values()]
     size = given[0].shape if func is Tensor.view_as else given[0] if len(given) == 1 else given
@@ -40,7 +72,7 @@ def view(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with native.without_transforms():
         shape = example.view(size).shape
     copy = x.reshape(shape)
-    copies.note(level, x, copy)
+    copies.note(owner, x, copy, copies.LAYOUT)
     return copy
 
 

@@ -46,6 +46,12 @@ _KNOWN = [
         "watch",
     ),
     (
+        r"^self\.stride\(-?\d+\) must be (1|divisible by \d+) to view",
+        "a tensor is viewed in another dtype, and has the mapped dim between its own in memory",
+        "Call .contiguous() first.",
+        None,
+    ),
+    (
         r"^Dimension is out of range \(.*, but got \[-1\]",
         "dim -1 of a mapped scalar is squeezed",
         "Use .squeeze() with no dim.",

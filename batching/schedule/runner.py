@@ -49,6 +49,8 @@ def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Piece |
     except (Signal, Exception) as error:
         if not is_signal(error, plan, level):
             raise
+    if level.copies is not None:
+        level.copies.close()
     if level.signal is not None:
         return None
     piece = finish(level, result)

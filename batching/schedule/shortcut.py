@@ -59,6 +59,8 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     except (Signal, Exception) as error:
         if not runner.is_signal(error, plan, level):
             raise
+    if level.copies is not None:
+        level.copies.close()
     if level.signal is None and type(result) is Tensor and not level.updates:
         inner, dim = detach(result, 1)
         if dim == 0 and inner.shape[0] == size:

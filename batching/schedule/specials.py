@@ -15,6 +15,8 @@ from batching.schedule import functions, layouts
 
 _MAKERS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 _FILLERS = {torch.full: 1, torch.full_like: 1, Tensor.new_full: 2}
+_RESHAPERS = {torch.reshape, torch.flatten, torch.ravel}
+_RESHAPERS |= {Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel}
 _MEMORY_READERS = {Tensor.numpy, Tensor.__array__, Tensor.tolist}
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
@@ -134,6 +136,7 @@ SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
     Tensor.is_contiguous: layouts.is_contiguous,
     Tensor.contiguous: layouts.contiguous,
     **dict.fromkeys((Tensor.squeeze, torch.squeeze, torch.squeeze_copy), layouts.squeeze),
+    **dict.fromkeys(_RESHAPERS, layouts.reshape),
     Tensor.view: layouts.view,
     Tensor.view_as: layouts.view,
     native.apply_function: _apply_function,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher, levels, modes, native
+from batching.core import dispatcher, levels, modes, native, trees
 from batching.core.errors import FallbackError, describe
 from batching.core.inputs import Batch
 from batching.core.levels import Level, Refusal
@@ -32,9 +32,11 @@ def call(plan: Plan, batch: Batch, leaves: list[Any], level: Level) -> Any:
             result = modes.call_under(watcher, batch.call, plan.options.func, leaves)
         else:
             result = grad.call(modes.call_under, watcher, batch.call, plan.options.func, leaves)
+        if level.copies is not None:
+            level.copies.after_call()
+            level.copies.before_read((leaves, trees.tensors_in(result)))
     finally:
         watcher.is_over = True
-    copies.check(level)
     if watcher.caught is not None:
         levels.send(watcher.caught)
     return result
@@ -60,6 +62,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             return func(*args, **kwargs)
         if self.grad is not None:
             args, kwargs = self.grad.prepare(func, args, kwargs)
+        if self.level.copies is not None:
+            self.level.copies.before_read((*args, *kwargs.values()))
         if self.level.suspended:
             return func(*args, **kwargs)
         asked = self.level.questions
@@ -74,6 +78,9 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             agreed = self.level.questions > asked
             self._note_error(error, () if agreed else (*args, *kwargs.values()))
             raise
+        finally:
+            if self.level.copies is not None and self.level.signal is None:
+                self.level.copies.after_call()
         if isinstance(result, Tensor):
             return self._note(result, func, args, kwargs, 0)
         if type(result) is tuple and result and isinstance(result[0], Tensor):
@@ -102,6 +109,10 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         if getattr(func, "__name__", "") == "__get__" or (
             func in _BORROWERS and not isinstance(args[0], (Tensor, list, tuple, int, float))
         ):
+            return result
+        if (found := copies.find(result)) is not None:
+            # It stands in for a view, so it is its source that would need the batch dim.
+            self.made[storage] = self.made.get(found[1].source)
             return result
         caller = modes.caller(sys._getframe(2))
         site = func, caller.f_code, caller.f_lasti, position

@@ -12,7 +12,7 @@ from batching.core import dispatcher, levels, native
 from batching.core.dispatcher import Op
 from batching.rules import arguments, copies, looped, registry
 from batching.rules.arguments import batch_first
-from batching.rules.registry import Info, decomposition
+from batching.rules.registry import Info, decomposition, rule
 
 aten = torch.ops.aten
 
@@ -59,9 +59,27 @@ def view_as_complex(x: Tensor) -> Any:
     if last == 1 and not any(stride % 2 for stride in (*strides, data.storage_offset())):
         return NotImplemented
     copy = torch.complex(x[..., 0], x[..., 1])
-    if (level := levels.current()) is not None and level.scheduled:
-        copies.note(level, x, copy)
+    copies.note(levels.current(), x, copy, copies.LAYOUT)
     return copy
+
+
+def _may_stand_for_a_view(x: Tensor, *, memory_format: Any = None) -> bool:
+    """`reshape` and `contiguous` copy in this way. A watched run sees those calls themselves."""
+    level = levels.current() if memory_format is torch.contiguous_format else None
+    return level is not None and not level.watched and copies.breaks_layout(level, x)
+
+
+@rule("clone", when=_may_stand_for_a_view)
+def clone(info: Info, in_dims: Any, x: Tensor, *, memory_format: Any) -> Any:
+    copy = x.movedim(in_dims[0], 0).clone(memory_format=memory_format)
+    copies.note(info.level, x, copy, copies.LAYOUT)
+    return copy, 0
+
+
+@decomposition("as_strided", when=lambda x, *layout: copies.breaks_layout(levels.current(), x))
+def as_strided(x: Tensor, *layout: Any) -> Any:
+    cause = "as_strided reads a tensor that has the mapped dim between its own in memory"
+    levels.refuse(cause, "Call .contiguous() first.")
 
 
 def _relayout(x: Tensor, change: Any) -> Tensor:

@@ -70,6 +70,8 @@ class _Subscript:
         columns: list[tuple[Any, bool]] = []
         for index, dim in zip(indices, dims):
             mapped = dim is not None or _is_scalar(index, dim)
+            if _is_scalar(index, dim) and torch.is_grad_enabled():
+                index = index.clone()  # autograd keeps it, and the function may go on to `i += 1`
             index = batch_first(index, dim, size) if mapped else index
             if index is None or index.dtype not in _MASKS:
                 columns.append((index, mapped))
@@ -115,7 +117,7 @@ def index(info: Info, in_dims: Any, x: Tensor, indices: Indices) -> Any:
     _refuse_scalar_masks(info, indices, in_dims[1])
     if not _fits(example_shape(x, in_dims[0]), indices, in_dims[1]):
         return NotImplemented
-    subscript = _Subscript(info.batch_size, indices, in_dims[1])
+    subscript, given = _Subscript(info.batch_size, indices, in_dims[1]), (x, indices)
     if in_dims[0] is None and subscript.is_mapped:
         result = info.op(x, subscript.indices)
         result, start = _moved(result, subscript.rank + 1, _start(subscript.indices), 0), 0
@@ -124,7 +126,7 @@ def index(info: Info, in_dims: Any, x: Tensor, indices: Indices) -> Any:
         indices, start = subscript.over_batch(x)
         result = info.op(x, indices)
     if subscript.rank == 0 and subscript.is_mapped:
-        picks.note(info.level, result, x, in_dims[0] is None)
+        picks.note(info.level, result, *given, in_dims[0] is None)
     return _moved(result, subscript.rank, start + 1, subscript.start + 1), 0
 
 
@@ -145,7 +147,7 @@ def index_put(
     if not _fits(example_shape(x, in_dims[0]), indices, in_dims[1]):
         return NotImplemented
     if in_place:
-        picks.note_return(info.level, values, x)
+        picks.note_assignment(info.level, values, x, indices)
     target = batch_first(x, in_dims[0], size)
     values = batch_first(values.to(x.device), in_dims[2], size)
     result = _put_through_mask(target, indices, in_dims[1], values, accumulate)
