@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from batching import FallbackError, check, explain, vmap
 from tests.oracle import assert_like_loop
@@ -188,3 +189,16 @@ def test_an_error_that_is_not_caught_surfaces_after_one_run():
     with pytest.raises(IndexError):
         vmap(f)(torch.randn(2, 3), torch.tensor([1, 5]))
     assert len(runs) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+@pytest.mark.parametrize(
+    "func",
+    [
+        lambda x: torch.func.linearize(torch.sin, x)[1](x),
+        lambda x: make_fx(lambda v: v.sin())(x)(x * 2),
+        lambda x: make_fx(lambda v: v.sin() * x)(torch.ones(3))(torch.zeros(3) + 2),
+    ],
+)
+def test_a_graph_that_is_traced_inside(func):
+    assert_like_loop(func, torch.randn(2, 3), fallback="allow")

@@ -164,3 +164,30 @@ def test_a_write_into_a_tensor_outside_is_looped_whole(write, size):
     assert total.eq(1).all()
     got = vmap(lambda x: write(total, x).clone(), fallback="allow")(xs)
     assert_same((got, total), (loop(lambda x: write(expected, x).clone())(xs), expected))
+
+
+class Degrees(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.sin:
+            return args[0].as_subclass(torch.Tensor).deg2rad().sin()
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class Tagged(torch.Tensor):
+    """Its results are plain tensors, its examples too."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2, "auto"])
+def test_a_subclass_keeps_its_own_functions(chunk_size):
+    angles = torch.tensor([0.0, 30.0, 90.0])
+    mapped = vmap(torch.sin, fallback="allow", chunk_size=chunk_size)
+    assert_same(mapped(angles.as_subclass(Degrees)), torch.tensor([0.0, 0.5, 1.0]))
+    with pytest.raises(FallbackError, match="its own __torch_function__"):
+        vmap(torch.sin, fallback="error")(angles.as_subclass(Degrees))
+    assert_like_loop(torch.sin, angles.as_subclass(Tagged), chunk_size=chunk_size)

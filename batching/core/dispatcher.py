@@ -126,6 +126,12 @@ def is_tracing() -> bool:
     )
 
 
+def records_graph() -> bool:
+    return bool(_C._len_torch_dispatch_stack()) and (
+        _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
 def at_vmap_level() -> bool:
     """From a kernel at MODE, whether a vmap level sent the operator here, and not a loop."""
     return inside_kernel() and native.innermost_is_vmap()

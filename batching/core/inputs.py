@@ -25,7 +25,7 @@ class Batch(Selection):
 
     # With no tree, the leaves are the positional arguments and every keyword is shared.
     tree: trees.Tree | None = None
-    # Whether a mapped leaf is sparse or nested, and so cannot take a batch dim as it is.
+    # Whether a mapped leaf cannot take a batch dim as it is.
     irregular = False
     # Where this is one rank's share, the examples that come before it.
     offset = 0
@@ -185,9 +185,9 @@ def _measure(options: Options, batch: Batch) -> None:
                 )
             dims[n] = None
             continue
-        if leaf.is_nested or leaf.layout is not torch.strided:
-            batch.irregular = True
         dim = dims[n] = _in_range(options, batch, n, dim)
+        if is_irregular(leaf, dim):
+            batch.irregular = True
         found = leaf.size(dim)
         if size is None:
             size = found
@@ -200,6 +200,26 @@ def _measure(options: Options, batch: Batch) -> None:
             f"batch_size."
         )
     batch.size = size
+
+
+def is_irregular(leaf: Tensor, dim: int) -> bool:
+    """Whether it is sparse or nested, or its examples have a class that a batch dim would hide."""
+    if leaf.is_nested or leaf.layout is not torch.strided:
+        return True
+    return (
+        overrides_functions(leaf)
+        and leaf.size(dim) > 0
+        and overrides_functions(leaf.select(dim, 0))
+    )
+
+
+def overrides_functions(tensor: Tensor) -> bool:
+    kind = type(tensor)
+    if kind in trees.TENSOR_TYPES or torch.compiler.is_compiling():
+        return False
+    owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
+    is_off = vars(owner)["__torch_function__"] is torch._C._disabled_torch_function_impl
+    return not (is_off or owner.__module__.partition(".")[0] == "torch")
 
 
 def _are_alike(leaves: list[Any], dims: list[int | None]) -> bool:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from batching.core import inputs
 from batching.core.draws import Draws
 from batching.core.inputs import Batch
@@ -56,11 +54,10 @@ def assemble(plan: Plan, batch: Batch) -> Assembler:
 
 
 def unbind_irregular(batch: Batch) -> None:
-    """Sparse and nested inputs take no batch dim, so they are held as tuples of examples."""
+    """Inputs that take no batch dim are held as tuples of examples."""
     for n, (leaf, dim) in enumerate(zip(batch.leaves, batch.dims)):
         if dim is not None and not isinstance(leaf, tuple):
-            is_dense = leaf.layout == torch.strided and not leaf.is_nested
-            batch.leaves[n] = leaf if is_dense else tuple(unbind(leaf, dim))
+            batch.leaves[n] = tuple(unbind(leaf, dim)) if inputs.is_irregular(leaf, dim) else leaf
 
 
 def _progress_bar(options: Options, size: int) -> Any:

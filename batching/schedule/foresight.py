@@ -1,7 +1,7 @@
 """Reads a function for what a direct run would get wrong without any sign of it.
 
-A mapped tensor denies that it requires grad, and an `except` may catch an error that only some
-examples cause, or that only a mapped tensor causes. A watched run deals with both.
+A mapped tensor denies that it requires grad, make_fx takes it for a constant, and an `except` may
+catch an error that only some examples cause. A watched run deals with these.
 Code that sets a seed gives its examples the same draws, which no operator shows.
 """
 
@@ -27,6 +27,7 @@ _MOST_ENTRIES = 16
 _DATA = {type(None), bool, int, float, str, Tensor, nn.Parameter, types.BuiltinFunctionType}
 _INSTALLED = (*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")), "<frozen")
 _ABOUT_AUTOGRAD = ("requires_grad", "grad_fn", "is_leaf")
+_TRACERS = ("make_fx", "linearize")
 _MATCHES = {"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH", "CHECK_EG_MATCH"}
 _SEEDERS = {"manual_seed", "manual_seed_all", "Generator"}
 _RESTORERS = {"set_rng_state", "set_rng_state_all", "fork_rng"}
@@ -145,7 +146,7 @@ def _captured(function: types.FunctionType) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _read(code: types.CodeType, is_mapped: bool) -> _Reading:
-    """Libraries are full of both for reasons of their own, so their helpers are not read."""
+    """Libraries are full of all this for reasons of their own, so their helpers are not read."""
     file = code.co_filename
     if not is_users(file) or (file.startswith(_INSTALLED) and not is_mapped):
         return _NOTHING
@@ -163,6 +164,8 @@ def _finding(code: types.CodeType) -> _Finding | None:
         # As a constant, it may be for `getattr`.
         if name in ("LOAD_ATTR", "LOAD_CONST") and instruction.argval in _ABOUT_AUTOGRAD:
             return f"the code reads .{instruction.argval}", Place(code.co_filename, line)
+        if name.startswith("LOAD_") and instruction.argval in _TRACERS:
+            return f"the code calls {instruction.argval}", Place(code.co_filename, line)
         # A bare `except` drops the exception at once. In Python 3.10, a jump leads there.
         is_bare = previous == "PUSH_EXC_INFO" or instruction.offset in handlers
         if name == "SETUP_FINALLY":

@@ -10,7 +10,7 @@ from torch import Tensor
 from batching.core import fallbacks, native, trees, updates
 from batching.core.draws import Draw, Draws, tape_for
 from batching.core.errors import user_place
-from batching.core.inputs import Batch
+from batching.core.inputs import Batch, overrides_functions
 from batching.core.levels import Level, Split, state
 from batching.core.outputs import Piece
 from batching.core.selections import IN_GROUPS, Selection, as_list, versions
@@ -100,6 +100,9 @@ class _Steps:
         reason = self.plan.recall_loop(self.batch)
         if any(leaf and leaf[0].layout != torch.strided for leaf in nested):
             reason = "a mapped input is sparse", "Pass it as a dense tensor.", user_place()
+        if any(leaf and overrides_functions(leaf[0]) for leaf in nested):
+            cause = "a mapped input is of a class with its own __torch_function__"
+            reason = cause, "Pass it as a plain tensor.", user_place()
         if state.only_loops and (state.top is None or self.plan.options.axis_name is None):
             self.looped.append(self.whole)
         elif reason is not None:

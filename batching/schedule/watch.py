@@ -50,6 +50,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.level = level
         self.grad = grad
+        self.is_in_graph = dispatcher.records_graph()
         self.made: dict[int | None, Any] = {}
         # For an error from a call on mapped tensors. If the function returns, it has caught that.
         self.caught: Refusal | None = None
@@ -66,6 +67,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             self.level.copies.before_read((*args, *kwargs.values()))
         if self.level.suspended:
             return func(*args, **kwargs)
+        if dispatcher.records_graph() and not self.is_in_graph:
+            self._refuse_graph((*args, *kwargs.values()))
         asked = self.level.questions
         try:
             if func in SPECIAL:
@@ -86,6 +89,12 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         if type(result) is tuple and result and isinstance(result[0], Tensor):
             return tuple(self._note(x, func, args, kwargs, n) for n, x in enumerate(result))
         return result
+
+    def _refuse_graph(self, values: Any) -> None:
+        """The graph would hold the operators below the level, and its inputs as constants."""
+        if any(native.mapped_size(x, self.level.number) for x in tensors_of(values)):
+            cause = "a mapped tensor is traced into a graph, as by make_fx or torch.func.linearize"
+            levels.refuse(cause, "Trace outside the map, or use torch.func.jvp.", level=self.level)
 
     def _note_error(self, error: Exception, values: Any) -> None:
         level = self.level
