@@ -111,3 +111,10 @@ def test_a_write_that_has_to_cross_a_reshape_is_reported():
 )
 def test_raw_memory_is_read_as_in_the_loop(func):
     assert_like_loop(func, torch.randn(4, 4, 5), in_dims=2, fallback="allow")
+
+
+def test_operators_that_take_strided_views_stay_vectorised():
+    def func(x):
+        return torch.stft(x * 1, 8, window=torch.ones(8), center=False, return_complex=True).abs()
+
+    assert_like_loop(lambda x: torch.func.jvp(func, (x,), (x,)), torch.randn(32, 3), in_dims=1)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from batching.core import dispatcher, levels, native
 from batching.core.dispatcher import Op
+from batching.core.errors import names_in_use
 from batching.rules import arguments, copies, looped, registry
 from batching.rules.arguments import batch_first
 from batching.rules.registry import Info, decomposition, rule
@@ -76,7 +77,13 @@ def clone(info: Info, in_dims: Any, x: Tensor, *, memory_format: Any) -> Any:
     return copy, 0
 
 
-@decomposition("as_strided", when=lambda x, *layout: copies.breaks_layout(levels.current(), x))
+def _has_strides_for_a_loop(x: Tensor, *layout: Any) -> bool:
+    """PyTorch's own callers start from `x.stride()`. A user may count on a dense example."""
+    is_broken = copies.breaks_layout(levels.current(), x)
+    return is_broken and names_in_use({"as_strided", "as_strided_"})
+
+
+@decomposition("as_strided", when=_has_strides_for_a_loop)
 def as_strided(x: Tensor, *layout: Any) -> Any:
     cause = "as_strided reads a tensor that has the mapped dim between its own in memory"
     levels.refuse(cause, "Call .contiguous() first.")
