@@ -1,5 +1,6 @@
 """The last way to run a function: plain calls, one example at a time."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,8 +28,12 @@ def run(
     pending: list[updates.Update] | None = None,
 ) -> Iterator[tuple[Piece, list[int]]]:
     """Call the function for these rows of a chunk, or for all. Yields pieces with their rows."""
-    examples = list(zip(*chunk.examples())) if chunk.leaves else [()] * chunk.size
     chosen = list(range(chunk.size)) if rows is None else rows
+    columns = chunk.examples()
+    if len(chosen) < chunk.size:
+        columns = [[column[row] for row in chosen] for column in columns]
+    # Not a list, whose many tuples would set off the garbage collector.
+    examples = zip(*columns) if columns else itertools.repeat(())
     level = Level(native.depth(), 1, options, state.top)
     level.vectorised = False
     level.partial = "the function runs in a loop"
@@ -38,14 +43,14 @@ def run(
     try:
         state.top = level
         with dispatcher.mode_included():
-            for row in chosen:
+            for row, example in zip(chosen, examples):
                 if pending:
                     updates.apply_before(pending, row)
                 if same and draws is not None:
                     draws.rewind()
                 elif tapes:
                     level.draws = Draws(tapes.get(row))
-                results.append(call(func, examples[row]))
+                results.append(call(func, example))
     except Exception as error:
         index = batch.offset + chunk.start + chosen[min(len(results), len(chosen) - 1)]
         add_note(error, f"{options.name}: raised for example {index}.")
