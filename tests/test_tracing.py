@@ -9,7 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from batching import vmap
-from batching.core import native
+from batching.core import levels, native
+from batching.extend import restore_vmap
 from tests.oracle import assert_same, loop
 
 needs_newer_compiler = pytest.mark.skipif(
@@ -136,6 +137,29 @@ def test_a_split_breaks_the_graph_and_runs_eagerly():
     assert_same(torch.compile(vmap(branches), backend="aot_eager")(xs), loop(branches)(xs))
 
 
+def fills(x):
+    result = torch.zeros(2, 3)
+    result[0] += x
+    return result
+
+
+@pytest.mark.parametrize(
+    "func",
+    [
+        fills,
+        lambda x: x[x > 0].sum(),
+        lambda x: (x > 0).long().unique().sum(),
+        lambda x: torch.sin(x, out=torch.empty(3)),
+        lambda x: x.nonzero().sum(),
+    ],
+)
+def test_writes_and_sizes_from_the_data_break_the_graph(func):
+    xs = torch.randn(6, 3)
+    run = torch.compile(lambda xs: vmap(func, fallback="error")(xs * 2) + 1, backend="aot_eager")
+    assert_same(run(xs), loop(func)(xs * 2) + 1)
+    assert native.depth() == 0 and levels.state.top is None
+
+
 def test_a_split_in_one_function_does_not_stop_the_next_from_compiling():
     graphs, xs = [], torch.randn(6)
     backend = lambda graph, inputs: graphs.append(graph) or graph
@@ -209,3 +233,50 @@ def test_fake_tensors(chunk_size):
     with FakeTensorMode():
         got = vmap(needs_our_rules, fallback="error", chunk_size=chunk_size)(*inputs())
     assert [(x.shape, x.dtype) for x in got] == [((3, 1, 2, 4, 8), torch.float32)] * 2
+
+
+def updates_rows(x, i):
+    x = x * 1
+    x[i] = x[2 - i]
+    x[i] += 1
+    old = x[i]
+    x[i] = old * 2
+    return x
+
+
+def writes_through_a_row(x, i):
+    x = x * 1
+    x[i][0] = 3
+    return x
+
+
+def keeps_a_row(x, i):
+    x = x * 1
+    row = x[i]
+    x *= 2
+    return row
+
+
+picks_rows = pytest.mark.skipif(torch.__version__ < "2.13", reason="it reads a 0-d index as an int")
+ROWS = torch.arange(60.0).view(5, 3, 4), torch.tensor([0, 2, 1, 1, 0])
+
+
+@picks_rows
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_rows_by_a_mapped_index(backend):
+    assert_same(compiled(vmap(updates_rows), backend)(*ROWS), loop(updates_rows)(*ROWS))
+    broken = torch.compile(vmap(writes_through_a_row), backend=backend)
+    assert_same(broken(*ROWS), loop(writes_through_a_row)(*ROWS))
+
+
+@picks_rows
+@pytest.mark.parametrize("func", [writes_through_a_row, keeps_a_row])
+@pytest.mark.parametrize("way", ["eager", "aot_eager", "restore_vmap"])
+def test_a_row_that_is_no_view_is_refused_where_nothing_can_run_again(func, way):
+    with pytest.raises(RuntimeError, match="has to share a change in place"):
+        if way == "restore_vmap":
+            restore_vmap(func, 0, 5, "error")(*ROWS)
+        else:
+            compiled(vmap(func), way)(*ROWS)
+    assert native.depth() == 0 and levels.state.top is None
+    assert_same(torch.vmap(torch.sin)(ROWS[0]), ROWS[0].sin())

@@ -125,7 +125,8 @@ class Refusal(Signal):
 def send(signal: Signal) -> NoReturn:
     level = signal.level
     if not level.scheduled:
-        raise RuntimeError(
+        # At this kind of RuntimeError, torch.compile breaks the graph.
+        raise NotImplementedError(
             f"{level.options.name}: {signal.cause} at {signal.place}. That needs another run of "
             f"the function, which only batching.vmap can start, outside torch.compile and "
             f"torch.export. {signal.cure}"

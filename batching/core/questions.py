@@ -88,7 +88,7 @@ def _watching_may_help(labels: Tensor) -> bool:
 
 def _agree_blindly(data: Tensor, depth: int, cause: str, cure: str) -> Tensor:
     if not levels.state.shapes_only:
-        raise RuntimeError(
+        raise NotImplementedError(
             f"At {user_place()}, {cause}. That cannot be traced, nor run on fake or meta tensors, "
             f"since the examples may disagree. {cure}"
         )

@@ -5,8 +5,9 @@ reads, so it ends before such a write. A watched run passes the change on, or en
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ LAYOUT = (
     "a reshaped tensor has to share a change in place, but the mapped dim makes it a copy",
     "Clone it, or use the operator that is not in place.",
 )
-# These leave the value that they are given as it was, also if it is a view of their target.
+# These leave their value as it was, even if it is the whole of a view of their target.
 _ASSIGNMENTS = {"aten::index_put_": 2, "aten::_index_put_impl_": 2, "aten::copy_": 1}
 
 
@@ -76,6 +77,8 @@ class Copies:
     def __init__(self, level: Level) -> None:
         self.level = level
         self.records: dict[int, Copy] = {}
+        # By source, the copies that are not behind it.
+        self.in_step: defaultdict[int, set[int]] = defaultdict(set)
         # The copies that the current call has written.
         self.written: list[int] = []
         # Sources that have missed a write into their copy.
@@ -91,19 +94,27 @@ class Copies:
 
         def forget(_: Any) -> None:
             gone = self.records.pop(key, None)
+            self.in_step[parent].discard(key)
             if gone is not None and not self.level.watched:
                 self._watch_if_behind(gone)
 
         record.guard = weakref.ref(native.plain(copy).untyped_storage(), forget)
         self.records[key] = record
+        # In the first pass of torch.compile every value stays alive, though few are read again.
+        if self.level.scheduled or not hasattr(native.plain(copy), "fake_mode"):
+            self.in_step[parent].add(key)
+        else:
+            record.counted, record.version = None, 0
         return record
 
     def before_write(self, name: str, slots: list[int | str], args: Any, kwargs: Any) -> None:
         """From a kernel. It ends a direct run at once, as a changed argument rules out another."""
         level = self.level
+        if not self.records:
+            return
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         value = given.get(_ASSIGNMENTS.get(name))
-        spared = self.settling, native.storage_id(value) if isinstance(value, Tensor) else None
+        spared = self.settling, native.storage_id(value) if _fills_storage(value) else None
         for target in tensors_of(given.get(slot) for slot in slots):
             key = native.storage_id(target)
             record = None if key == self.settling else self.records.get(key)
@@ -111,22 +122,24 @@ class Copies:
                 self.written += [key] * (record is not None)
                 self._leave_behind(key, spared)
             elif (other := next(self._copies_of(key, spared), None)) is not None:
-                raise self._watch(other[1])
+                self._stop(other[1])
             elif record is not None and record.source_storage() is not None:
                 if record.origin is None:
-                    raise self._watch(record)
+                    self._stop(record)
                 if level.signal is None:
                     level.signal = signal = _Written(level, *record.reason)
                     signal.copy, signal.remedy = key, "watch"
                 elif getattr(level.signal, "copy", key) != key:
-                    raise self._watch(record)
+                    self._stop(record)
 
     def put_back(self, copy: Tensor, origin: Any) -> None:
         """On another line, the source may have been read since the write."""
         signal, key = self.level.signal, native.storage_id(copy)
         if not (isinstance(signal, _Written) and signal.copy == key and key in self.records):
             return
-        if signal.place == user_place() and self.records[key].origin == origin:
+        # A graph has a line for each call.
+        is_at_once = signal.place == user_place() or not self.level.scheduled
+        if is_at_once and self.records[key].origin == origin:
             self.level.signal = None
 
     def before_read(self, values: Any) -> None:
@@ -159,6 +172,8 @@ class Copies:
         records, self.records, self.level.copies = list(self.records.values()), {}, None
         for record in () if self.level.watched else records:
             self._watch_if_behind(record)
+        if not self.level.scheduled and self.level.signal is not None:
+            levels.send(self.level.signal)
 
     def _settle(self, key: int, record: Copy, way: Callable[[Tensor], None], whole: Tensor) -> None:
         outer, self.settling = self.settling, key
@@ -167,19 +182,18 @@ class Copies:
         finally:
             self.settling = outer
         record.is_behind, record.version = False, record.source_version()
+        self.in_step[record.source].add(key)
 
     def _copies_of(self, source: int, spared: Any) -> Iterator[tuple[int, Copy]]:
-        for key, record in list(self.records.items()):
-            if (
-                record.source == source
-                and key not in spared
-                and record.source_storage() is not None
-            ):
+        for key in list(self.in_step.get(source, ())):
+            record = None if key in spared else self.records.get(key)
+            if record is not None and record.source_storage() is not None:
                 yield key, record
 
     def _leave_behind(self, source: int, spared: Any) -> None:
         for key, record in self._copies_of(source, spared):
             record.is_behind = True
+            self.in_step[source].discard(key)
             self._leave_behind(key, spared)
 
     def _lags(self, record: Copy | None) -> bool:
@@ -193,6 +207,12 @@ class Copies:
         if record.version != record.source_version():
             self._watch(record)
 
+    def _stop(self, record: Copy) -> None:
+        """A graph that stopped half way would leave its level open, so there `close` raises."""
+        refusal = self._watch(record)
+        if self.level.scheduled:
+            raise refusal
+
     def _watch(self, record: Copy) -> Refusal:
         refusal = Refusal(self.level, *record.reason)
         refusal.remedy = "watch"
@@ -201,11 +221,20 @@ class Copies:
         return refusal
 
 
+def _fills_storage(value: Any) -> TypeGuard[Tensor]:
+    if not isinstance(value, Tensor) or not torch._C._has_storage(data := native.plain(value)):
+        return False
+    if type(data) is not Tensor:  # its sizes may be symbols
+        return True
+    return 0 not in data.stride() and data.nbytes == data.untyped_storage().nbytes()
+
+
 def note(
     level: Level | None, source: Tensor, copy: Tensor, reason: Reason, is_shared: bool = False
 ) -> Copy | None:
     """Remember a copy that stands in for a view of the source."""
-    if level is None or not level.scheduled:
+    # With no second run, a doubt is an error, and a reshape would raise too many.
+    if level is None or (reason is LAYOUT and not level.scheduled):
         return None
     level.copies = level.copies or Copies(level)
     record: Copy = level.copies.add(source, copy, reason, is_shared)

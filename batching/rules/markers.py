@@ -35,12 +35,24 @@ def _enter(name: str, fallback: str) -> None:
     adopt(Options(stand_in, randomness=randomness, fallback=fallback))
 
 
+def _leave() -> None:
+    top = state.top
+    release()
+    if top is not None and top.copies is not None:
+        try:
+            top.copies.close()
+        except RuntimeError:
+            # The graph ends here, before the call that closes the level.
+            native.close_to(top.number - 1)
+            raise
+
+
 def define() -> None:
     native.after_tracing[:] = [_drop_stale]
     library = dispatcher.library("batching")
     kernels: dict[str, tuple[str, Any]] = {
         "enter": ("(str name, str fallback) -> ()", _enter),
-        "leave": ("() -> ()", release),
+        "leave": ("() -> ()", _leave),
     }
     for name, (schema, kernel) in kernels.items():
         if not hasattr(torch.ops.batching, name):

@@ -60,6 +60,8 @@ class level:
             return tracing.close_level()
         state.top = opened.parent
         native.close_to(opened.number - 1)
+        if opened.copies is not None and not any(error):
+            opened.copies.close()
 
 
 def wrap(value: Any, in_dims: Any, level: int) -> Any:
@@ -112,7 +114,10 @@ def restore_vmap(
         try:
             state.top = opened
             number = native.open_vmap(batch_size, randomness)
-            return unwrap(func(*wrap(args, in_dims, number), **kwargs), number)
+            result = func(*wrap(args, in_dims, number), **kwargs)
+            if opened.copies is not None:
+                opened.copies.close()
+            return unwrap(result, number)
         finally:
             state.top = opened.parent
             native.close_to(opened.number - 1)

@@ -79,6 +79,17 @@ def test_random_programs(way):
         compare(seed, way)
 
 
+@pytest.mark.parametrize("part", [1, slice(1, 2)])
+def test_assigning_part_of_a_view_to_its_base_changes_the_rest_of_it(part):
+    def func(x, i):
+        x = x * 1
+        row = x[i]
+        x[:, 0] = row[part]
+        return row
+
+    assert_like_loop(func, torch.randn(4, 3, 3), torch.tensor([0, 1, 2, 0]))
+
+
 def test_a_reshape_that_is_written_once_its_source_is_gone_stays_vectorised():
     assert_like_loop(lambda x: (x * 2).flatten().relu_(), torch.randn(3, 4, 5), in_dims=1)
 
