@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.func import functional_call, grad, jacrev, jvp, vjp
 
-from batching import extend, vmap
+from batching import cond, extend, vmap
 from batching.core import native
 from batching.core.levels import state
 from tests.oracle import assert_like_loop, assert_same, loop
@@ -80,8 +80,13 @@ def fills(x):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     "mapped",
-    [vmap(vmap(torch.sin)), vmap(fills), vmap(vmap(lambda x: F.linear(x[None], torch.ones(2, 1))))],
-    ids=["nested", "watched", "in a rule"],
+    [
+        vmap(vmap(torch.sin)),
+        vmap(fills),
+        vmap(vmap(lambda x: F.linear(x[None], torch.ones(2, 1)))),
+        vmap(lambda x: cond(x[1] > 0, lambda: x if x[0] > 0 else -x, lambda: x * 2)),
+    ],
+    ids=["nested", "watched", "in a rule", "in a branch"],
 )
 def test_interrupts_leave_nothing_open(mapped):
     xs, rng = torch.randn(4, 3), random.Random(0)
@@ -97,7 +102,7 @@ def test_interrupts_leave_nothing_open(mapped):
                     mapped(xs)
             except KeyboardInterrupt:
                 pass
-            assert native.depth() == 0 and state.top is None
+            assert native.depth() == 0 and state.top is state.subset is None
             assert native.hooks_refusal() is None and not torch._C._len_torch_function_stack()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

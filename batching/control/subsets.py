@@ -81,6 +81,9 @@ class Subset(torch.overrides.TorchFunctionMode):
                 level.partial = "only some examples take this branch of cond or while_loop"
             state.subset = self
             result = modes.call_under(self, function, *args)
+        except BaseException:
+            state.subset = before[-1]  # in Python 3.10, Ctrl-C can land as the `finally` begins
+            raise
         finally:
             level.size, level.rows, level.full_size, level.partial, state.subset = before
         return trees.map_tensors(self.restrict, result)

@@ -52,6 +52,7 @@ def run(
                     level.draws = Draws(tapes.get(row))
                 results.append(call(func, example))
     except Exception as error:
+        state.top = level.parent  # in Python 3.10, Ctrl-C can land as the `finally` begins
         index = batch.offset + chunk.start + chosen[min(len(results), len(chosen) - 1)]
         add_note(error, f"{options.name}: raised for example {index}.")
         raise

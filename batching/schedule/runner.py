@@ -70,8 +70,8 @@ def call_at(level: Level, function: Callable[..., Any], args: Any) -> Any:
             torch._C._set_multithreading_enabled(True)
     hooks_allowed = native.hooks_refusal() is None
     below = level.number - 1
-    # Ctrl-C can land after any call, so each `finally` ends with its only one. On some releases of
-    # PyTorch it can also land inside `close_to`, which is why that comes twice.
+    # Ctrl-C can land after any call, so each `finally` ends with its only one. It can also land
+    # inside `close_to`, and in Python 3.10 as a `finally` begins. So everything comes twice.
     try:
         try:
             try:
@@ -84,14 +84,19 @@ def call_at(level: Level, function: Callable[..., Any], args: Any) -> Any:
                 state.top = level.parent
                 native.close_to(below)
         except BaseException as error:
+            state.top = level.parent
             # Closing fails if Ctrl-C caught a rule that had stepped out of several levels.
             if native.depth() < below and isinstance(error.__context__, KeyboardInterrupt):
                 raise error.__context__ from None
             native.close_to(min(below, native.depth()))
             raise
-    finally:
+        finally:
+            if hooks_allowed:
+                native.allow_hooks()
+    except KeyboardInterrupt:
         if hooks_allowed:
             native.allow_hooks()
+        raise
 
 
 def is_signal(error: BaseException, plan: Plan, level: Level) -> bool:
