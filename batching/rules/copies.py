@@ -33,8 +33,6 @@ class Copy:
     """The record of a copy, which lasts as long as the copy's storage."""
 
     guard: Any
-    # Whether the source has changed since the copy was made.
-    is_behind = False
     # Where in the source the copy is from, if an assignment can put it back there.
     origin: Any = None
     # In a watched run: the whole copy, and the ways to pass a change to it and from it.
@@ -77,7 +75,7 @@ class Copies:
     def __init__(self, level: Level) -> None:
         self.level = level
         self.records: dict[int, Copy] = {}
-        # By source, the copies that are not behind it.
+        # By source, the copies that it has not left behind with a write that a kernel saw.
         self.in_step: defaultdict[int, set[int]] = defaultdict(set)
         # The copies that the current call has written.
         self.written: list[int] = []
@@ -148,8 +146,7 @@ class Copies:
             key = native.storage_id(tensor)
             if (missed := self.missed.get(key)) and missed.source_storage() is not None:
                 levels.refuse(*missed.reason, level=self.level)
-            if self._lags(record := self.records.get(key)):
-                assert record is not None
+            if (record := self.records.get(key)) is not None and self._lags(key):
                 if (whole := record.whole()) is None:
                     levels.refuse(*record.reason, level=self.level)
                 self._settle(key, record, record.pull, whole)
@@ -181,7 +178,7 @@ class Copies:
             way(whole)
         finally:
             self.settling = outer
-        record.is_behind, record.version = False, record.source_version()
+        record.version = record.source_version()
         self.in_step[record.source].add(key)
 
     def _copies_of(self, source: int, spared: Any) -> Iterator[tuple[int, Copy]]:
@@ -191,17 +188,16 @@ class Copies:
                 yield key, record
 
     def _leave_behind(self, source: int, spared: Any) -> None:
-        for key, record in self._copies_of(source, spared):
-            record.is_behind = True
+        for key, _ in self._copies_of(source, spared):
             self.in_step[source].discard(key)
             self._leave_behind(key, spared)
 
-    def _lags(self, record: Copy | None) -> bool:
-        if record is None:
+    def _lags(self, key: int) -> bool:
+        if (record := self.records.get(key)) is None:
             return False
-        if record.is_behind or record.version != record.source_version():
+        if key not in self.in_step[record.source] or record.version != record.source_version():
             return True
-        return record.held is not None and self._lags(self.records.get(record.source))
+        return record.held is not None and self._lags(record.source)
 
     def _watch_if_behind(self, record: Copy) -> None:
         if record.version != record.source_version():

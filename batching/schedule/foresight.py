@@ -48,6 +48,8 @@ _NOTHING = _Reading(frozenset(), None)
 def look(plan: Plan, arguments: Iterable[Any]) -> None:
     """Needed once, and again when a hook has been made anywhere: `plan.hooks_made` is then old."""
     plan.hooks_made = RemovableHandle.next_id
+    if plan.watch and plan.options.randomness != "different":
+        return
     readings = list(_search([plan.options.func, *filter(callable, arguments)]))
     plan.seeds = any(reading.names & _SEEDERS for reading in readings)
     plan.restores = any(reading.names & _RESTORERS for reading in readings)

@@ -29,22 +29,23 @@ def contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> An
 def reshape(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The strides decide between a view and a copy, and ours may not be those of one example."""
     x = args[0] if args else kwargs["input"]
-    found = copies.find(x)
-    if not (found or copies.breaks_layout(level, x)):
+    record = found[1] if (found := copies.find(x)) else None
+    is_broken = copies.breaks_layout(level, x)
+    if record is None and not is_broken:
         return NotImplemented
     result = func(*args, **kwargs)
     is_view = native.storage_id(result) == native.storage_id(x)
-    if found is not None and (model := found[1].model) is not None:
-        example = _example_of(model[0])
+    if record is not None and record.model is not None:
+        source, key = record.model
+        example = _example_of(source)
         with native.without_transforms():
-            example = example[model[1]]
-        if x is found[1].whole():
+            example = example[key]
+        if x is record.whole():
             if not _is_view(func, example, result.shape):
                 return result.clone() if is_view else result
         elif is_view and not example.is_contiguous():
-            found[1].unlink()
-    is_forced = not is_view and copies.breaks_layout(level, x)
-    if is_forced and _is_view(func, _example_of(x), result.shape):
+            record.unlink()
+    if is_broken and not is_view and _is_view(func, _example_of(x), result.shape):
         copies.note(level, x, result, copies.LAYOUT)
     return result
 

@@ -69,8 +69,9 @@ class _Subscript:
         self.size = size
         columns: list[tuple[Any, bool]] = []
         for index, dim in zip(indices, dims):
-            mapped = dim is not None or _is_scalar(index, dim)
-            if _is_scalar(index, dim) and torch.is_grad_enabled():
+            is_scalar = _is_scalar(index, dim)
+            mapped = dim is not None or is_scalar
+            if is_scalar and torch.is_grad_enabled():
                 index = index.clone()  # autograd keeps it, and the function may go on to `i += 1`
             index = batch_first(index, dim, size) if mapped else index
             if index is None or index.dtype not in _MASKS:
