@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from batching.core.errors import FallbackError, FallbackWarning
-from batching.transform import vmap
+from batching.entry.transform import vmap
 
 if TYPE_CHECKING:
     from batching import distributed, extend
@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from batching.diagnostics.check import check
     from batching.diagnostics.explain import explain
     from batching.diagnostics.shapes import eval_shape
-    from batching.gradients.jacobians import hessian, jacfwd, jacrev
     from batching.gradients.per_sample import (
         clipped_grad_sum,
         per_sample_grad,
         per_sample_grad_norm,
     )
+    from batching.jacobians.transforms import hessian, jacfwd, jacrev
 
 __all__ = [
     "FallbackError",
@@ -60,7 +60,7 @@ _HOMES = {
     "diagnostics.check": ("check",),
     "diagnostics.explain": ("explain",),
     "diagnostics.shapes": ("eval_shape",),
-    "gradients.jacobians": ("hessian", "jacfwd", "jacrev"),
+    "jacobians.transforms": ("hessian", "jacfwd", "jacrev"),
     "gradients.per_sample": ("clipped_grad_sum", "per_sample_grad", "per_sample_grad_norm"),
 }
 

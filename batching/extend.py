@@ -1,5 +1,6 @@
 """For authors of rules and transforms."""
 
+from batching.entry.manual import level, restore_vmap, unwrap, wrap
 from batching.rules.public import (
     default_decompositions,
     get_decompositions,
@@ -7,7 +8,6 @@ from batching.rules.public import (
     register_rule,
     remove_decompositions,
 )
-from batching.schedule.manual import level, restore_vmap, unwrap, wrap
 
 __all__ = [
     "default_decompositions",

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from batching.core import native
+from batching.core.internals import native
 from batching.core.levels import state
 
 # Test processes run side by side, and their tensors are small.

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from batching import explain, vmap
-from batching.core import native
+from batching.core.internals import native
 from batching.core.sizes import parse_bytes
-from batching.schedule import memory
+from batching.schedule.chunking import memory
 from benchmarks.harness import peak_memory
 from tests.oracle import assert_like_loop, assert_same, loop
 

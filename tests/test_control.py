@@ -19,7 +19,7 @@ from batching import (
     vmap,
     while_loop,
 )
-from batching.core import native
+from batching.core.internals import native
 from tests.oracle import assert_like_loop, assert_same, loop
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.func import functional_call, grad, jacrev, jvp, vjp
 
 from batching import cond, extend, vmap
-from batching.core import native
+from batching.core.internals import native
 from batching.core.levels import state
 from tests.oracle import assert_like_loop, assert_same, loop
 

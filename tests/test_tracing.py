@@ -9,7 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from batching import vmap
-from batching.core import levels, native
+from batching.core import levels
+from batching.core.internals import native
 from batching.extend import restore_vmap
 from tests.oracle import assert_same, loop
 

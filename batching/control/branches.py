@@ -8,9 +8,11 @@ from torch import Tensor
 
 from batching.control import subsets
 from batching.control.subsets import Subset
-from batching.core import dispatcher, levels, native, questions, trees
+from batching.core import levels, questions
 from batching.core.errors import describe
+from batching.core.internals import dispatcher, native
 from batching.core.levels import Level
+from batching.core.values import trees
 
 
 def cond(
@@ -141,7 +143,7 @@ def _divide(what: str, pred: Any) -> bool | tuple[Level, list[Tensor]]:
     with native.without_modes(), native.without_transforms():
         for dim, level in enumerate(owners):
             assert level is not None
-            level.questions += 1
+            level.run.questions += 1
             if (labels := questions.labels_along(data, dim)) is not None:
                 return level, questions.groups(labels)
         return bool(data.reshape(-1)[0])

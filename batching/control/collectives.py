@@ -8,9 +8,10 @@ from torch import Tensor
 
 from batching.control import subsets
 from batching.control.moves import Move
-from batching.core import native, trees
 from batching.core.errors import describe
+from batching.core.internals import native
 from batching.core.levels import Level, state
+from batching.core.values import trees
 
 
 class _Sum(Move):

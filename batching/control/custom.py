@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from batching.control import subsets
-from batching.core import levels, native, trees
+from batching.core import levels
 from batching.core.errors import describe, name_of
+from batching.core.internals import native
+from batching.core.values import trees
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -100,10 +102,10 @@ class custom_vmap(Generic[P, R]):
     def _attach(self, result: Any, out_dims: Any, number: int, size: int) -> Any:
         try:
             leaves, dims, tree = trees.flatten_with_dims(result, out_dims, -1)
-        except trees.Misfit as misfit:
+        except trees.TreeMismatch as mismatch:
             raise ValueError(
-                f"{self._name}: the rule's output{''.join(misfit.steps)} {misfit.problem}. "
-                f"{misfit.cure}"
+                f"{self._name}: the rule's output{''.join(mismatch.steps)} {mismatch.problem}. "
+                f"{mismatch.cure}"
             ) from None
         for n, (leaf, dim) in enumerate(zip(leaves, dims)):
             if dim is None or not isinstance(leaf, Tensor):

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from batching.control import subsets
 from batching.control.subsets import Subset
-from batching.core import levels, loops, native, trees
+from batching.core import levels, loops
 from batching.core.errors import add_note, name_of
+from batching.core.internals import native
 from batching.core.levels import Level
-from batching.schedule import refusals
+from batching.core.values import trees
+from batching.watch import refusals
 
 P = ParamSpec("P")
 
@@ -39,7 +41,7 @@ def per_example(func: Callable[P, Any]) -> Callable[P, Any]:
             return func(*args, **kwargs)
         found = (levels.find(number) for number in native.open_vmaps())
         return caller.over(
-            [level for level in found if level and not level.suspended], args, kwargs
+            [level for level in found if level and not level.run.suspended], args, kwargs
         )
 
     return looped
@@ -75,10 +77,10 @@ class _Caller:
                 raise
 
         try:
-            level.suspended = True
+            level.run.suspended = True
             results = loops.each_example(level, level.number, call)
         finally:
-            level.suspended = False
+            level.run.suspended = False
         return subsets.join(f"per_example({name_of(self.func)})", level, list(enumerate(results)))
 
     def _call(self, args: Any, kwargs: Any, count: int) -> Any:

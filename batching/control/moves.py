@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native
+from batching.core.internals import native
 from batching.rules.arguments import batch_first
 
 

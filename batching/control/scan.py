@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import trees
 from batching.core.errors import describe, name_of, table
+from batching.core.values import trees
 
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tuple[Any, Any]:

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from batching.control.moves import Join, Take
-from batching.core import dispatcher, levels, modes, native, trees
+from batching.core import levels
 from batching.core.errors import describe
+from batching.core.internals import dispatcher, modes, native
 from batching.core.levels import Level, state
+from batching.core.values import trees
 from batching.rules.arguments import tensors_of
 
 _WRITING_OPERATORS = {
@@ -135,7 +137,7 @@ def _stand_in(tensor: Tensor, level: Level | None = None) -> Tensor:
         return tensor
     if level.parent is not None:
         tensor = _stand_in(tensor, level.parent)
-    return tensor if level.stand_in is None else level.stand_in(tensor)
+    return tensor if level.run.stand_in is None else level.run.stand_in(tensor)
 
 
 def join(what: str, level: Level, parts: list[tuple[Any, Any]]) -> Any:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batching.core import native
-from batching.core.selections import as_list
+from batching.core.internals import native
+from batching.core.values.selections import as_list
 
 _EACH = "each example"
 

@@ -39,10 +39,10 @@ def fall_back(kind: str, level: Level, cause: str, cure: str, place: Place | Non
             f"{level.options.name}: {cause} at {place}, so {looped} would run one example at a "
             f'time, which fallback="error" forbids. {cure}'
         )
-    if level.warned is not None:
-        if (place, cause) in level.warned:
+    if level.run.warned is not None:
+        if (place, cause) in level.run.warned:
             return
-        level.warned.add((place, cause))
+        level.run.warned.add((place, cause))
     message = (
         f"{level.options.name}: {cause} at {place}, so {looped} runs one example at a time. "
         f'{cure} To accept the loop in silence, pass fallback="allow".'

@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from torch import Tensor
 
-from batching.core import native
 from batching.core.errors import Place, user_place
+from batching.core.internals import native
 from batching.core.options import Options
 
 if TYPE_CHECKING:
@@ -16,24 +16,19 @@ if TYPE_CHECKING:
     from batching.core.updates import Update
 
 
-class Level:
-    """One open map: the examples that now run together, and what their run has met so far."""
+T = TypeVar("T")
 
-    # False in a loop of plain calls. Its number is then that of the transform around it, or 0.
-    vectorised = True
-    # Whether a scheduler is there to catch a signal and to apply updates.
+
+class Run:
+    """What one run of a function has met so far."""
+
+    # Whether a scheduler is there to start another run, and to apply updates.
     scheduled = False
-    # Why these are not all the examples of the call, if they are not.
-    partial: str | None = None
-    # The rows still running inside `cond` or `while_loop`, out of `full_size`.
-    rows: Tensor | None = None
-    full_size = 0
-    # In a watched run with a grad level, gives the wrapper that stands in for an outside tensor.
+    # In a run with a grad level, gives the wrapper that stands in for an outside tensor.
     stand_in: Callable[[Tensor], Tensor] | None = None
     questions = 0
     most_questions = float("inf")
     signal: "Signal | None" = None
-    draws: "Draws | None" = None
     drawing = False
     updates: "tuple[Update, ...]" = ()
     # Storages written in inference mode, where tensors have no version counter.
@@ -45,18 +40,30 @@ class Level:
     # Whether `per_example` has stepped out of the level for now.
     suspended = False
     watched = False
-    # In a watched run: the places whose tensors get a batch dim, and the place that made each
-    # other shared storage.
     sites: frozenset[Any] = frozenset()
     made: Mapping[int | None, Any] = MappingProxyType({})
     # The places where this mapped function has already warned.
     warned: set[Any] | None = None
+
+
+class Level:
+    """One open map: the examples that now run together."""
+
+    # False in a loop of plain calls. Its number is then that of the transform around it, or 0.
+    vectorised = True
+    # Why these are not all the examples of the call, if they are not.
+    partial: str | None = None
+    # The rows that take the current branch, out of `full_size`.
+    rows: Tensor | None = None
+    full_size = 0
+    draws: "Draws | None" = None
 
     def __init__(self, number: int, size: int, options: Options, parent: "Level | None") -> None:
         self.number = number
         self.size = size
         self.options = options
         self.parent = parent
+        self.run = Run()
 
 
 class _State(threading.local):
@@ -76,6 +83,16 @@ class _State(threading.local):
 
 
 state = _State()
+
+
+def within(level: Level, function: Callable[..., T], *args: Any) -> T:
+    """Make a call with the level on top of this thread's stack. It opens nothing in PyTorch."""
+    before = state.top
+    try:
+        state.top = level
+        return function(*args)
+    finally:
+        state.top = before
 
 
 def find(number: int) -> Level | None:
@@ -124,7 +141,7 @@ class Refusal(Signal):
 
 def send(signal: Signal) -> NoReturn:
     level = signal.level
-    if not level.scheduled:
+    if not level.run.scheduled:
         # At this kind of RuntimeError, torch.compile breaks the graph.
         raise NotImplementedError(
             f"{level.options.name}: {signal.cause} at {signal.place}. That needs another run of "
@@ -132,7 +149,7 @@ def send(signal: Signal) -> NoReturn:
             f"torch.export. {signal.cure}"
         )
     # The note survives a bare `except:`, and C++ code that turns the signal into another error.
-    level.signal = level.signal or signal
+    level.run.signal = level.run.signal or signal
     raise signal
 
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from batching.core import dispatcher, native
 from batching.core.draws import Draws, restore
+from batching.core.internals import dispatcher, native
 from batching.core.levels import Level, state
 
 T = TypeVar("T")

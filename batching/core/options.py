@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from batching.core import trees
 from batching.core.errors import describe, name_of
 from batching.core.sizes import parse_bytes
+from batching.core.values import trees
 
 _CHOICES: dict[str, tuple[str | None, ...]] = {
     "randomness": ("error", "same", "different"),
@@ -109,8 +109,10 @@ class Options:
             return
         try:
             leaves, tree = trees.flatten(dims)
-        except trees.Misfit as misfit:
-            raise ValueError(f"{self.name}: {option} {misfit.problem}. Remove the cycle.") from None
+        except trees.TreeMismatch as mismatch:
+            raise ValueError(
+                f"{self.name}: {option} {mismatch.problem}. Remove the cycle."
+            ) from None
         for n, leaf in enumerate(leaves):
             if leaf is not None and (isinstance(leaf, bool) or not isinstance(leaf, int)):
                 raise ValueError(

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher, levels, native
+from batching.core import levels
 from batching.core.errors import at_subscript, names_in_use, user_place
+from batching.core.internals import dispatcher, native
 
 _TENSOR_MAKERS = {"tensor", "as_tensor", "new_tensor", "asarray"}
 
@@ -61,8 +62,8 @@ def agree(tensor: Tensor, cause: str, cure: str, *, split: bool = True) -> Tenso
         disputed = False
         for dim, level in enumerate(owners):
             if level is not None:
-                level.questions += 1
-                if data.shape[dim] == 0 or level.questions > level.most_questions:
+                level.run.questions += 1
+                if data.shape[dim] == 0 or level.run.questions > level.run.most_questions:
                     levels.refuse(cause, cure, level=level)
             labels = labels_along(data, dim)
             disputed = disputed or labels is not None

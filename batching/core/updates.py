@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batching.core import levels, native, questions
+from batching.core import levels, questions
+from batching.core.internals import native
 from batching.core.levels import Level
 
 
@@ -51,7 +52,7 @@ def is_pending(target: Tensor) -> Level | None:
     """The open level that has yet to move the tensor, if there is one."""
     level = levels.state.top
     while level is not None:
-        if any(_address(each.target) == _address(target) for each in level.updates):
+        if any(_address(each.target) == _address(target) for each in level.run.updates):
             return level
         level = level.parent
     return None
@@ -93,10 +94,10 @@ def _address(tensor: Tensor) -> tuple[int, int]:
 def _maps_of(target: Tensor, numbers: list[int]) -> tuple[_Map, ...]:
     maps = tuple(_Map(levels.find(n), native.mapped_size(target, n) is None) for n in numbers)
     for n, (level, shares) in enumerate(maps):
-        if level is None or not (shares and level.scheduled):
+        if level is None or not (shares and level.run.scheduled):
             continue
         # A tensor made inside the function is each example's own. Only a watched run can tell.
-        if not level.watched or native.storage_id(target) in level.made:
+        if not level.run.watched or native.storage_id(target) in level.run.made:
             levels.refuse_write(target, level)
         if any(not inner.shares and inner.level and inner.level.partial for inner in maps[n:]):
             cause = "an inner map runs in parts, and moves statistics that this map shares"
@@ -131,9 +132,9 @@ def _pass_on(
         if not shares:
             continue
         keep = keep.expand(add.shape[dim])
-        if level is not None and level.scheduled:
+        if level is not None and level.run.scheduled:
             rows = torch.arange(len(keep)) if level.rows is None else level.rows
-            level.updates += (Update(target, keep, add, rows, maps[: dim + 1], counted),)
+            level.run.updates += (Update(target, keep, add, rows, maps[: dim + 1], counted),)
             return
         keep, add = _compose(keep, add, dim)
         target = target.squeeze(dim)

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import inputs
-from batching.core.inputs import Batch
 from batching.core.levels import state
+from batching.core.values import inputs
+from batching.core.values.inputs import Batch
 from batching.diagnostics import compare, operators
-from batching.rules import loader
+from batching.entry.transform import Mapped, plan_of
+from batching.rules.dispatch import loader
 from batching.schedule import calls, foresight, trial
 from batching.schedule.plan import Plan
-from batching.transform import Mapped, plan_of
 
 
 def check(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import trees
 from batching.core.errors import describe
+from batching.core.values import trees
 
 Run = Callable[[], Any]
 

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from batching import rejoin
 from batching.core.errors import Place
 from batching.core.fallbacks import Event
 from batching.core.levels import state
-from batching.schedule import shortcut
+from batching.entry import shortcut
+from batching.entry.transform import Mapped, plan_of
 from batching.schedule.plan import Plan
-from batching.transform import Mapped, plan_of
 
 _STEPS = {
     "direct": "every example ran at once, with nothing to slow it down",
@@ -85,7 +86,7 @@ def explain(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         state.events = events
         if isinstance(getattr(mapped_function, "__func__", mapped_function), Mapped):
             # With a plan of its own, it finds again what earlier calls have learned.
-            shortcut.call(Plan(plan.options), args, kwargs)
+            shortcut.call(Plan(plan.options, rejoin.interpreted), args, kwargs)
         else:
             mapped_function(*args, **kwargs)
     finally:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batching.core import modes, native, questions, trees
+from batching.core import questions
 from batching.core.errors import Place, name_of, user_place
+from batching.core.internals import modes, native
 from batching.core.levels import state
+from batching.core.values import trees
 from batching.diagnostics import compare
-from batching.transform import vmap
+from batching.entry.transform import vmap
 
 
 class _Operand(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import trees
 from batching.core.errors import name_of, quiet_fakes, user_place
 from batching.core.levels import state
-from batching.rules import loader
+from batching.core.values import trees
+from batching.rules.dispatch import loader
 
 
 class TensorShape:
@@ -58,15 +58,15 @@ def eval_shape(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    from batching.core.fakes import Fakes, needs_data
+    from batching.core.internals.fakes import Fakes, needs_data
 
     if not callable(func):
         raise TypeError(f"eval_shape: expected a function, but got {type(func).__name__}.")
     loader.load()
     try:
         leaves, tree = trees.flatten((args, kwargs))
-    except trees.Misfit as misfit:
-        raise ValueError(f"eval_shape: an argument {misfit.problem}. {misfit.cure}") from None
+    except trees.TreeMismatch as mismatch:
+        raise ValueError(f"eval_shape: an argument {mismatch.problem}. {mismatch.cure}") from None
     owner = func.parameters() if isinstance(func, torch.nn.Module) else ()
     tensors = [*(leaf for leaf in leaves if isinstance(leaf, Tensor)), *owner]
     device = next((x.device for x in tensors if not x.is_meta), torch.get_default_device())

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batching.core import trees
 from batching.core.options import Options
-from batching.core.outputs import Piece
+from batching.core.values import trees
+from batching.core.values.outputs import Piece
 from batching.distributed.exchange import Layout, Ranks
-from batching.schedule.assembler import Assembler
+from batching.schedule.assembly.assembler import Assembler
 
 
 class Share(NamedTuple):

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher, draws, native
+from batching.core import draws
 from batching.core.draws import Source
+from batching.core.internals import dispatcher, native
 from batching.core.levels import state
 
 

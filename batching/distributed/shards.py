@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import inputs, native, trees
-from batching.core.inputs import Batch
+from batching.core.internals import native
 from batching.core.options import Options
-from batching.core.outputs import Piece
+from batching.core.values import inputs, trees
+from batching.core.values.inputs import Batch
+from batching.core.values.outputs import Piece
 from batching.distributed import joining, seeds
 from batching.distributed.exchange import Ranks
 from batching.distributed.joining import Share
-from batching.rules import loader
+from batching.entry.transform import Mapped, plan_of
+from batching.rules.dispatch import loader
 from batching.schedule import calls, foresight
-from batching.transform import Mapped, plan_of
 
 
 def shard(mapped_function: Callable[..., Any], group: Any = None) -> Callable[..., Any]:

@@ -1,1 +1,1 @@
-"""Per-sample gradients, their norms and clipped sums, and Jacobians."""
+"""Per-sample gradients, and what is computed from them."""

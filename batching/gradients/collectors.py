@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import buffers
-from batching.gradients import terms
-from batching.gradients.models import Survey
-from batching.gradients.sums import Sum
+from batching.core.values import buffers
+from batching.gradients.factors import terms
+from batching.gradients.factors.sums import ParameterGradient
+from batching.gradients.models import ModelSnapshot
 
 # Examples, counted in the whole batch.
 Rows = slice | Tensor
@@ -23,7 +23,7 @@ class Collector:
     A chunk may be started again, so what adds up across chunks waits for `commit`.
     """
 
-    def __init__(self, model: Survey, size: int) -> None:
+    def __init__(self, model: ModelSnapshot, size: int) -> None:
         self.model = model
         self.size = size
 
@@ -32,7 +32,7 @@ class Collector:
     def open(self, rows: Rows) -> None:
         self.rows = rows
 
-    def take(self, number: int, gradient: Sum) -> None:
+    def take(self, number: int, gradient: ParameterGradient) -> None:
         raise NotImplementedError
 
     def close(self) -> None: ...
@@ -53,7 +53,7 @@ class Gradients(Collector):
         super().open(rows)
         self.missing = set(range(len(self.values)))
 
-    def take(self, number: int, gradient: Sum) -> None:
+    def take(self, number: int, gradient: ParameterGradient) -> None:
         self.missing.remove(number)
         if isinstance(self.rows, slice):
             return gradient.write(self.values[number][self.rows])
@@ -80,7 +80,7 @@ def _empty(size: int, parameter: Tensor) -> Tensor:
 
 
 class Norms(Collector):
-    def __init__(self, model: Survey, size: int, by_parameter: bool = False) -> None:
+    def __init__(self, model: ModelSnapshot, size: int, by_parameter: bool = False) -> None:
         super().__init__(model, size)
         self.by_parameter = by_parameter
         dtypes = {parameter.dtype for parameter in model.parameters}
@@ -94,7 +94,7 @@ class Norms(Collector):
         super().open(rows)
         self.found: dict[int, Tensor] = {}
 
-    def take(self, number: int, gradient: Sum) -> None:
+    def take(self, number: int, gradient: ParameterGradient) -> None:
         self.found[number] = gradient.norms().to(self.norms)
 
     def close(self) -> None:
@@ -114,16 +114,16 @@ class Norms(Collector):
 
 
 class ClippedSum(Norms):
-    def __init__(self, model: Survey, size: int, max_norm: float) -> None:
+    def __init__(self, model: ModelSnapshot, size: int, max_norm: float) -> None:
         super().__init__(model, size)
         self.max_norm = max_norm
         self.totals: dict[int, Tensor] = {}
 
     def start_chunk(self) -> None:
         self.chunk_totals: dict[int, Tensor] = {}
-        self.held: list[tuple[int, Sum]] = []
+        self.held: list[tuple[int, ParameterGradient]] = []
 
-    def take(self, number: int, gradient: Sum) -> None:
+    def take(self, number: int, gradient: ParameterGradient) -> None:
         gradient.compact()
         super().take(number, gradient)
         self.held.append((number, gradient))

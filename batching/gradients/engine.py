@@ -1,76 +1,30 @@
 """One call: the forward pass through the scheduler, then one backward pass for each run."""
 
-import copy
-import re
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batching.core import containers, inputs, levels, native, questions, trees
+from batching.core import levels, questions
 from batching.core.draws import Draws
 from batching.core.errors import describe
-from batching.core.inputs import Batch
+from batching.core.internals import native
 from batching.core.levels import Level, state
-from batching.core.options import Options
-from batching.core.selections import Selection
-from batching.gradients import interception, models
+from batching.core.values.inputs import Batch
+from batching.core.values.selections import Selection
+from batching.gradients import models
+from batching.gradients.capture import interception
+from batching.gradients.capture.forward import ForwardPass, outside
+from batching.gradients.capture.taps import Taps
 from batching.gradients.collectors import Collector, Rows
-from batching.gradients.run import Run, outside
-from batching.gradients.sums import Sum
-from batching.gradients.taps import Taps
-from batching.gradients.terms import Dense
-from batching.schedule import calls, chunks, steps
+from batching.gradients.factors.sums import ParameterGradient
+from batching.gradients.factors.terms import Dense
+from batching.schedule import steps
+from batching.schedule.chunking import chunks
 from batching.schedule.plan import Plan
 
-_CURE = (
-    "Every tensor in the batch needs the examples in dim 0. Let the loss close over one that they "
-    "all share."
-)
 
-
-def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-    """Map every tensor over dim 0, and share each argument that holds none."""
-    options = copy.copy(options)
-    options.in_dims = tuple(map(_dim_of, args))
-    options.kwarg_dims = {key: _dim_of(value) for key, value in kwargs.items()} or None
-    try:
-        batch = inputs.read(options, args, kwargs)
-    except ValueError as error:
-        # These functions have no in_dims, so a cure that names it would not help.
-        text = re.sub(r" with (in|kwarg)_dims(?=:)", "", str(error))
-        text = re.sub(r"(?<=[.\n])( ?)[^.\n]*(in_dims|its entry).*", rf"\1{_CURE}", text)
-        raise ValueError(text) from None
-    if batch.irregular:
-        calls.unbind_irregular(batch)
-    if "tensordict" in sys.modules:
-        _keep_batch_dims(batch.tree)
-    return batch
-
-
-def _keep_batch_dims(tree: trees.Tree | None) -> None:
-    """A TensorDict is to be rebuilt as a batch of one, and not as a bare example."""
-    if tree is not None:
-        if isinstance(tree.node, containers.TensorDict):
-            tree.node.names.insert(0, None)
-        for child in tree.children or ():
-            _keep_batch_dims(child)
-
-
-def _dim_of(value: Any) -> int | None:
-    if isinstance(value, Tensor):
-        return 0
-    try:
-        leaves = trees.flatten(value)[0]
-    except trees.Misfit:
-        return 0
-    # A NumPy array is far more likely a batch than a setting, and is refused as such.
-    kinds = (Tensor, getattr(sys.modules.get("numpy"), "ndarray", Tensor))
-    return 0 if any(isinstance(leaf, kinds) for leaf in leaves) else None
-
-
-class Pass(Batch):
+class GradientCall(Batch):
     """A batch whose last leaf is each example's number, and which differentiates what it calls."""
 
     def __init__(self, plan: Plan, batch: Batch, collector: Collector) -> None:
@@ -103,7 +57,7 @@ class Pass(Batch):
         steps.run(self.plan, self, chunk, self.same)
         while self.finished:
             level, taps, numbers, losses = self.finished.pop()
-            if level.signal is None:
+            if level.run.signal is None:
                 whole = len(numbers) == chunk.size
                 self._open(
                     slice(chunk.start, chunk.start + chunk.size) if whole else numbers, losses
@@ -133,7 +87,7 @@ class Pass(Batch):
         if self.model.has_backward_hooks():
             cause = "the model has backward hooks, which expect the gradient of one example"
             levels.refuse(cause, "Remove the hooks for this call.", level=level)
-        run = Run(level, self.model.parameters)
+        run = ForwardPass(level, self.model.parameters)
         loss = run.mapped(interception.call(run, self._loss, func, leaves))
         with outside():
             losses = questions.by_level(loss)[0]
@@ -166,7 +120,9 @@ class Pass(Batch):
             self._open(slice(number, number + 1), loss)
             for n, (parameter, grad) in enumerate(zip(self.model.parameters, grads)):
                 if grad is not None:
-                    self.collector.take(n, Sum(parameter, [(None, Dense(grad.to_dense()[None]))]))
+                    self.collector.take(
+                        n, ParameterGradient(parameter, [(None, Dense(grad.to_dense()[None]))])
+                    )
             self.collector.close()
 
 

@@ -7,15 +7,15 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from batching.core import native
-from batching.gradients import taps
+from batching.core.internals import native
+from batching.gradients.capture import taps
 from batching.schedule import foresight
 
 # Held while a model is not as its owner left it.
 _changing = threading.RLock()
 
 
-class Survey:
+class ModelSnapshot:
     """A model as it is at one call: layers may have been frozen or switched since the last."""
 
     def __init__(self, model: nn.Module, owner: str) -> None:

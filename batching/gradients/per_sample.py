@@ -8,15 +8,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from batching.core import levels, native
+from batching import rejoin
+from batching.core import levels
 from batching.core.errors import describe, user_place
+from batching.core.internals import native
 from batching.core.options import Options
-from batching.gradients import collectors
-from batching.gradients.models import Survey
-from batching.rules import loader
+from batching.entry.transform import Fallback, Randomness
+from batching.gradients import batches, collectors
+from batching.gradients.models import ModelSnapshot
+from batching.rules.dispatch import loader
 from batching.schedule import foresight
 from batching.schedule.plan import Plan
-from batching.transform import Fallback, Randomness
 
 ChunkSize = int | Literal["auto"] | None
 
@@ -38,7 +40,7 @@ class PerSample:
                 f"calls, but got {describe(options.func)} and {describe(model)}."
             )
         options.check()
-        self.__batching_plan__ = Plan(options)
+        self.__batching_plan__ = Plan(options, rejoin.interpreted)
         self._parts = options, model, collector, settings, extras
         self._warned = False
 
@@ -53,13 +55,13 @@ class PerSample:
             self._refuse_transforms()
         if self.__batching_plan__.hooks_made < 0:
             foresight.look(self.__batching_plan__, [model])
-        survey = Survey(model, options.name)
+        survey = ModelSnapshot(model, options.name)
         if not self._warned and survey.normalises_over_batch():
             self._warn_of_batch_norm()
         with torch.inference_mode(False), torch.enable_grad(), survey.preserved():
-            batch = engine.read(options, args, kwargs)
+            batch = batches.read(options, args, kwargs)
             collector = kind(survey, batch.size, **settings)
-            losses = engine.Pass(self.__batching_plan__, batch, collector).run()
+            losses = engine.GradientCall(self.__batching_plan__, batch, collector).run()
             result = [collector.result()]
         if extras["losses"]:
             result.append(losses)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher, levels, native
-from batching.core.dispatcher import Op
+from batching.core import levels
+from batching.core.internals import dispatcher, native
+from batching.core.internals.dispatcher import Op
 from batching.rules.registry import Info
 
 

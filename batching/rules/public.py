@@ -5,11 +5,13 @@ from typing import Any, TypeVar, overload
 
 from torch import Tensor
 
-from batching.core.dispatcher import Op
 from batching.core.errors import describe
-from batching.rules import generic, loader, registry, table, twins
+from batching.core.internals.dispatcher import Op
+from batching.rules import registry
+from batching.rules.dispatch import loader
+from batching.rules.generic import table, twins, ways
+from batching.rules.generic.table import Table
 from batching.rules.registry import Handler, Info
-from batching.rules.table import Table
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -143,7 +145,7 @@ def _guarded(op: Op, function: Callable[..., Any]) -> Callable[..., Any]:
     def way(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
-    return lambda *args, **kwargs: generic.once(way, op, args, kwargs)
+    return lambda *args, **kwargs: ways.once(way, op, args, kwargs)
 
 
 def _checked(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -25,7 +25,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch._ops import OpOverloadPacket
 
-from batching.core.dispatcher import Op
+from batching.core.internals.dispatcher import Op
 from batching.core.levels import Level
 
 F = TypeVar("F", bound=Callable[..., Any])

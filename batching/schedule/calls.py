@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from batching.core import inputs
 from batching.core.draws import Draws
-from batching.core.inputs import Batch
 from batching.core.options import Options
-from batching.core.selections import Selection, unbind
-from batching.schedule import chunks, empty, steps
-from batching.schedule.assembler import Assembler
+from batching.core.values import inputs
+from batching.core.values.inputs import Batch
+from batching.core.values.selections import Selection, unbind
+from batching.schedule import empty, steps
+from batching.schedule.assembly.assembler import Assembler
+from batching.schedule.chunking import chunks
 from batching.schedule.plan import Plan
 
 

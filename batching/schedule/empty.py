@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from batching.core import native
 from batching.core.errors import add_note, quiet_fakes
-from batching.core.inputs import Batch
+from batching.core.internals import native
 from batching.core.levels import Refusal
-from batching.core.outputs import Piece
-from batching.core.selections import Selection
+from batching.core.values.inputs import Batch
+from batching.core.values.outputs import Piece
+from batching.core.values.selections import Selection
 from batching.schedule import loop, trial
 from batching.schedule.plan import Plan
 
@@ -48,8 +48,8 @@ def _attempt(plan: Plan, batch: Batch, selection: Selection) -> Piece | None:
     piece, level = trial.run(plan, batch, selection)
     if piece is not None or selection.size == 0:
         return piece
-    writes_outside = isinstance(level.signal, Refusal) and level.signal.target is not None
-    if writes_outside or level.questions > trial.MOST_QUESTIONS:
+    writes_outside = isinstance(level.run.signal, Refusal) and level.run.signal.target is not None
+    if writes_outside or level.run.questions > trial.MOST_QUESTIONS:
         return None
     with torch.random.fork_rng(devices=[]):
         return next(loop.run(plan.options, batch, selection, None, None, {}))[0]
@@ -74,7 +74,7 @@ def _made_up(plan: Plan, batch: Batch, fill: Callable[..., Tensor]) -> Piece | N
 
 
 def _fake(plan: Plan, batch: Batch) -> Piece | None:
-    from batching.core.fakes import Fakes
+    from batching.core.internals.fakes import Fakes
 
     with quiet_fakes(), Fakes(torch.device("meta"), allow_non_fake_inputs=True):
         piece = _made_up(plan, batch, torch.zeros)

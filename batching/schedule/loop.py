@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher, native, outputs, updates
+from batching.core import updates
 from batching.core.draws import Draw, Draws
 from batching.core.errors import add_note
-from batching.core.inputs import Batch
+from batching.core.internals import dispatcher, native
 from batching.core.levels import Level, state
 from batching.core.options import Options
-from batching.core.outputs import Piece
-from batching.core.selections import Selection
-from batching.schedule import pieces
+from batching.core.values import outputs
+from batching.core.values.inputs import Batch
+from batching.core.values.outputs import Piece
+from batching.core.values.selections import Selection
+from batching.schedule.assembly import pieces
 
 
 def run(

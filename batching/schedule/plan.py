@@ -1,18 +1,21 @@
 """What a mapped function remembers between calls, so that it pays for discovery once."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from batching.core.errors import Place
-from batching.core.inputs import Batch
 from batching.core.levels import Refusal, Signal, Split
 from batching.core.options import Options
+from batching.core.values.inputs import Batch
 
 # What led to the loop may lie in state that we cannot see, such as `model.training`.
 _CALLS_BEFORE_RETRY = 64
 
 Reason = tuple[str, str, Place]
+# From a function to one that does the same, but lets its examples part and meet again in one run.
+Rejoin = Callable[[Callable[..., Any]], Callable[..., Any] | None]
 
 
 class Plan:
@@ -28,8 +31,10 @@ class Plan:
     # How many hooks the process had made when we last looked for those of the function.
     hooks_made = -1
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, rejoin: Rejoin | None = None) -> None:
         self.options = options
+        self.rejoined: Callable[..., Any] | None = None
+        self.rejoin = rejoin
         self.warned: set[Any] = set()
         self.loops: dict[Any, tuple[Reason, int]] = {}
         self.estimates: dict[Any, Any] = {}
@@ -50,8 +55,18 @@ class Plan:
             and options.kwarg_dims is None
         )
 
+    @property
+    def func(self) -> Callable[..., Any]:
+        """What a vectorised run calls: the function itself, until its examples first disagree."""
+        return self.rejoined or self.options.func
+
     def learn(self, signal: Signal) -> bool:
         """Take on what may cure a signal. False if there is nothing left to try."""
+        if self.rejoin is not None and signal.level.run.questions:
+            rejoined, self.rejoin = self.rejoin(self.options.func), None
+            if rejoined is not None:
+                self.rejoined, self.is_plain = rejoined, False
+                return True
         remedy = signal.remedy if isinstance(signal, Refusal) else None
         if isinstance(signal, Split) and signal.avoidable:
             remedy = "watch"
@@ -59,11 +74,11 @@ class Plan:
             self.watch = self.grad = True
             self.is_plain = False
             return True
-        if remedy == "watch" and not signal.level.watched:
+        if remedy == "watch" and not signal.level.run.watched:
             self.watch, self.is_plain = True, False
             return True
-        site = signal.level.made.get(signal.target) if isinstance(signal, Refusal) else None
-        if site is None or site in signal.level.sites:
+        site = signal.level.run.made.get(signal.target) if isinstance(signal, Refusal) else None
+        if site is None or site in signal.level.run.sites:
             return False
         self.sites |= {site}
         return True

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from batching.core import native
 from batching.core.errors import quiet_fakes
-from batching.core.inputs import Batch
-from batching.core.selections import Selection
+from batching.core.internals import native
+from batching.core.values.inputs import Batch
+from batching.core.values.selections import Selection
 from batching.rules.arguments import tensors_of
 from batching.schedule import trial
-from batching.schedule.meter import Meter, Usage
+from batching.schedule.chunking.meter import Meter, Usage
 from batching.schedule.plan import Plan
 
 _SIZE = 251  # a prime that divides the length of few shared tensors

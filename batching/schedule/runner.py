@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native, outputs
-from batching.core.inputs import Batch
+from batching.core.internals import native
 from batching.core.levels import Level, Signal, state
-from batching.core.outputs import Piece
-from batching.core.selections import Selection
-from batching.schedule import refusals, watch
+from batching.core.values import outputs
+from batching.core.values.inputs import Batch
+from batching.core.values.outputs import Piece
+from batching.core.values.selections import Selection
 from batching.schedule.plan import Plan
+from batching.watch import refusals, watcher
 
 # On an accelerator, autograd runs backward passes on threads that would not see our levels.
 _HAS_DEVICE_THREADS = torch.accelerator.current_accelerator() is not None
@@ -21,37 +22,30 @@ _HELD_BY_LIST = max(map(sys.getrefcount, [object()]))
 _NO_LEVEL = 63
 
 
-class Run(Level):
-    """A level whose signals and updates the scheduler answers."""
-
-    scheduled = True
-
-    def __init__(self, plan: Plan, size: int) -> None:
-        self.number = native.depth() + 1
-        self.size = size
-        self.options = plan.options
-        self.parent = state.top
-        self.warned = plan.warned
+def new_level(plan: Plan, size: int) -> Level:
+    level = Level(native.depth() + 1, size, plan.options, state.top)
+    level.run.scheduled, level.run.warned = True, plan.warned
+    return level
 
 
 def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Piece | None:
-    """The selection's piece. None if it must run another way: `level.signal` then says why."""
+    """The selection's piece. None if it must run another way: `level.run.signal` then says why."""
     number, attach, dims = level.number, native.attach, selection.dims
-    level.inputs = given = selection.leaves
+    level.run.inputs = given = selection.leaves
     if plan.watch:
         given = [x if dim is None else x.view_as(x) for x, dim in zip(given, dims)]
     leaves = [x if dim is None else attach(x, dim, number) for x, dim in zip(given, dims)]
     try:
         if plan.watch:
-            result = call_at(level, watch.call, (plan, batch, leaves, level))
+            result = call_at(level, watcher.call, (plan, batch, leaves, level))
         else:
-            result = call_at(level, batch.call, (plan.options.func, leaves))
+            result = call_at(level, batch.call, (plan.func, leaves))
     except (Signal, Exception) as error:
         if not is_signal(error, plan, level):
             raise
-    if level.copies is not None:
-        level.copies.close()
-    if level.signal is not None:
+    if level.run.copies is not None:
+        level.run.copies.close()
+    if level.run.signal is not None:
         return None
     piece = finish(level, result)
     del result
@@ -100,15 +94,15 @@ def call_at(level: Level, function: Callable[..., Any], args: Any) -> Any:
 
 
 def is_signal(error: BaseException, plan: Plan, level: Level) -> bool:
-    """Whether an error only asks for another run of this level. If so, `level.signal` is set."""
+    """Whether an error only asks for another run of this level."""
     if isinstance(error, Signal) and error.level is not level:
         return False
-    if level.signal is None and isinstance(error, Exception):
-        level.signal = refusals.recognise(error, level, plan.grad)
-    if level.signal is None:
+    if level.run.signal is None and isinstance(error, Exception):
+        level.run.signal = refusals.recognise(error, level, plan.grad)
+    if level.run.signal is None:
         return False
     # Its traceback holds the tensors of the whole run.
-    level.signal.__traceback__ = level.signal.__context__ = None
+    level.run.signal.__traceback__ = level.run.signal.__context__ = None
     return True
 
 

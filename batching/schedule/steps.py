@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batching.core import fallbacks, native, trees, updates
+from batching.core import fallbacks, updates
 from batching.core.draws import Draw, Draws, tape_for
 from batching.core.errors import user_place
-from batching.core.inputs import Batch, overrides_functions
+from batching.core.internals import native
 from batching.core.levels import Level, Split, state
-from batching.core.outputs import Piece
-from batching.core.selections import IN_GROUPS, Selection, as_list, versions
+from batching.core.values import trees
+from batching.core.values.inputs import Batch, overrides_functions
+from batching.core.values.outputs import Piece
+from batching.core.values.selections import IN_GROUPS, Selection, as_list, versions
 from batching.schedule import loop, runner
 from batching.schedule.budget import Budget, Waiting
 from batching.schedule.plan import Plan, Reason
@@ -44,13 +46,13 @@ def conclude(
     """Go on from a chunk's first run. `before` has the versions that its arguments had."""
     if piece is None:
         return _Steps(plan, batch, chunk, same).resume(level, before)
-    if level.updates:
-        updates.apply(list(level.updates))
+    if level.run.updates:
+        updates.apply(list(level.run.updates))
     return [(piece, chunk.start, chunk.size)]
 
 
 def _level(plan: Plan, selection: Selection, same: Draws | None, tape: list[Draw] | None) -> Level:
-    level = runner.Run(plan, selection.size)
+    level = runner.new_level(plan, selection.size)
     level.partial = selection.partial
     if same is not None:
         same.rewind()
@@ -152,36 +154,38 @@ class _Steps:
             self._check_unchanged(level, before, whole=group.rows is None)
         if piece is None:
             return self._answer(group, level)
-        self.budget.charge(group.size, level.questions, finished=True)
+        self.budget.charge(group.size, level.run.questions, finished=True)
         if group.rows is None:
-            self.updates += level.updates
+            self.updates += level.run.updates
             self.results.append((piece, chunk.start, chunk.size))
             return
         self._write_back(selection, copies, level)
         with native.without_transforms():
-            self.updates += [each._replace(rows=group.rows[each.rows]) for each in level.updates]
+            self.updates += [
+                each._replace(rows=group.rows[each.rows]) for each in level.run.updates
+            ]
             self.results.append((piece, group.rows + chunk.start, group.size))
 
     def _answer(self, group: _Group, level: Level) -> None:
         """Act on the signal that ended a run."""
-        signal, draws = level.signal, level.draws
+        signal, draws = level.run.signal, level.draws
         assert signal is not None
         reason = signal.cause, signal.cure, signal.place
-        self.budget.charge(group.size, level.questions, finished=False)
+        self.budget.charge(group.size, level.run.questions, finished=False)
         again = self.plan.learn(signal)
         if again:
             fallbacks.record("watched", level, *reason)
         tape = None if draws is None or draws is self.same else draws.tape
         if draws is not None and draws is not self.same and draws.count and tape is None:
             draws.rewind()
-            if level.questions and not again:
+            if level.run.questions and not again:
                 # What ended the run may depend on the draws, so each example has to keep its own.
                 self.plan.tape = again = True
         if again:
             self._wait(group._replace(tape=tape))
         elif isinstance(signal, Split):
             fallbacks.record("split", level, *reason)
-            self._split(group, signal.labels, tape or [], level.questions, reason)
+            self._split(group, signal.labels, tape or [], level.run.questions, reason)
         else:
             self._send_to_loop([group._replace(tape=tape)], reason)
             if group.rows is None:
@@ -225,7 +229,7 @@ class _Steps:
         return f"the examples take too many different paths: {cause}", cure, place
 
     def _send_to_loop(self, groups: list[_Group], reason: Reason) -> None:
-        level = runner.Run(self.plan, sum(group.size for group in groups))
+        level = runner.new_level(self.plan, sum(group.size for group in groups))
         fallbacks.fall_back("loop", level, *reason)
         self.looped += groups
 
@@ -250,12 +254,12 @@ class _Steps:
         chunk, batch = self.chunk, self.batch
         values = (*chunk.leaves, *batch.kwargs.values())
         after = versions(values)
-        if after == before and not level.written:
+        if after == before and not level.run.written:
             return
         for n, value in enumerate(values):
             if after[n] != before[n] or (whole and _written(value, level)):
                 name = (batch.names(level.options.func) + list(batch.kwargs))[n]
-                signal = level.signal
+                signal = level.run.signal
                 why = IN_GROUPS if signal is None else f"{signal.cause} at {signal.place}"
                 raise RuntimeError(
                     f"{level.options.name}: the argument {name} was changed in place, and the "
@@ -267,7 +271,7 @@ class _Steps:
         """Pass on to the arguments what the function changed in a group's copies of them."""
         assert group.rows is not None
         after = versions(group.leaves)
-        if after == before and not level.written:
+        if after == before and not level.run.written:
             return
         for n, (own, original, dim) in enumerate(zip(group.leaves, self.chunk.leaves, group.dims)):
             if dim is None or not (after[n] != before[n] or _written(own, level)):
@@ -280,4 +284,4 @@ class _Steps:
 
 
 def _written(value: Any, level: Level) -> bool:
-    return any(native.storage_id(tensor) in level.written for tensor in trees.tensors_in(value))
+    return any(native.storage_id(tensor) in level.run.written for tensor in trees.tensors_in(value))

@@ -3,10 +3,10 @@
 import copy
 
 from batching.core.draws import Draws
-from batching.core.inputs import Batch
 from batching.core.levels import Level, state
-from batching.core.outputs import Piece
-from batching.core.selections import Selection
+from batching.core.values.inputs import Batch
+from batching.core.values.outputs import Piece
+from batching.core.values.selections import Selection
 from batching.schedule import runner
 from batching.schedule.plan import Plan
 
@@ -27,8 +27,8 @@ def run(plan: Plan, batch: Batch, selection: Selection) -> tuple[Piece | None, L
     """The piece, unless the run needs a split or the loop, and the level of the last try."""
     events = state.events
     while True:
-        level = runner.Run(plan, selection.size)
-        level.most_questions = MOST_QUESTIONS
+        level = runner.new_level(plan, selection.size)
+        level.run.most_questions = MOST_QUESTIONS
         level.draws = draws = Draws()
         try:
             state.events = None
@@ -36,5 +36,5 @@ def run(plan: Plan, batch: Batch, selection: Selection) -> tuple[Piece | None, L
         finally:
             state.events = events
             draws.rewind()
-        if level.signal is None or not plan.learn(level.signal):
+        if level.run.signal is None or not plan.learn(level.run.signal):
             return piece, level

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from batching import vmap
-from batching.rules.operators import patches, products
+from batching.kernels import patches, products
 from tests import oracle
 from tests.gradients.loop import assert_like_loop, wavy
 from tests.rules.layers import assert_sample_grads

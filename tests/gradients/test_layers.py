@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from batching import per_sample_grad, per_sample_grad_norm
-from batching.core import buffers
-from batching.gradients.run import Run
+from batching.core.values import buffers
+from batching.gradients.capture.forward import ForwardPass
 from tests.gradients.loop import assert_like_loop, loop_grads, total_norms, wavy
 
 pytestmark = pytest.mark.usefixtures("double")
@@ -19,7 +19,7 @@ def no_copies(monkeypatch):
         assert id(tensor) not in run.slots, "a parameter got a mapped copy"
         return tensor
 
-    monkeypatch.setattr(Run, "mapped", mapped)
+    monkeypatch.setattr(ForwardPass, "mapped", mapped)
 
 
 def shaken(model):

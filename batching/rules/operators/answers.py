@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native, questions
+from batching.core import questions
+from batching.core.internals import native
 from batching.rules.registry import decomposition
 
 _BRANCH_CURE = "Use torch.where, batching.cond or batching.while_loop to stay in one run."

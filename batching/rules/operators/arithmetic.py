@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher, levels, native
-from batching.core.dispatcher import Op
-from batching.rules import pointwise, registry, twins
+from batching.core import levels
+from batching.core.internals import dispatcher, native
+from batching.core.internals.dispatcher import Op
+from batching.rules import registry
 from batching.rules.arguments import aligned
+from batching.rules.generic import pointwise, twins
 from batching.rules.registry import Info, decomposition, rule
 
 aten = torch.ops.aten

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native
-from batching.core.dispatcher import Op
-from batching.rules import arguments, looped, registry
+from batching.core.internals import native
+from batching.core.internals.dispatcher import Op
+from batching.rules import arguments, registry
 from batching.rules.arguments import aligned, batch_first, example_shape
+from batching.rules.generic import fallback
 from batching.rules.operators.folding import (
     fold,
     in_forward_ad,
@@ -116,7 +117,7 @@ def _register_kernel(op: Op) -> None:
     def by_name(*args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args)), **kwargs}
         if given["dropout_p"] > 0 or given.get("return_debug_mask"):
-            return looped.run(op, args, kwargs, f"{op.name()} draws its own dropout mask")
+            return fallback.run(op, args, kwargs, f"{op.name()} draws its own dropout mask")
         return arguments.run_rule(_fused, op, list(given.values()), {"names": list(given)})
 
 

@@ -2,8 +2,9 @@
 
 import torch
 
-from batching.core import dispatcher
-from batching.rules import casts, registry
+from batching.core.internals import dispatcher
+from batching.rules import registry
+from batching.rules.dispatch import casts
 
 # Autocast leaves these alone, but their native kernels are made of matrix products.
 _MADE_OF_PRODUCTS = ["dot", "vdot", "mv", "addmv", "addr", "_cdist_forward"]

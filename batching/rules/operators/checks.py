@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher, native, questions
-from batching.core.dispatcher import Op
-from batching.rules import arguments, looped, registry
+from batching.core import questions
+from batching.core.internals import dispatcher, native
+from batching.core.internals.dispatcher import Op
+from batching.rules import arguments, registry
+from batching.rules.generic import fallback
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,7 +39,9 @@ def _run(function: Any, op: Op, keywords: dict[str, Any], /, *args: Any, **kwarg
         return result
     with native.without_transforms():
         op(*_first_example(args), **{name: _first_example(x) for name, x in kwargs.items()})
-    return looped.run(op, args, kwargs, f"the rule for {op.name()} does not cover these arguments")
+    return fallback.run(
+        op, args, kwargs, f"the rule for {op.name()} does not cover these arguments"
+    )
 
 
 def _first_example(value: Any) -> Any:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from batching.core import levels, native
+from batching.core import levels
+from batching.core.internals import native
 from batching.rules.arguments import tensors_of
 
 
 def _can_split() -> bool:
     level = levels.current()
-    return level is not None and level.scheduled
+    return level is not None and level.run.scheduled
 
 
 def _is_rehearsal(*values: Any) -> bool:

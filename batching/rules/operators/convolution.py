@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import buffers, native
+from batching.core.internals import native
+from batching.core.values import buffers
+from batching.kernels import patches
 from batching.rules.arguments import batch_first, is_mapped
-from batching.rules.operators import patches
 from batching.rules.operators.folding import (
     fold,
     fold_all,

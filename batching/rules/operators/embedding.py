@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import buffers, levels
-from batching.rules import looped
+from batching.core import levels
+from batching.core.values import buffers
 from batching.rules.arguments import batch_first, example_shape, is_mapped
+from batching.rules.generic import fallback
 from batching.rules.operators.checks import flattened, is_index
 from batching.rules.operators.folding import fold, needs_grad, require, unfold
 from batching.rules.registry import Info, decomposition, rule
@@ -112,7 +113,7 @@ _BY_COUNT = "embedding_bag has scale_grad_by_freq=True"
 
 @decomposition("_embedding_bag", when=lambda table, *rest: rest[2] and needs_grad(table))
 def bags_by_count(*args: Any) -> Any:
-    return looped.run(aten._embedding_bag.default, args, {}, _BY_COUNT)
+    return fallback.run(aten._embedding_bag.default, args, {}, _BY_COUNT)
 
 
 @decomposition("_embedding_bag_forward_only", when=lambda *args: needs_grad(args))
@@ -168,7 +169,7 @@ def bags_backward(*args: Any) -> Any:
     if sparse:
         sparse_backward()
     if by_count:
-        return looped.run(aten._embedding_bag_backward.default, args, {}, _BY_COUNT)
+        return fallback.run(aten._embedding_bag_backward.default, args, {}, _BY_COUNT)
     sizes = sizes[: len(grad)].unsqueeze(1)
     if mode == _MAX:
         winners = grad.masked_fill(sizes == 0, 0)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native, questions
+from batching.core import questions
+from batching.core.internals import native
 from batching.rules.arguments import batch_first, example_shape
 from batching.rules.operators.checks import checked_rule, fails, flattened, is_index, position
 from batching.rules.registry import Info, decomposition

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.core import buffers, dispatcher, native
+from batching.core.internals import dispatcher, native
+from batching.core.values import buffers
+from batching.kernels import products
 from batching.rules.arguments import is_mapped
-from batching.rules.operators import products
 from batching.rules.operators.folding import fold, unfold, without_autocast
 from batching.rules.registry import Info, decomposition, rule
 

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher, levels, native
-from batching.core.dispatcher import Op
+from batching.core import levels
 from batching.core.errors import names_in_use
-from batching.rules import arguments, copies, looped, registry
+from batching.core.internals import dispatcher, native
+from batching.core.internals.dispatcher import Op
+from batching.rules import arguments, registry
+from batching.rules.aliasing import copies
 from batching.rules.arguments import batch_first
+from batching.rules.generic import fallback
 from batching.rules.registry import Info, decomposition, rule
 
 aten = torch.ops.aten
@@ -67,7 +70,7 @@ def view_as_complex(x: Tensor) -> Any:
 def _may_stand_for_a_view(x: Tensor, *, memory_format: Any = None) -> bool:
     """`reshape` and `contiguous` copy in this way. A watched run sees those calls themselves."""
     level = levels.current() if memory_format is torch.contiguous_format else None
-    return level is not None and not level.watched and copies.breaks_layout(level, x)
+    return level is not None and not level.run.watched and copies.breaks_layout(level, x)
 
 
 @rule("clone", when=_may_stand_for_a_view)
@@ -102,7 +105,7 @@ def _relayout(x: Tensor, change: Any) -> Tensor:
 def _is_input(x: Tensor, *args: Any) -> bool:
     level = levels.current()
     data = native.unwrapped(x)
-    return level is not None and any(leaf is data for leaf in level.inputs)
+    return level is not None and any(leaf is data for leaf in level.run.inputs)
 
 
 @decomposition("squeeze_", "unsqueeze_", "transpose_", "t_", when=_is_input)
@@ -196,7 +199,7 @@ def as_strided_scatter(
     start = 0 if offset is None else offset - x.storage_offset()
     end = start + sum((length - 1) * step for length, step in zip(size, stride))
     if not x.is_contiguous() or start < 0 or end >= x.numel() or list(source.shape) != size:
-        return looped.run(op, args, {}, f"{op.name()} reaches beyond a contiguous example")
+        return fallback.run(op, args, {}, f"{op.name()} reaches beyond a contiguous example")
     return arguments.run_rule(_scatter_into_rows, op, (x, source, size, stride, start), {})
 
 

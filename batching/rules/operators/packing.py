@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native, questions
+from batching.core import questions
+from batching.core.internals import native
 from batching.rules.operators.folding import mapped_anywhere
 from batching.rules.registry import decomposition
 

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import dispatcher, levels, native
-from batching.core.dispatcher import Op
+from batching.core import levels
 from batching.core.errors import user_place
+from batching.core.internals import dispatcher, native
+from batching.core.internals.dispatcher import Op
 from batching.core.levels import Level, state
-from batching.rules import arguments, looped, registry, twins
+from batching.rules import arguments, registry
 from batching.rules.arguments import aligned, batch_first, is_mapped
+from batching.rules.generic import fallback, twins
 from batching.rules.registry import Info, decomposition, kernel
 
 aten = torch.ops.aten
@@ -60,7 +62,7 @@ def _note(level: Level | None, args: Any, kwargs: dict[str, Any]) -> None:
 def _open_loop() -> Level | None:
     """The innermost loop of plain calls that has yet to see this draw."""
     level, depth = state.top, native.depth()
-    while level is not None and (level.vectorised or level.drawing or level.number != depth):
+    while level is not None and (level.vectorised or level.run.drawing or level.number != depth):
         level = level.parent
     return level
 
@@ -76,7 +78,7 @@ def draw(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
     if not dispatcher.at_vmap_level():
         return NotImplemented
     info = arguments.info_for(op, args, native.depth())
-    if info.level is not None and info.level.suspended:
+    if info.level is not None and info.level.run.suspended:
         return dispatcher.skip_mode(op, keys, *args, **kwargs)
     if info.randomness == "error":
         raise _refuse(info.level, op)
@@ -96,10 +98,10 @@ def _draw_in_loop(loop: Level, op: Op, args: Any, kwargs: dict[str, Any]) -> Any
         raise _refuse(loop, op)
     _note(loop, args, kwargs)
     try:
-        loop.drawing = True
+        loop.run.drawing = True
         return _settle(loop, op, op(*args, **kwargs))
     finally:
-        loop.drawing = False
+        loop.run.drawing = False
 
 
 def _settle(level: Level | None, op: Op, fresh: Tensor) -> Tensor:
@@ -172,7 +174,7 @@ def _same_for_parameters(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         generator = options.pop("generator")
         waits = torch.empty(first.shape, **options).exponential_(generator=generator)
         return (first / waits).topk(args[1]).indices
-    return looped.run(op, args, kwargs, f'{op.name()} has mapped parameters under "same"')
+    return fallback.run(op, args, kwargs, f'{op.name()} has mapped parameters under "same"')
 
 
 @kernel("bernoulli_.Tensor", "bernoulli.Tensor")

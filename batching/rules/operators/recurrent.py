@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.core import levels, native
+from batching.core import levels
+from batching.core.internals import native
 from batching.rules.arguments import is_mapped
 from batching.rules.operators import recurrence
 from batching.rules.operators.cells import BY_NAME, GRU, LSTM, Cell, State

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from batching.core import dispatcher, levels, native, updates
-from batching.core.dispatcher import Op
+from batching.core import levels, updates
+from batching.core.internals import dispatcher, native
+from batching.core.internals.dispatcher import Op
 from batching.rules.registry import decomposition, kernel
 
 aten = torch.ops.aten

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core.dispatcher import Op
-from batching.rules import pointwise, registry
+from batching.core.internals.dispatcher import Op
+from batching.rules import registry
 from batching.rules.arguments import batch_first
+from batching.rules.generic import pointwise
 from batching.rules.registry import Info, decomposition, rule
 
 

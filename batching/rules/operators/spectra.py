@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import native
-from batching.core.dispatcher import Op
+from batching.core.internals import native
+from batching.core.internals.dispatcher import Op
 from batching.rules.registry import Info, decomposition, overloads, rule
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import levels, native
-from batching.rules import picks
+from batching.core import levels
+from batching.core.internals import native
+from batching.rules.aliasing import picks
 from batching.rules.arguments import batch_first, example_shape
 from batching.rules.operators.checks import checked_rule, is_index
 from batching.rules.operators.masks import hits

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from batching.core import dispatcher, native
+from batching.core.internals import dispatcher, native
 from batching.rules.registry import decomposition
 
 

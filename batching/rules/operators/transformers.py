@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from batching.core import levels, native, questions
+from batching.core import levels, questions
+from batching.core.internals import native
 from batching.rules.operators.folding import mapped_anywhere, needs_grad
 from batching.rules.registry import decomposition
 
@@ -122,7 +123,7 @@ def is_left_aligned(x: Tensor, present: Tensor) -> bool:
     if not _loop_nests(x):
         return False
     level = levels.state.top
-    while level is not None and not level.watched:
+    while level is not None and not level.run.watched:
         level = level.parent
     if level is not None:
         # The encoder leaves its nested path under a TorchFunctionMode.

@@ -1,0 +1,1 @@
+"""The private parts of PyTorch, under our names. No other package names one."""

@@ -1,0 +1,82 @@
+"""Fresh memory for large results, and the size of scratch memory."""
+
+import ctypes
+import math
+import mmap
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core.internals import dispatcher, native
+
+_HUGE_PAGE = 2 << 20
+_LARGEST_NOTED = 31 << 20
+# The elements of scratch memory for one block of examples: on a CPU, what stays in its cache.
+_BLOCK_ON_CPU = 1 << 20
+_BLOCK_ELSEWHERE = 1 << 24
+
+
+def empty(shape: Sequence[int], like: Tensor) -> Tensor:
+    """An uninitialised tensor, on huge pages where that saves most of its page faults."""
+    buffer = like.new_empty(shape)
+    size = math.prod(shape) * buffer.element_size()
+    is_memory = type(buffer) is Tensor and buffer.is_cpu and not native.is_wrapped(buffer)
+    if is_memory and size >= 2 * _HUGE_PAGE and (libc := _libc()) is not None:
+        start = -(-buffer.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+        length = (buffer.data_ptr() + size - start) // _HUGE_PAGE * _HUGE_PAGE
+        libc.madvise(start, length, mmap.MADV_HUGEPAGE)
+    return buffer
+
+
+def expect_scratch(amount: float) -> None:
+    """Have malloc keep about this many freed bytes, which it would hand back and fault in again.
+
+    glibc keeps twice the largest block that it has seen freed, up to a limit. We show it one.
+    """
+    size = min(1 << int(2 * amount).bit_length(), _LARGEST_NOTED)
+    if size >= _HUGE_PAGE:
+        _allocate_and_free(size)
+
+
+@cache
+def _allocate_and_free(size: int) -> None:
+    if (libc := _libc()) is not None:
+        libc.free(libc.malloc(size))
+
+
+@cache
+def _libc() -> Any:
+    if sys.platform != "linux" or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return None
+    libc = ctypes.CDLL(None)
+    libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.malloc.argtypes, libc.malloc.restype = (ctypes.c_size_t,), ctypes.c_void_p
+    libc.free.argtypes, libc.free.restype = (ctypes.c_void_p,), None
+    return libc
+
+
+def blocks(like: Tensor, scratch: int) -> Iterator[slice]:
+    """Even runs of the examples of `like`, given how many elements of scratch each one needs."""
+    size, room = len(like), _BLOCK_ON_CPU if like.is_cpu else _BLOCK_ELSEWHERE
+    most = max(1, room // max(1, scratch))
+    step = math.ceil(size / math.ceil(size / most))
+    # A batched product gives each thread whole examples.
+    step += -step % min(step, torch.get_num_threads())
+    return (slice(start, min(start + step, size)) for start in range(0, size, step))
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether nothing records what is done to the tensor, so that `out=` and copies are safe."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) is Tensor
+        and tensor.layout == torch.strided
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and not native.depth()
+        and not dispatcher.is_tracing()
+        and torch.autograd.forward_ad._current_level < 0
+    )

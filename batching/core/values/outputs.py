@@ -1,0 +1,137 @@
+"""From what the function returned to a Piece: flat leaves with the examples in a known dim."""
+
+import numbers
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core.errors import describe
+from batching.core.internals import native
+from batching.core.options import Options
+from batching.core.values import trees
+
+
+class Piece:
+    """The result of one selection.
+
+    A leaf whose dim is an int has the selection's examples in that dim. Any other leaf is one value
+    for all of them: None, a string, or whatever `out_dims=None` let through.
+    """
+
+    def __init__(self, leaves: list[Any], dims: list[int | None], tree: trees.Tree | None) -> None:
+        self.leaves = leaves
+        self.dims = dims
+        self.tree = tree
+
+    def name(self, n: int) -> str:
+        return "output" + trees.paths(self.tree)[n]
+
+
+def read(options: Options, result: Any) -> Piece:
+    """Flatten one run's result and give each tensor its non-negative entry of out_dims."""
+    out_dims = options.out_dims
+    if type(result) is Tensor and out_dims == 0:
+        return Piece([result], [0], None)
+    if isinstance(result, Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1:
+        out_dims = out_dims[0]
+    try:
+        piece = Piece(*trees.flatten_with_dims(result, out_dims, int(options.reduce is None)))
+    except trees.TreeMismatch as mismatch:
+        raise ValueError(
+            f"{options.name}: cannot place output{''.join(mismatch.steps)} with out_dims: it "
+            f"{mismatch.problem}. {mismatch.cure}"
+        ) from None
+    if out_dims != 0 or set(map(type, piece.leaves)) != {Tensor} or any(piece.dims):
+        for n in range(len(piece.leaves)):
+            _check_leaf(options, piece, n)
+    return piece
+
+
+def _check_leaf(options: Options, piece: Piece, n: int) -> None:
+    leaf, dim = piece.leaves[n], piece.dims[n]
+    if dim is None:
+        return
+    if leaf is None or isinstance(leaf, (str, bytes)):
+        piece.dims[n] = None
+        return
+    if not isinstance(leaf, Tensor):
+        if not _is_number(leaf):
+            raise ValueError(
+                f"{options.name}: {piece.name(n)} is {describe(leaf)}, which cannot be stacked. "
+                f"Return tensors, numbers, or containers of them. If it is the same for every "
+                f"example, set its entry in out_dims to None."
+            )
+        leaf = piece.leaves[n] = torch.tensor(leaf)
+    rank = leaf.ndim + 1
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"{options.name}: out_dims puts the examples of {piece.name(n)} in dim {dim}, but each "
+            f"is {describe(leaf)}. Choose a dim from {-rank} to {rank - 1}."
+        )
+    piece.dims[n] = dim % rank
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, (numbers.Number, torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return isinstance(value, (int, float, complex)) or type(value).__module__ in (
+            "numpy",
+            "torch",
+        )
+    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].bool_)
+
+
+def detach(options: Options, piece: Piece, number: int, size: int) -> None:
+    """Take the leaves out of a level, and put the examples where out_dims wants them."""
+    leaves, take_out = piece.leaves, native.detach
+    for n, (leaf, wanted) in enumerate(zip(leaves, piece.dims)):
+        if wanted is None and not isinstance(leaf, Tensor):
+            continue
+        inner, dim = take_out(leaf, number)
+        if dim is not None and dim == wanted and inner.shape[dim] == size:
+            leaves[n] = inner
+            continue
+        if dim is None:
+            inner, dim = _detach_slowly(options, piece, n, number)
+        if dim is None:
+            leaves[n] = inner if wanted is None else repeat(inner, size, wanted)
+        elif wanted is None:
+            raise mapped_under_none(options, piece, n)
+        elif inner.size(dim) != size:
+            raise leaked(options, piece.name(n))
+        else:
+            leaves[n] = inner if dim == wanted else inner.movedim(dim, wanted)
+
+
+def _detach_slowly(options: Options, piece: Piece, n: int, number: int) -> tuple[Tensor, Any]:
+    """Look under the wrappers of grad levels that have closed, and for leaks."""
+    leaf = piece.leaves[n]
+    while (alive := native.drop_dead_wrapper(leaf)) is not leaf:
+        leaf = alive
+    if native.level_of(leaf) > number:
+        raise leaked(options, piece.name(n))
+    return native.detach(leaf, number)
+
+
+def repeat(shared: Tensor, size: int, dim: int) -> Tensor:
+    """One copy for each example, so that a write into the result touches nothing else."""
+    if shared.layout != torch.strided:
+        return torch.stack([shared.to_sparse_coo()] * size, dim)
+    shape = (*shared.shape[:dim], size, *shared.shape[dim:])
+    return shared.unsqueeze(dim).expand(shape).clone(memory_format=torch.contiguous_format)
+
+
+def mapped_under_none(options: Options, piece: Piece, n: int) -> ValueError:
+    return ValueError(
+        f"{options.name}: out_dims is None for {piece.name(n)}, but it depends on the example. "
+        f"Give it an int in out_dims, or compute it from shared values alone."
+    )
+
+
+def leaked(options: Options, what: str) -> ValueError:
+    return ValueError(
+        f"{options.name}: {what} is a mapped tensor that leaked from another map, or from "
+        f"another run of this one, which has ended. Return such a tensor from its own function "
+        f"instead of keeping it in a list, an attribute or a cache."
+    )

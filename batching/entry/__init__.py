@@ -1,0 +1,1 @@
+"""The ways into a map: `vmap`, its traced form, and levels opened by hand."""

@@ -1,0 +1,1 @@
+"""Running the loss so that each use of a parameter yields the factors of its gradient."""

@@ -1,0 +1,293 @@
+"""The functions whose parameters get a tap instead of a mapped copy.
+
+Each takes the run and then the function's own arguments, as one example sees them. It returns
+NotImplemented for a call that it does not cover.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batching.core import levels
+from batching.gradients.capture.forward import ForwardPass
+from batching.gradients.capture.taps import Slot
+from batching.gradients.factors.terms import Dense, Lookup, Outer, Patches, Routed, Term
+from batching.kernels import products
+from batching.rules.operators.grouped import groups_of_rows
+
+Found = Iterator[tuple[Slot, Term]]
+
+
+def linear(run: ForwardPass, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return _product(run, input, weight, bias, flipped=False)
+
+
+def matmul(run: ForwardPass, input: Tensor, other: Tensor) -> Any:
+    if id(other) in run.slots:
+        return _product(run, input, other, None, flipped=True)
+    if other.ndim < 2:
+        return linear(run, other, input)
+    result = linear(run, other.mT, input)
+    return result if result is NotImplemented else result.mT.contiguous()
+
+
+def mm(run: ForwardPass, input: Tensor, mat2: Tensor) -> Any:
+    return matmul(run, input, mat2) if input.ndim == mat2.ndim == 2 else NotImplemented
+
+
+def addmm(run: ForwardPass, input: Tensor, mat1: Tensor, mat2: Tensor) -> Any:
+    return _product(run, mat1, mat2, input, flipped=True) if mat1.ndim == 2 else NotImplemented
+
+
+def _product(run: ForwardPass, input: Tensor, weight: Any, bias: Any, flipped: bool) -> Any:
+    """`input @ weight.T + bias`, or without the transpose if `flipped`."""
+    if not run.are_shared(weight, bias) or weight.ndim != 2:
+        return NotImplemented
+    columns, rows = weight.shape if flipped else weight.shape[::-1]
+    if input.shape[-1:] != (columns,) or (bias is not None and bias.shape != (rows,)):
+        return NotImplemented
+    (weight, slot), (bias, bias_slot) = run.weight(weight), run.weight(bias)
+    if slot is None and bias_slot is None:
+        return NotImplemented
+    slot, turned = run.upright(slot) if slot else (None, False)
+
+    def explain(grad: Tensor, *saved: Tensor) -> Found:
+        if grad.ndim != 3:
+            grad = grad.reshape(*steps, rows)
+        if slot:
+            x = saved[0] if saved[0].ndim == 3 else saved[0].reshape(*steps, columns)
+            yield slot, Outer(x, grad) if flipped != turned else Outer(grad, x)
+        if bias_slot:
+            yield bias_slot, Dense(grad if steps[1] == 1 else grad.sum(1))
+
+    steps = run.size, math.prod(input.shape[:-1])
+    with run.physical(input) as (x,):
+        x = x.contiguous()
+        output = products.linear(x, weight.T if flipped else weight, bias)
+        output = run.taps.place(output, (slot, bias_slot), explain, *[x] * bool(slot))
+    return run.attach(output)
+
+
+def grouped_mm(
+    run: ForwardPass,
+    input: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    weight, found = run.weight(mat2)
+    if found is None or offs is None or bias is not None or (input.ndim, mat2.ndim) != (2, 3):
+        return NotImplemented
+    slot, turned = run.upright(found)
+
+    def explain(grad: Tensor, x: Tensor, ends: Tensor) -> Found:
+        groups = groups_of_rows(ends, x.shape[1])
+        x, grad = (each.masked_fill(groups[..., None] == len(weight), 0) for each in (x, grad))
+        yield slot, Routed(Outer(grad, x) if turned else Outer(x, grad), groups, len(weight))
+
+    output = torch._grouped_mm(run.mapped(input), weight, offs, None, out_dtype)
+    with run.physical(output, input, offs) as (output, x, ends):
+        output = run.taps.place(output.contiguous(), [slot], explain, x, ends)
+    return run.attach(output)
+
+
+def _convolution(
+    rank: int,
+    transposed: bool,
+    run: ForwardPass,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    output_padding: Any = 0,
+) -> Any:
+    fits = weight.ndim == rank + 2 and input.ndim in (rank + 1, rank + 2) and input.numel()
+    if not (fits and run.are_shared(weight, bias)):
+        return NotImplemented
+    (weight, slot), (bias, bias_slot) = run.weight(weight), run.weight(bias)
+    stride, dilation, output_padding = (_each(x, rank) for x in (stride, dilation, output_padding))
+    if isinstance(padding, str):
+        if transposed or not (padding == "valid" or (padding == "same" and set(stride) == {1})):
+            return NotImplemented
+        spans = [(n - 1) * gap * (padding == "same") for n, gap in zip(weight.shape[2:], dilation)]
+        padding = [span // 2 for span in spans]
+        if any(span % 2 for span in spans):
+            input = F.pad(run.mapped(input), [x for span in spans[::-1] for x in (0, span % 2)])
+    layout = stride, _each(padding, rank), dilation, transposed, output_padding, groups
+
+    def explain(grad: Tensor, *saved: Tensor) -> Found:
+        grad = grad.reshape(size, -1, *grad.shape[-rank - 1 :])
+        if slot:
+            yield slot, Patches(saved[0].unflatten(0, (size, -1)), grad, weight, *layout)
+        if bias_slot:
+            yield bias_slot, Dense(grad.sum([1, *range(3, rank + 3)]))
+
+    size = run.size
+    with run.physical(input) as (x,):
+        leading, x = x.shape[: -rank - 1], x.flatten(0, -rank - 2)
+        # By name, since autocast on a CPU does not know torch.convolution.
+        if transposed:
+            convolve = getattr(F, f"conv_transpose{rank}d")
+            output = convolve(x, weight, bias, stride, padding, output_padding, groups, dilation)
+        else:
+            output = getattr(F, f"conv{rank}d")(x, weight, bias, stride, padding, dilation, groups)
+        output = output.unflatten(0, leading)
+        output = run.taps.place(output, (slot, bias_slot), explain, *[x] * bool(slot))
+    return run.attach(output)
+
+
+def _transposed_convolution(
+    rank: int,
+    run: ForwardPass,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    layout = stride, padding, dilation, groups, output_padding
+    return _convolution(rank, True, run, input, weight, bias, *layout)
+
+
+def _each(value: int | Sequence[int], rank: int) -> list[int]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    return values * rank if len(values) == 1 else values
+
+
+def embedding(
+    run: ForwardPass,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    if max_norm is not None:
+        cause = "an embedding with max_norm rewrites its own weight"
+        levels.refuse(cause, "Normalise the weight between steps instead.", level=run.level)
+    weight, slot = run.weight(weight)
+    if slot is None or not run.are_shared(weight) or weight.ndim != 2:
+        return NotImplemented
+
+    def explain(grad: Tensor, indices: Tensor) -> Found:
+        indices = indices.reshape(len(grad), math.prod(indices.shape[1:])).long()
+        grad = grad.reshape(*indices.shape, weight.shape[1])
+        if scale_grad_by_freq:
+            grad = grad / (indices[:, :, None] == indices[:, None]).sum(2, keepdim=True)
+        if padding_idx is not None:
+            grad = grad.masked_fill(indices[..., None] == padding_idx % len(weight), 0)
+        yield slot, Lookup(indices, grad, len(weight))
+
+    with run.physical(input) as (x,):
+        output = run.taps.place(F.embedding(x, weight, padding_idx), [slot], explain, x)
+    return run.attach(output)
+
+
+def layer_norm(
+    run: ForwardPass,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    def norm(x: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
+        return F.layer_norm(x, normalized_shape, weight, bias, eps)
+
+    return _trailing_norm(run, norm, input, normalized_shape, weight, bias)
+
+
+def rms_norm(
+    run: ForwardPass,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Any:
+    def norm(x: Tensor, weight: Any = None, bias: None = None) -> Tensor:
+        return F.rms_norm(x, normalized_shape, weight, eps)
+
+    return _trailing_norm(run, norm, input, normalized_shape, weight, None)
+
+
+def _trailing_norm(
+    run: ForwardPass, norm: Any, input: Tensor, shape: Any, weight: Any, bias: Any
+) -> Any:
+    if input.ndim < len(shape) or not input.numel():
+        return NotImplemented
+    width = math.prod(shape)
+    return _affine(run, norm, lambda x: x.reshape(len(x), -1, width).sum(1), input, weight, bias)
+
+
+def group_norm(
+    run: ForwardPass,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    def norm(x: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
+        return F.group_norm(x.flatten(0, 1), num_groups, weight, bias, eps).view(x.shape)
+
+    def total(x: Tensor) -> Tensor:
+        return x.sum([1, *range(3, x.ndim)])
+
+    fits = input.ndim >= 2 and input.numel()
+    return _affine(run, norm, total, input, weight, bias) if fits else NotImplemented
+
+
+def _affine(
+    run: ForwardPass,
+    norm: Any,
+    total: Callable[[Tensor], Tensor],
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+) -> Any:
+    """`norm(input) * weight + bias`. `total` sums over the positions that share a weight."""
+    if not run.are_shared(weight, bias):
+        return NotImplemented
+    (weight, slot), (bias, bias_slot) = run.weight(weight), run.weight(bias)
+
+    def explain(grad: Tensor, x: Tensor) -> Found:
+        if slot:
+            yield slot, Dense(total(norm(x.to(grad.dtype)).mul_(grad)))
+        if bias_slot:
+            yield bias_slot, Dense(total(grad))
+
+    with run.physical(input) as (x,):
+        output = run.taps.place(norm(x, weight, bias), (slot, bias_slot), explain, x)
+    return run.attach(output)
+
+
+TAPPED: dict[Any, Callable[..., Any]] = {
+    F.linear: linear,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), matmul),
+    **dict.fromkeys((torch.mm, Tensor.mm), mm),
+    **dict.fromkeys((torch.addmm, Tensor.addmm), addmm),
+    torch._grouped_mm: grouped_mm,
+    F.embedding: embedding,
+    F.layer_norm: layer_norm,
+    F.rms_norm: rms_norm,
+    F.group_norm: group_norm,
+}
+for _rank in (1, 2, 3):
+    TAPPED[getattr(F, f"conv{_rank}d")] = functools.partial(_convolution, _rank, False)
+    TAPPED[getattr(F, f"conv_transpose{_rank}d")] = functools.partial(
+        _transposed_convolution, _rank
+    )

@@ -1,0 +1,1 @@
+"""The algebra of per-sample gradients that are held as factors."""

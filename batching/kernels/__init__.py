@@ -1,0 +1,1 @@
+"""Plain tensor code that the rules and the gradient functions share."""

@@ -1,0 +1,100 @@
+"""Each example's gradient of a convolution's weight, from plain tensors.
+
+Tensors are `[examples, images, channels, *space]`. The window slides over `wide`, and each of its
+positions is one of `narrow`: the input and the output's gradient, or in a transposed convolution
+the other way round.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batching.core.values import buffers
+
+
+class Window(NamedTuple):
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+
+
+def write_gradients(out: Tensor, wide: Tensor, narrow: Tensor, window: Window) -> None:
+    """Fill a contiguous `[examples, *weight.shape]`."""
+    if _suits_onednn(out, wide, narrow, window):
+        return _write_as_groups(out, wide, narrow, window)
+    for rows, left, right in unfolded(wide, narrow, window):
+        left, right = left.to(out.dtype), right.to(out.dtype)
+        target = out[rows].view(len(left), left.shape[1], -1)
+        # A product is fastest when the rows of its result fill whole vector registers.
+        if right.shape[1] < left.shape[1] < left.shape[2] and right.shape[1] % 8:
+            target.copy_(torch.bmm(right, left.mT).mT)
+        else:
+            torch.bmm(left, right.mT, out=target)
+
+
+def unfolded(
+    wide: Tensor, narrow: Tensor, window: Window
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Blocks of examples, each with two factors `[examples * groups, rows or columns, steps]`."""
+    images, channels, space = wide.shape[1], wide.shape[2], narrow.shape[3:]
+    steps, taps = images * space.numel(), math.prod(window.kernel)
+    margins = [margin for margin in reversed(window.padding) for _ in range(2)]
+    # A strided copy is slow when its innermost runs are short or have gaps.
+    gathers = wide.is_cpu and taps > 1 and (space[-1] <= 8 or window.stride[-1] > 1)
+    places = None
+    for rows in buffers.blocks(wide, steps * channels * taps):
+        padded = (F.pad(wide[rows], margins) if any(margins) else wide[rows]).transpose(1, 2)
+        if not gathers:
+            patches = _windows(padded, window, space)
+        else:
+            if places is None:
+                numbers = torch.arange(padded.shape[2:].numel(), device=wide.device)
+                places = _windows(numbers.view(1, 1, *padded.shape[2:]), window, space).flatten()
+            flat = padded.flatten(2)
+            patches = flat.gather(2, places.expand(*flat.shape[:2], -1))
+        right = patches.reshape(-1, channels // window.groups * taps, steps)
+        yield rows, narrow[rows].transpose(1, 2).reshape(len(right), -1, steps), right
+
+
+def _windows(padded: Tensor, window: Window, space: torch.Size) -> Tensor:
+    """A view `[examples, channels, *kernel, images, *space]`, of images that come third."""
+    example, channel, image, *inner = padded.stride()
+    taps = [a * b for a, b in zip(inner, window.dilation)]
+    moves = [a * b for a, b in zip(inner, window.stride)]
+    shape = (*padded.shape[:2], *window.kernel, padded.shape[2], *space)
+    return padded.as_strided(shape, (example, channel, *taps, image, *moves))
+
+
+def _suits_onednn(out: Tensor, wide: Tensor, narrow: Tensor, window: Window) -> bool:
+    """It copies no patches, but works on blocks of channels, and reorders each gradient."""
+    rows, columns = out.shape[1] // window.groups, out.shape[2]
+    steps, taps = narrow.shape[1] * narrow.shape[3:].numel(), math.prod(window.kernel)
+    pays = min(rows, columns) >= 8 and steps >= max(64, rows * columns * taps / 2048)
+    sizes = zip(wide.shape[3:], narrow.shape[3:], *window[:4])
+    return (
+        (pays or rows == columns == 1)
+        and taps > 1
+        and out.is_cpu
+        and out.dtype == wide.dtype == narrow.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+        # The output padding of a transposed convolution can leave room for one more position.
+        and all((n + 2 * p - d * (k - 1) - 1) // s + 1 == m for n, m, k, s, p, d in sizes)
+    )
+
+
+def _write_as_groups(out: Tensor, wide: Tensor, narrow: Tensor, window: Window) -> None:
+    """One convolution for a block of examples, in which each has groups of its own."""
+    _, stride, padding, dilation, groups = window
+    for rows in buffers.blocks(out, max(out[0].numel(), narrow[0].numel() // 2)):
+        target, count = out[rows].flatten(0, 1), rows.stop - rows.start
+        grad, x = (each[rows].transpose(0, 1).flatten(1, 2) for each in (narrow, wide))
+        layout = stride, padding, dilation, False, [0] * len(stride), count * groups
+        wanted = False, True, False
+        target.copy_(torch.ops.aten.convolution_backward(grad, x, target, None, *layout, wanted)[1])

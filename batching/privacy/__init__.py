@@ -1,0 +1,1 @@
+"""The step of private training: clipped gradients, noise, and several processes."""

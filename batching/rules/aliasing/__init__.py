@@ -1,0 +1,1 @@
+"""Copies that stand in for views, and keeping the two sides in step."""

@@ -1,0 +1,125 @@
+"""`x[i]` for a mapped 0-d `i`. A plain call reads it as an int and gives a view, not a copy."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import levels
+from batching.core.internals import native
+from batching.core.levels import Level, state
+from batching.core.values.selections import versions
+from batching.rules.aliasing import copies
+
+aten = torch.ops.aten
+
+_REASON = (
+    "`x[i]` with a mapped `i` is a copy, and has to share a change in place with `x`",
+    "Write in one step, as in `x[i, j] = value`, or clone `x[i]` first.",
+)
+
+
+class _Origin:
+    """The part of a tensor that some indices select."""
+
+    def __init__(self, x: Tensor, indices: list[Tensor | None]) -> None:
+        self.tensors = [None if each is None else native.plain(each) for each in (x, *indices)]
+        self.versions = versions(self.tensors[1:])
+
+    def __eq__(self, other: Any) -> bool:
+        same = list(map(_memory, self.tensors)) == list(map(_memory, other.tensors))
+        return same and self.versions == other.versions
+
+
+def _memory(x: Tensor | None) -> Any:
+    return x is not None and (native.storage_id(x), x.storage_offset(), x.shape, x.stride())
+
+
+def note(level: Level | None, copy: Tensor, x: Tensor, indices: Any, is_shared: bool) -> None:
+    if (record := copies.note(level, x, copy, _REASON, is_shared)) is not None:
+        record.origin = _Origin(x, indices)
+
+
+def note_assignment(level: Level | None, value: Tensor, x: Tensor, indices: Any) -> None:
+    if level is not None and level.run.copies is not None and level.run.signal is not None:
+        level.run.copies.put_back(value, _Origin(x, indices))
+
+
+def _link(copy: Tensor, view: Tensor, indices: list[Tensor | None]) -> None:
+    """Give the copy's record the ways to pass a change on, under all the open transforms."""
+    if (found := copies.find(copy)) is None:
+        return
+    owner, record = found
+    depth, subset, with_grad = native.depth(), state.subset, torch.is_grad_enabled()
+
+    def prepare() -> None:
+        if native.depth() != depth or state.subset is not subset:
+            levels.refuse(*_REASON, level=owner)
+        owner.run.copies.before_read([view])
+
+    def pull(whole: Tensor) -> None:
+        prepare()
+        with torch.set_grad_enabled(with_grad):
+            whole.copy_(aten.index(view, indices))
+
+    def push(whole: Tensor) -> None:
+        prepare()
+        aten.index_put_(view, indices, whole)
+
+    record.model = view, tuple(slice(None) if index is None else 0 for index in indices)
+    record.whole, record.pull, record.push = weakref.ref(copy), pull, push
+
+
+def _is_pick(entry: Any) -> bool:
+    return (
+        isinstance(entry, Tensor)
+        and entry.ndim == 0
+        and entry.dtype in (torch.int64, torch.int32)
+        and native.is_mapped(entry)
+    )
+
+
+def _dims_taken(entry: Any) -> int | None:
+    if entry is None or entry is Ellipsis:
+        return 0
+    if isinstance(entry, Tensor):
+        return (entry.ndim or None) if entry.dtype in (torch.bool, torch.uint8) else 1
+    return 1 if type(entry) in (int, slice) else None
+
+
+def subscript(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In a watched run, `x[key]` and `x[key] = value` without asking for an int.
+
+    PyTorch asks for one if the index is under `grad`, and in release 2.11 always.
+    """
+    x, key, *given = args
+    key = key if type(key) is tuple else (key,)
+    taken: list[Any] = [_dims_taken(entry) for entry in key]
+    if not any(map(_is_pick, key)) or None in taken or sum(taken) > x.ndim:
+        return NotImplemented
+    slices: list[Any] = []
+    indices: list[Tensor | None] = []
+    for entry, count in zip(key, taken):
+        if _is_pick(entry) or (isinstance(entry, Tensor) and entry.ndim):
+            slices += [slice(None)] * count
+            # Autograd keeps the index, which the function may count on with `i += 1`.
+            indices.append(entry if entry.ndim else entry.clone())
+            continue
+        slices.append(entry)
+        if not isinstance(entry, (int, Tensor)):
+            indices += [None] * (x.ndim - sum(taken) if entry is Ellipsis else 1)
+    view = x[tuple(slices)]
+    if not given:
+        copy = aten.index(view, indices)
+        _link(copy, view, indices)
+        return copy
+    value = given[0]
+    if isinstance(value, (int, float, complex)):
+        value = torch.full((), value, dtype=x.dtype, device=x.device)
+    if not isinstance(value, Tensor):
+        return NotImplemented
+    while value.shape[:1] == (1,):
+        value = value[0]
+    aten.index_put_(view, indices, value)
+    return None

@@ -1,0 +1,1 @@
+"""Our kernels in PyTorch's dispatcher, and how they get there."""

@@ -1,0 +1,151 @@
+"""Puts our gates on the operators: on first use, and again when new operators may have appeared."""
+
+import importlib
+import pkgutil
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from batching.core.internals import dispatcher, native
+from batching.core.internals.dispatcher import BATCHED, BATCHED_DEFAULT, FRONT, MODE
+
+_lock = threading.RLock()
+_gates: dict[tuple[str, str], Any] = {}
+# Operators that need no second look.
+_settled: set[str] = set()
+# For each custom operator with a user's rule: the library of its gate, and all its registrations.
+_on_top: dict[str, tuple[Any, str]] = {}
+_defined = torch.library._defs
+_implemented = torch.library._impls
+_described = torch._library.simple_registry.singleton._data
+_libraries = torch.ops.loaded_libraries
+_modules = sys.modules
+_stamp: tuple[int, ...] = ()
+
+
+def load() -> None:
+    """Make sure that every operator has its gate. Cheap when nothing has changed."""
+    # PyTorch announces no new operator, but each way to define one changes one of these.
+    stamp = len(_defined), len(_implemented), len(_described), len(_libraries), len(_modules)
+    if stamp != _stamp:
+        _refresh(stamp)
+
+
+def is_generic(name: str) -> bool:
+    """Whether the operator is left to the generic rules when no handler takes it."""
+    return (name, BATCHED_DEFAULT) in _gates
+
+
+def _refresh(stamp: tuple[int, ...]) -> None:
+    global _stamp
+    with _lock, dispatcher.quietly():
+        if not dispatcher.is_prepared():
+            _first_load()
+        for name in set(dispatcher.operator_names()) - _settled:
+            if _needs_gate(name):
+                _install(name)
+            # A custom operator may be defined anew, without the rule that it has now.
+            if name.startswith(("aten::", "batching::", "profiler::")) or is_generic(name):
+                _settled.add(name)
+        for name in list(_on_top):
+            _keep_on_top(name)
+        _stamp = stamp
+
+
+def _first_load() -> None:
+    from batching.rules import operators, registry
+    from batching.rules.dispatch import markers
+
+    # In one order, since handlers are tried in the order of their registration.
+    for module in sorted(info.name for info in pkgutil.iter_modules(operators.__path__)):
+        importlib.import_module(f"{operators.__name__}.{module}")
+    # torch.vmap adds these kernels on its first call, and they must not land on top of ours.
+    native.load_decompositions()
+    markers.define()
+    for name in [*registry.handlers, *registry.autocast_gates]:
+        _install(name)
+    # A loop switches MODE on without a level, which the native kernels there do not expect.
+    for name in dispatcher.names_with_kernel(MODE):
+        _install_at(name, MODE)
+    registry.listeners[:] = [_install_late]
+    dispatcher.prepare()
+
+
+def _install_late(name: str) -> None:
+    with _lock, dispatcher.quietly():
+        _install(name)
+
+
+def _is_native(name: str, key: str) -> bool:
+    if key not in (BATCHED, BATCHED_DEFAULT):
+        return dispatcher.has_kernel(name, key)
+    if dispatcher.has_kernel(name, BATCHED):
+        return True
+    return dispatcher.has_kernel(name, BATCHED_DEFAULT) and not is_generic(name)
+
+
+def _schema(name: str) -> Any:
+    try:
+        return dispatcher.schema_of(name)
+    except RuntimeError:  # it has kernels, but no definition
+        return None
+
+
+def _needs_gate(name: str) -> bool:
+    """Operators with no native kernel need the generic rules, and writes need their check."""
+    if name.startswith(("batching::", "profiler::")):
+        return False
+    schema = _schema(name)
+    if schema is None or "Tensor" not in str(schema).partition("->")[0]:
+        return False
+    return not _is_native(name, BATCHED) or (schema.is_mutable and name.startswith("aten::"))
+
+
+def _install(name: str) -> None:
+    from batching.rules import registry
+
+    chain = registry.handlers.get(name, ())
+    if any(handler.front for handler in chain):
+        _install_at(name, FRONT)
+    if any(handler.kind == "kernel" for handler in chain):
+        return _install_at(name, MODE)
+    if chain or name in registry.autocast_gates:
+        for key in (FRONT, MODE):
+            if _is_native(name, key):
+                _install_at(name, key)
+    if not name.startswith("aten::") and any(handler.from_user for handler in chain):
+        return _keep_on_top(name)
+    # A gate at BATCHED_DEFAULT yields to a rule that is registered with PyTorch later.
+    _install_at(name, BATCHED if _is_native(name, BATCHED) else BATCHED_DEFAULT)
+
+
+def _install_at(name: str, key: str) -> None:
+    from batching.rules.dispatch.driver import Gate
+
+    # The gate is kept before it is installed, so that a retry never takes it for the native kernel.
+    if (name, key) not in _gates:
+        _gates[name, key] = Gate(name, key, _is_native(name, key)), False
+    gate, installed = _gates[name, key]
+    if not installed:
+        dispatcher.install(name, key, gate)
+        _gates[name, key] = gate, True
+
+
+def _keep_on_top(name: str) -> None:
+    """A custom operator may have been defined anew, or given a rule by PyTorch, since last time."""
+    from batching.rules.dispatch.driver import Gate
+
+    library, registrations = _on_top.get(name, (None, None))
+    if registrations == torch._C._dispatch_dump(name):
+        return
+    if library is not None:
+        library._destroy()
+    library = torch.library.Library(name.partition("::")[0], "IMPL")
+    if _schema(name) is not None and _is_native(name, BATCHED):
+        kernels: Any = library.m
+        kernels.impl(name, BATCHED, Gate(name, BATCHED, is_native=True), True)
+    elif _schema(name) is not None:
+        _install_at(name, BATCHED_DEFAULT)
+    _on_top[name] = library, torch._C._dispatch_dump(name)

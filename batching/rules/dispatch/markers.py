@@ -1,0 +1,61 @@
+"""Two operators that mark a level as ours inside a traced graph, where no Python of ours runs."""
+
+from typing import Any
+
+import torch
+
+from batching.core.internals import dispatcher, native
+from batching.core.levels import Level, state
+from batching.core.options import Options
+
+
+def adopt(options: Options) -> None:
+    """Make the innermost vmap level ours. `release` undoes it."""
+    state.top = Level(native.depth(), native.innermost_size(), options, state.top)
+
+
+def release() -> None:
+    if state.top is not None:
+        state.top = state.top.parent
+
+
+def _drop_stale(opening: int = 0) -> None:
+    """A graph or a trace that stopped half way has left its mark behind."""
+    while (top := state.top) and not top.run.scheduled and top.number > native.depth() - opening:
+        release()
+
+
+def _enter(name: str, fallback: str) -> None:
+    _drop_stale(opening=1)
+
+    def stand_in() -> None: ...
+
+    stand_in.__name__ = name
+    randomness = native.innermost_randomness()
+    adopt(Options(stand_in, randomness=randomness, fallback=fallback))
+
+
+def _leave() -> None:
+    top = state.top
+    release()
+    if top is not None and top.run.copies is not None:
+        try:
+            top.run.copies.close()
+        except RuntimeError:
+            # The graph ends here, before the call that closes the level.
+            native.close_to(top.number - 1)
+            raise
+
+
+def define() -> None:
+    native.after_tracing[:] = [_drop_stale]
+    library = dispatcher.library("batching")
+    kernels: dict[str, tuple[str, Any]] = {
+        "enter": ("(str name, str fallback) -> ()", _enter),
+        "leave": ("() -> ()", _leave),
+    }
+    for name, (schema, kernel) in kernels.items():
+        if not hasattr(torch.ops.batching, name):
+            library.define(name + schema)
+        library.impl(name, kernel, dispatcher.FRONT, allow_override=True)
+        torch.fx.node.has_side_effect(getattr(torch.ops.batching, name).default)

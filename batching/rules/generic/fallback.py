@@ -1,0 +1,112 @@
+"""The last way to run an operator: once for each example."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import fallbacks, levels, questions
+from batching.core.draws import Draws, restore
+from batching.core.internals import dispatcher, native
+from batching.core.internals.dispatcher import Op
+from batching.core.levels import Level, state
+from batching.core.options import Options
+from batching.rules import arguments
+from batching.rules.registry import Info
+
+_CURE = "Give it a rule with batching.extend.register_rule, or use other operators."
+
+
+def run(op: Op, args: Any, kwargs: dict[str, Any], cause: str | None = None) -> Any:
+    """From a kernel or a decomposition, loop over the examples and report that as a fallback."""
+    number = native.depth()
+    cause = cause or f"{op.name()} has no batching rule"
+    info = arguments.info_for(op, (*args, *kwargs.values()), number)
+    returns = [value.alias_info for value in op._schema.returns]
+    is_view = any(alias and not alias.is_write for alias in returns)
+    if info.batch_size == 0 or is_view or torch.Tag.inplace_view in op.tags:
+        levels.refuse(cause, _CURE)
+    owner = info.level or state.top
+    assert owner is not None
+    fallbacks.fall_back("operator", owner, cause, _CURE)
+    values, dims = arguments.detach_all((*args, *kwargs.values()), number)
+    results = dispatcher.lowered(_call_each, info, values, dims, list(kwargs))
+    if len(returns) == 0:
+        return None
+    columns = [results] if len(returns) == 1 else list(zip(*results))
+    outputs = [
+        _written(op, alias, args, kwargs) if alias else _join(info, list(column), number)
+        for alias, column in zip(returns, columns)
+    ]
+    return outputs[0] if len(returns) == 1 else tuple(outputs)
+
+
+def _call_each(info: Info, values: list[Any], dims: list[Any], keywords: list[str]) -> list[Any]:
+    split = len(values) - len(keywords)
+    writes = info.op._schema.is_mutable
+    rows = _examples(values, dims, info.batch_size, writes)
+    parent = state.top
+    level = Level(native.depth(), 1, Options(info.op, randomness=info.randomness), parent)
+    level.vectorised = False
+    level.draws = draws = Draws()
+    results, shapes = [], [x.shape for x in arguments.tensors_of(rows[0])]
+    try:
+        state.top = level
+        with dispatcher.mode_included():
+            for row in rows:
+                if info.randomness == "same":
+                    restore(draws.starts)
+                results.append(info.op(*row[:split], **dict(zip(keywords, row[split:]))))
+    finally:
+        state.top = parent
+    if writes and shapes != [x.shape for x in arguments.tensors_of(rows[0])]:
+        levels.refuse(f"{info.op.name()} resizes an argument", _CURE, level=info.level)
+    if draws.count and info.level is not None and (outer := info.level.draws) is not None:
+        outer.starts = {**draws.starts, **outer.starts}
+        outer.count += 1
+        if isinstance(results[0], Tensor) and len({result.shape for result in results}) == 1:
+            family, level = info.op.name(), info.level
+            return list(outer.settle(family, torch.stack(results), level.rows, level.full_size))
+    return results
+
+
+def _examples(value: Any, dim: Any, size: int, writes: bool) -> Any:
+    if isinstance(value, list) and value:
+        return [list(x) for x in zip(*(_examples(*pair, size, writes) for pair in zip(value, dim)))]
+    if not isinstance(dim, int):
+        return [value] * size
+    return [value.select(dim, n) for n in range(size)] if writes else value.unbind(dim)
+
+
+def _written(op: Op, alias: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    for n, argument in enumerate(op._schema.arguments):
+        if argument.alias_info and argument.alias_info.before_set == alias.before_set:
+            return kwargs[argument.name] if argument.kwarg_only else args[n]
+    raise AssertionError(f"{op.name()} returns an alias of no argument")
+
+
+def _join(info: Info, column: list[Any], number: int) -> Any:
+    """One result for the level out of each example's, or a split where they cannot be stacked."""
+    first = column[0]
+    if isinstance(first, (list, tuple)):
+        _agree(info, [len(x) for x in column], number)
+        return [_join(info, list(inner), number) for inner in zip(*column)]
+    if not isinstance(first, Tensor):
+        _agree(info, column, number)
+        return first
+    if first.layout != torch.strided or first.is_nested or first.is_quantized:
+        levels.refuse(f"{info.op.name()} makes a tensor that is not dense", "Use dense tensors.")
+    _agree(info, [x.shape for x in column], number)
+    return native.attach(dispatcher.lowered(torch.stack, column), 0, number)
+
+
+def _agree(info: Info, answers: list[Any], number: int) -> None:
+    if any(answer != answers[0] for answer in answers):
+        known: dict[Any, int] = {}
+        with native.without_transforms():
+            labels = torch.tensor([known.setdefault(answer, len(known)) for answer in answers])
+        questions.agree(
+            native.attach(labels, 0, number),
+            f"the size or the answer that {info.op.name()} gives depends on the example",
+            _CURE,
+        )

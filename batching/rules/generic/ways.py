@@ -1,0 +1,126 @@
+"""The rules that need no knowledge of the operator, tried when it has no kernel of its own."""
+
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core.errors import FallbackError
+from batching.core.internals import dispatcher, native
+from batching.core.internals.dispatcher import Op
+from batching.core.levels import Refusal
+from batching.rules import arguments, registry
+from batching.rules.generic import fallback, pointwise, table, twins
+
+Way = Callable[[Op, Any, dict[str, Any]], Any]
+
+# What PyTorch says when an operator's definition does something that no batch allows.
+_CANNOT_BATCH = re.compile(
+    r"Cannot access (data pointer|storage)|^vmap: (?!called random)|^Under torch\.vmap|^NYI: "
+    r"|INTERNAL ASSERT FAILED at \S*/functorch/|That needs another run of the function"
+)
+_EXPLICIT_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.ways: set[tuple[Way, Op, int]] = set()
+
+
+_running = _Running()
+
+
+def ways_for(op: Op) -> list[Way]:
+    """The generic rules that may run an operator, best first."""
+    ways: list[Way] = []
+    composite = dispatcher.has_kernel(op.name(), dispatcher.COMPOSITE)
+    if op._schema.is_mutable and (twin := twins.functional(op)) is not None:
+        if pointwise.applies(twin) and not registry.has_out(op):
+            ways.append(pointwise.run_in_place)
+        ways.append(twins.run)
+    if composite:
+        # An in-place composite may spare the copy that its twin needs.
+        ways.insert(0 if op._opname.endswith("_") else len(ways), _composite)
+        if not op._schema.is_mutable and not op.is_view:
+            ways.append(_composite_all_mapped)
+    if pointwise.applies(op):
+        ways.append(pointwise.run)
+    if op.namespace == "aten" and (
+        torch.Tag.view_copy in op.tags or op._opname.startswith("_foreach_")
+    ):
+        ways.append(_portable_definition)
+    if op.namespace == "prims" and hasattr(op, "impl_aten"):
+        ways.append(_as_aten)
+    if op in table.defaults():
+        ways.append(_from_table)
+    return ways
+
+
+def run(op: Op, ways: list[Way], args: Any, kwargs: dict[str, Any]) -> Any:
+    for way in ways:
+        result = attempt(way, op, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    return fallback.run(op, args, kwargs)
+
+
+def once(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """NotImplemented if this way has led back to itself."""
+    key, running = (way, op, native.depth()), _running.ways
+    if key in running:
+        return NotImplemented
+    try:
+        running.add(key)
+        return way(op, args, kwargs)
+    finally:
+        running.discard(key)
+
+
+def attempt(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Like `once`, and NotImplemented too if this way cannot be taken with a batch."""
+    # An operator that writes may have written a part by then.
+    if op._schema.is_mutable:
+        return once(way, op, args, kwargs)
+    try:
+        return once(way, op, args, kwargs)
+    except Refusal as refusal:
+        if refusal.level.run.signal is refusal:
+            refusal.level.run.signal = None
+    except RuntimeError as error:
+        if isinstance(error, FallbackError) or not _CANNOT_BATCH.search(str(error)):
+            raise
+    return NotImplemented
+
+
+def _composite(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    return dispatcher.decompose(op, *args, **kwargs)
+
+
+def _composite_all_mapped(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Temporaries are mostly made from the arguments, and can then take an example."""
+    size = arguments.info_for(op, (*args, *kwargs.values()), native.depth()).batch_size
+    shared = [isinstance(x, Tensor) and x.is_floating_point() for x in args]
+    shared = [is_float and not arguments.is_mapped(x) for x, is_float in zip(args, shared)]
+    if not any(shared) or any(x.layout != torch.strided for x in arguments.tensors_of(args)):
+        return NotImplemented
+    args = [arguments.as_mapped(x, size) if spread else x for x, spread in zip(args, shared)]
+    return _composite(op, args, kwargs)
+
+
+def _portable_definition(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A view and a clone for `*_copy`; one operator for each tensor of a list for `_foreach_*`."""
+    for key in _EXPLICIT_KEYS:
+        if dispatcher.has_kernel(op.name(), key):
+            return op._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+    return NotImplemented
+
+
+def _as_aten(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op.impl_aten(*args, **kwargs)
+
+
+def _from_table(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    return table.defaults()[op](*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Joining the pieces of a call into its result."""

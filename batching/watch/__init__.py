@@ -1,0 +1,1 @@
+"""The TorchFunctionMode of a run, which sees what the dispatcher cannot."""

@@ -1,0 +1,101 @@
+"""For the watched run: tensor methods whose look at the layout the mapped dim would upset."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import levels
+from batching.core.internals import native
+from batching.core.levels import Level
+from batching.rules.aliasing import copies
+
+_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
+
+
+def is_contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    x, rank = args[0], _RANKS.get(kwargs.get("memory_format"))  # type: ignore[arg-type]
+    if rank is None or not native.is_mapped(x):
+        return NotImplemented
+    return x.ndim == rank and _example_of(x).is_contiguous(**kwargs)
+
+
+def contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    already = is_contiguous(level, func, args, kwargs)
+    if already is NotImplemented:
+        return reshape(level, func, args, kwargs)
+    return args[0] if already else args[0].clone(**kwargs)
+
+
+def reshape(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The strides decide between a view and a copy, and ours may not be those of one example."""
+    x = args[0] if args else kwargs["input"]
+    record = found[1] if (found := copies.find(x)) else None
+    is_broken = copies.breaks_layout(level, x)
+    if record is None and not is_broken:
+        return NotImplemented
+    result = func(*args, **kwargs)
+    is_view = native.storage_id(result) == native.storage_id(x)
+    if record is not None and record.model is not None:
+        source, key = record.model
+        example = _example_of(source)
+        with native.without_transforms():
+            example = example[key]
+        if x is record.whole():
+            if not _is_view(func, example, result.shape):
+                return result.clone() if is_view else result
+        elif is_view and not example.is_contiguous():
+            record.unlink()
+    if is_broken and not is_view and _is_view(func, _example_of(x), result.shape):
+        copies.note(level, x, result, copies.LAYOUT)
+    return result
+
+
+def _is_view(func: Any, example: Tensor, shape: torch.Size) -> bool:
+    with native.without_transforms():
+        dense = func in (Tensor.contiguous, Tensor.ravel, torch.ravel)
+        result = example.contiguous() if dense else example.reshape(shape)
+    return native.storage_id(result) == native.storage_id(example)
+
+
+def view(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The dim of the examples may lie between two dims that the view merges. A copy then serves."""
+    x = args[0]
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        found = (levels.find(native.level_of(layer)) for layer in native.layers(x))
+        owner = next(filter(None, found), None)
+        if "view size is not compatible" not in str(error) or owner is None:
+            raise
+    given = [*args[1:], *kwargs.values()]
+    size = given[0].shape if func is Tensor.view_as else given[0] if len(given) == 1 else given
+    example = _example_of(x)
+    with native.without_transforms():
+        shape = example.view(size).shape
+    copy = x.reshape(shape)
+    copies.note(owner, x, copy, copies.LAYOUT)
+    return copy
+
+
+def squeeze(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The native kernel refuses dim -1 of a scalar. A gate would slow every other squeeze."""
+    dim = args[1] if len(args) > 1 else kwargs.get("dim")
+    if args and args[0].ndim == 0 and dim in (-1, (-1,), [-1]) and "out" not in kwargs:
+        return func(args[0], 0)
+    return NotImplemented
+
+
+def _example_of(x: Tensor) -> Tensor:
+    """A meta tensor with the strides of `x`, less the gaps that the dims of maps leave in them."""
+    strides = list(x.stride())
+    gaps = [
+        (native.unwrapped(layer).stride(dim), native.unwrapped(layer).shape[dim])
+        for layer in native.layers(x)
+        if (dim := native.batch_dim_of(layer)) >= 0
+    ]
+    for step, count in sorted(gaps, reverse=True):
+        if step and count:
+            strides = [s // count if s % (step * count) == 0 else s for s in strides]
+    with native.without_transforms():
+        return torch.empty_strided(x.shape, strides, device="meta")

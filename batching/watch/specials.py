@@ -1,0 +1,145 @@
+"""The calls that a watched run makes in another way. Each may return NotImplemented."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import levels, questions
+from batching.core.internals import modes, native
+from batching.core.levels import Level
+from batching.rules.aliasing import picks
+from batching.rules.arguments import tensors_of
+from batching.watch import layouts
+from batching.watch.autograd import functions
+
+_MAKERS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
+_FILLERS = {torch.full: 1, torch.full_like: 1, Tensor.new_full: 2}
+_RESHAPERS = {torch.reshape, torch.flatten, torch.ravel}
+_RESHAPERS |= {Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel}
+_MEMORY_READERS = {Tensor.numpy, Tensor.__array__, Tensor.tolist}
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
+_IS_LEAF = Tensor.is_leaf.__get__  # type: ignore[attr-defined]
+_HOOK_SETTERS = ("torch.utils.hooks", "torch.nn.modules.module")
+
+
+def _make_tensor(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`torch.tensor([[c, -s], [s, c]])` is a stack of mapped values."""
+    slot = _MAKERS[func]
+    data = args[slot] if len(args) > slot else kwargs.get("data")
+    if not isinstance(data, (list, tuple)) or not any(map(native.is_mapped, tensors_of([data]))):
+        return NotImplemented
+    like = args[0] if slot else None
+    dtype = kwargs.get("dtype") or (like.dtype if like is not None else _common_dtype(data))
+    device = kwargs.get("device") or (
+        like.device if like is not None else torch.get_default_device()
+    )
+
+    def build(entry: Any) -> Tensor:
+        if isinstance(entry, Tensor):
+            if entry.numel() != 1:
+                raise ValueError(
+                    f"torch.tensor takes tensors of one element in a list, but got one of shape "
+                    f"{list(entry.shape)}. Use torch.stack."
+                )
+            return entry.detach().reshape(()).to(device, dtype)
+        if isinstance(entry, (list, tuple)) and next(tensors_of(entry), None) is not None:
+            return torch.stack([build(inner) for inner in entry])
+        return torch.tensor(entry, dtype=dtype, device=device)
+
+    result = build(data)
+    return result.requires_grad_() if kwargs.get("requires_grad") else result
+
+
+def _common_dtype(entry: Any) -> torch.dtype:
+    if not isinstance(entry, (list, tuple)):
+        return (entry if isinstance(entry, Tensor) else torch.tensor(entry)).dtype
+    dtype = torch.bool
+    for inner in entry:
+        dtype = torch.promote_types(dtype, _common_dtype(inner))
+    return dtype
+
+
+def _get_data(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return args[0].detach() if native.is_mapped(args[0]) else NotImplemented
+
+
+def _ask_autograd(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`requires_grad`, `is_leaf` and `grad_fn`, which a batched wrapper hides."""
+    tensor = args[0]
+    while native.is_batched(tensor):
+        tensor = native.unwrapped(tensor)
+    if tensor is args[0] or not tensor.requires_grad:
+        return NotImplemented
+    asker = modes.caller(sys._getframe(2)).f_globals.get("__name__")
+    if asker in _HOOK_SETTERS and torch.is_grad_enabled():
+        cause = "a module has backward hooks, which expect the gradient of one example"
+        levels.refuse(cause, "Remove the hooks, or use torch.no_grad().", level=level)
+    if func == _GRAD_FN and asker not in _HOOK_SETTERS:
+        levels.refuse("the grad_fn of a mapped tensor is read", "Use requires_grad.", level=level)
+    return NotImplemented if func == _GRAD_FN else func == _REQUIRES_GRAD
+
+
+def _to_int(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Examples that differ as floats may well agree as ints."""
+    x = args[0]
+    if not (native.is_mapped(x) and x.is_floating_point() and x.numel() == 1):
+        return NotImplemented
+    return int(x.detach().long()) if x.detach().double().abs() < 2.0**62 else NotImplemented
+
+
+def _fill(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`torch.full` and its kin would ask a mapped value for a Python number."""
+    slot = _FILLERS[func]
+    value = args[slot] if len(args) > slot else kwargs.get("fill_value")
+    if not (isinstance(value, Tensor) and native.is_mapped(value)) or value.ndim or "out" in kwargs:
+        return NotImplemented
+    options = {key: each for key, each in kwargs.items() if key != "fill_value"}
+    blank = func(*args[:slot], torch.zeros((), dtype=value.dtype).item(), **options)
+    # A plain call raises where the value does not fit.
+    if blank.dtype != value.dtype and blank.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    if blank.requires_grad or value.is_complex() or native.needs_grad(value):
+        return NotImplemented
+    return torch.where(blank == 0, value.to(blank), blank)
+
+
+def _read_memory(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensor = args[0]
+    if not native.is_wrapped(tensor):
+        return NotImplemented
+    cause = f"Python reads a mapped tensor with {'.tolist()' if func is Tensor.tolist else 'NumPy'}"
+    cure = "Move that part into batching.per_example, so that the rest stays vectorised."
+    exact = not (tensor.is_floating_point() or tensor.is_complex())
+    if func is Tensor.tolist and (exact or not native.is_mapped(tensor)):
+        answer = questions.agree(tensor, cause, cure)
+        with native.without_transforms():
+            return answer.tolist()
+    levels.refuse(cause, cure, level=level)
+
+
+def _apply_function(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(functions.with_vmap_rule(args[0], level.options), *args[1:], **kwargs)
+
+
+SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
+    **dict.fromkeys(_MAKERS, _make_tensor),
+    **dict.fromkeys(_MEMORY_READERS, _read_memory),
+    _GET_DATA: _get_data,
+    **dict.fromkeys((_REQUIRES_GRAD, _GRAD_FN, _IS_LEAF), _ask_autograd),
+    **dict.fromkeys(_FILLERS, _fill),
+    Tensor.__int__: _to_int,
+    Tensor.__getitem__: picks.subscript,
+    Tensor.__setitem__: picks.subscript,
+    Tensor.is_contiguous: layouts.is_contiguous,
+    Tensor.contiguous: layouts.contiguous,
+    **dict.fromkeys((Tensor.squeeze, torch.squeeze, torch.squeeze_copy), layouts.squeeze),
+    **dict.fromkeys(_RESHAPERS, layouts.reshape),
+    Tensor.view: layouts.view,
+    Tensor.view_as: layouts.view,
+    native.apply_function: _apply_function,
+}
