@@ -47,7 +47,7 @@ class Gradients(Collector):
     @functools.cached_property
     def values(self) -> list[Tensor]:
         """Made within the first chunk, where chunk_size="auto" measures what the call keeps."""
-        return [_empty(self.size, parameter) for parameter in self.model.parameters]
+        return [empty(self.size, parameter) for parameter in self.model.parameters]
 
     def open(self, rows: Rows) -> None:
         super().open(rows)
@@ -57,7 +57,7 @@ class Gradients(Collector):
         self.missing.remove(number)
         if isinstance(self.rows, slice):
             return gradient.write(self.values[number][self.rows])
-        gradient.write(part := _empty(len(self.rows), gradient.parameter))
+        gradient.write(part := empty(len(self.rows), gradient.parameter))
         self.values[number][self.rows] = part
 
     def close(self) -> None:
@@ -68,7 +68,7 @@ class Gradients(Collector):
         return dict(zip(self.model.names, self.values))
 
 
-def _empty(size: int, parameter: Tensor) -> Tensor:
+def empty(size: int, parameter: Tensor) -> Tensor:
     like = parameter if parameter.layout == torch.strided else parameter.detach().values()
     count, spare = size * parameter.numel(), _HUGE_PAGE // like.element_size()
     if count < 16 * spare or not like.is_cpu:
@@ -113,41 +113,10 @@ class Norms(Collector):
         return self.norms
 
 
-class ClippedSum(Norms):
-    def __init__(self, model: ModelSnapshot, size: int, max_norm: float) -> None:
-        super().__init__(model, size)
-        self.max_norm = max_norm
-        self.totals: dict[int, Tensor] = {}
+def __getattr__(name: str) -> type[Collector]:
+    """Pickles of earlier releases look for the clipped sum here."""
+    if name != "ClippedSum":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from batching.gradients.clipping import ClippedSum
 
-    def start_chunk(self) -> None:
-        self.chunk_totals: dict[int, Tensor] = {}
-        self.held: list[tuple[int, ParameterGradient]] = []
-
-    def take(self, number: int, gradient: ParameterGradient) -> None:
-        gradient.compact()
-        super().take(number, gradient)
-        self.held.append((number, gradient))
-
-    def close(self) -> None:
-        super().close()
-        norms = self.norms[self.rows]
-        factors = torch.div(self.max_norm, norms).clamp_max_(1)
-        # The factor 0 of an infinite norm would pass for clipping. Here it becomes NaN.
-        factors += norms - norms
-        while self.held:
-            number, gradient = self.held.pop()
-            _add(self.chunk_totals, number, gradient.weighted(factors))
-
-    def commit(self) -> None:
-        while self.chunk_totals:
-            _add(self.totals, *self.chunk_totals.popitem())
-
-    def result(self) -> dict[str, Tensor]:
-        return {
-            name: self.totals[n].to(like.dtype) if n in self.totals else _empty(1, like)[0].zero_()
-            for n, (name, like) in enumerate(zip(self.model.names, self.model.parameters))
-        }
-
-
-def _add(totals: dict[int, Tensor], number: int, value: Tensor) -> None:
-    totals[number] = totals[number].add_(value) if number in totals else value
+    return ClippedSum

@@ -14,7 +14,7 @@ from batching.core.errors import describe, user_place
 from batching.core.internals import native
 from batching.core.options import Options
 from batching.entry.transform import Fallback, Randomness
-from batching.gradients import batches, collectors
+from batching.gradients import batches, clipping, collectors
 from batching.gradients.models import ModelSnapshot
 from batching.rules.dispatch import loader
 from batching.schedule import foresight
@@ -65,7 +65,7 @@ class PerSample:
             result = [collector.result()]
         if extras["losses"]:
             result.append(losses)
-        if isinstance(collector, collectors.ClippedSum) and extras["norms"]:
+        if isinstance(collector, clipping.ClippedSum) and extras["norms"]:
             result.append(collector.norms)
         return tuple(result) if len(result) > 1 else result[0]
 
@@ -73,7 +73,7 @@ class PerSample:
         """How results for parts of a batch join: 0 where they concatenate, "sum" where they add."""
         _, _, kind, _, extras = self._parts
         first, count = (
-            "sum" if kind is collectors.ClippedSum else 0,
+            "sum" if kind is clipping.ClippedSum else 0,
             sum(map(bool, extras.values())),
         )
         return (first, *[0] * count) if count else first
@@ -213,4 +213,4 @@ def clipped_grad_sum(
             f'float("inf") to clip nothing.'
         )
     extras = {"losses": return_losses, "norms": return_norms}
-    return PerSample(options, model, collectors.ClippedSum, {"max_norm": float(limit)}, extras)
+    return PerSample(options, model, clipping.ClippedSum, {"max_norm": float(limit)}, extras)
