@@ -10,24 +10,30 @@ from batching.core.draws import Draws
 from batching.core.errors import describe
 from batching.core.internals import native
 from batching.core.levels import Level, state
+from batching.core.values import trees
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection
-from batching.gradients import models
 from batching.gradients.capture import interception
 from batching.gradients.capture.forward import ForwardPass, outside
 from batching.gradients.capture.taps import Taps
 from batching.gradients.collectors import Collector, Rows
 from batching.gradients.factors.sums import ParameterGradient
 from batching.gradients.factors.terms import Dense
-from batching.schedule import steps
+from batching.schedule import calls, steps
+from batching.schedule.assembly.assembler import Assembler
 from batching.schedule.chunking import chunks
 from batching.schedule.plan import Plan
 
 
 class GradientCall(Batch):
-    """A batch whose last leaf is each example's number, and which differentiates what it calls."""
+    """A batch whose last leaf is each example's number, and which differentiates what it calls.
 
-    def __init__(self, plan: Plan, batch: Batch, collector: Collector) -> None:
+    With `has_aux` the loss returns `(loss, aux)`, and the plan's `out_dims` must be 0.
+    """
+
+    def __init__(
+        self, plan: Plan, batch: Batch, collector: Collector, has_aux: bool = False
+    ) -> None:
         leaves = [_savable(leaf) for leaf in batch.leaves]
         numbers = torch.arange(batch.size, device="cpu")
         super().__init__([*leaves, numbers], [*batch.dims, 0], batch.size, batch.kwargs)
@@ -36,13 +42,22 @@ class GradientCall(Batch):
         self.collector = collector
         self.model = collector.model
         self.losses: Tensor | None = None
+        self.extras = Assembler(plan.options, batch.size) if has_aux else None
+        # Whether any example's loss depends on any of the parameters.
+        self.reached = False
         self.same = Draws() if plan.options.randomness == "same" else None
         self.finished: list[tuple[Level, Taps, Tensor, Tensor]] = []
 
     def run(self) -> Tensor:
         """Feed the collector, and return each example's loss."""
         if self.size:
-            chunks.each(self.plan, self, self._work)
+            options = self.plan.options
+            self.bar = calls._progress_bar(options, self.size) if options.progress else None
+            try:
+                chunks.each(self.plan, self, self._work)
+            finally:
+                if self.bar is not None:
+                    self.bar.close()
         if self.same is not None:
             self.same.fast_forward()
         if self.losses is None:
@@ -51,13 +66,18 @@ class GradientCall(Batch):
             )
         return self.losses
 
+    def aux(self) -> Any:
+        """After `run`, the stacked second results of the loss. None for an empty batch."""
+        return self.extras.result()[1] if self.extras is not None and self.size else None
+
     def _work(self, chunk: Selection) -> None:
         self.finished = []
         self.collector.start_chunk()
-        steps.run(self.plan, self, chunk, self.same)
+        pieces = steps.run(self.plan, self, chunk, self.same)
         while self.finished:
             level, taps, numbers, losses = self.finished.pop()
             if level.run.signal is None:
+                self.reached = self.reached or bool(taps.waiting)
                 whole = len(numbers) == chunk.size
                 self._open(
                     slice(chunk.start, chunk.start + chunk.size) if whole else numbers, losses
@@ -67,6 +87,10 @@ class GradientCall(Batch):
                     with torch.no_grad():
                         self.collector.close()
         self.collector.commit()
+        if self.extras is not None:
+            self.extras.add_all(pieces)
+        if self.bar is not None:
+            self.bar.update(chunk.size)
 
     def _open(self, rows: Rows, losses: Tensor) -> None:
         if self.losses is None:
@@ -77,18 +101,21 @@ class GradientCall(Batch):
         self.losses[rows] = losses.detach()
         self.collector.open(rows)
 
-    def call(self, func: Any, leaves: Any) -> None:
-        """What the scheduler calls for each run. The results stay here, so it has none to join."""
+    def call(self, func: Any, leaves: Any) -> Any:
+        """What the scheduler calls for each run. It gets back only the aux, to stack."""
         level = state.top
         assert level is not None
         *leaves, number = leaves
         if not level.vectorised:
-            return self._one_example(self._loss(func, leaves), int(number))
+            loss, aux = self._loss(func, leaves)
+            self._one_example(loss, int(number))
+            return self._to_stack(aux)
         if self.model.has_backward_hooks():
             cause = "the model has backward hooks, which expect the gradient of one example"
             levels.refuse(cause, "Remove the hooks for this call.", level=level)
         run = ForwardPass(level, self.model.parameters)
-        loss = run.mapped(interception.call(run, self._loss, func, leaves))
+        loss, aux = interception.call(run, self._loss, func, leaves)
+        loss = run.mapped(loss)
         with outside():
             losses = questions.by_level(loss)[0]
             losses = losses if losses.ndim else losses.expand(level.size)
@@ -101,25 +128,43 @@ class GradientCall(Batch):
                 level=level,
             )
         self.finished.append((level, run.taps, native.plain(number), losses))
+        return self._to_stack(aux)
 
-    def _loss(self, func: Any, leaves: list[Any]) -> Tensor:
+    def _to_stack(self, aux: Any) -> Any:
+        if self.extras is None:
+            return None
+        leaves, tree = trees.flatten(aux)
+        detached = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        # In second place, so that errors call it output[1].
+        return None, trees.unflatten(tree, detached)
+
+    def _loss(self, func: Any, leaves: list[Any]) -> tuple[Tensor, Any]:
         leaves = [x if dim is None else x.unsqueeze(0) for x, dim in zip(leaves, self.dims)]
-        loss = super().call(func, leaves)
+        loss, aux = super().call(func, leaves), None
+        if self.extras is not None:
+            if not (isinstance(loss, (tuple, list)) and len(loss) == 2):
+                raise ValueError(
+                    f"{self.plan.options.name}: with has_aux=True the loss must return a pair "
+                    f"(loss, aux), but it returns {describe(loss)}. Put several extra values in "
+                    f"one tuple or dict."
+                )
+            loss, aux = loss
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()):
             seen = describe(loss) + (f" and dtype {loss.dtype}" if isinstance(loss, Tensor) else "")
             raise ValueError(
                 f"{self.plan.options.name}: the loss must be a floating-point scalar tensor, but "
                 f"for a batch of one example it is {seen}. Return the loss alone, reduced with "
-                f".sum() or .mean()."
+                f".sum() or .mean(), or return (loss, aux) and pass has_aux=True."
             )
-        return loss.reshape(()) if loss.ndim else loss
+        return loss.reshape(()) if loss.ndim else loss, aux
 
     def _one_example(self, loss: Tensor, number: int) -> None:
-        grads = models.plain_gradients(loss, self.model.parameters)
+        grads = self.model.plain_gradients(loss)
         with torch.no_grad(), torch._C._DisableAutocast():  # type: ignore[attr-defined]
             self._open(slice(number, number + 1), loss)
             for n, (parameter, grad) in enumerate(zip(self.model.parameters, grads)):
                 if grad is not None:
+                    self.reached = True
                     self.collector.take(
                         n, ParameterGradient(parameter, [(None, Dense(grad.to_dense()[None]))])
                     )

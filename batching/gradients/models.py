@@ -1,7 +1,7 @@
 """What a call needs to know of the model, and how it leaves the model as it was."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -9,17 +9,24 @@ from torch import Tensor, nn
 
 from batching.core.internals import native
 from batching.gradients.capture import taps
-from batching.schedule import foresight
 
 # Held while a model is not as its owner left it.
 _changing = threading.RLock()
 
 
 class ModelSnapshot:
-    """A model as it is at one call: layers may have been frozen or switched since the last."""
+    """A model as it is at one call: layers may have been frozen or switched since the last.
 
-    def __init__(self, model: nn.Module, owner: str) -> None:
+    `chosen` has names as `named_parameters` gives them. The other parameters count as frozen.
+    """
+
+    def __init__(self, model: nn.Module, owner: str, chosen: Container[str] | None = None) -> None:
         trainable = {name: x for name, x in model.named_parameters() if x.requires_grad}
+        self.left_out: list[Tensor] = [
+            trainable.pop(name)
+            for name in [*trainable]
+            if chosen is not None and name not in chosen
+        ]
         self.names, self.parameters = list(trainable), list(trainable.values())
         self.modules = list(model.modules())
         for name, parameter in trainable.items():
@@ -29,8 +36,7 @@ class ModelSnapshot:
                 )
 
     def has_backward_hooks(self) -> bool:
-        on_parameters = any(parameter._backward_hooks for parameter in self.parameters)
-        return on_parameters or foresight.has_backward_hooks(self.modules)
+        return any(parameter._backward_hooks for parameter in self.parameters)
 
     def normalises_over_batch(self) -> bool:
         return any(
@@ -67,22 +73,22 @@ class ModelSnapshot:
                         if isinstance(now.get(name), Tensor) and native.is_wrapped(now[name]):
                             now[name] = old
 
-
-def plain_gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
-    """The gradients of one example's loss, by ordinary autograd."""
-    if not (loss.requires_grad and parameters):
-        return []
-    # The graph is kept because part of it may be from before the call, and serve every example.
-    if not any(node.name() == "CheckpointFunctionBackward" for node in taps.nodes(loss)):
-        return torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True)
-    # A reentrant checkpoint can only put its gradients in `.grad`.
-    with _changing:
-        before = [parameter.grad for parameter in parameters]
-        try:
-            for parameter in parameters:
-                parameter.grad = None
-            loss.backward(retain_graph=True)
-            return [parameter.grad for parameter in parameters]
-        finally:
-            for parameter, grad in zip(parameters, before):
-                parameter.grad = grad
+    def plain_gradients(self, loss: Tensor) -> Sequence[Tensor | None]:
+        """The gradients of one example's loss, by ordinary autograd."""
+        if not (loss.requires_grad and self.parameters):
+            return []
+        # The graph is kept because part of it may be from before the call, and serve every example.
+        if not any(node.name() == "CheckpointFunctionBackward" for node in taps.nodes(loss)):
+            return torch.autograd.grad(loss, self.parameters, retain_graph=True, allow_unused=True)
+        # A reentrant checkpoint can only put its gradients in `.grad`.
+        with _changing:
+            touched = [*self.parameters, *self.left_out]
+            before = [parameter.grad for parameter in touched]
+            try:
+                for parameter in touched:
+                    parameter.grad = None
+                loss.backward(retain_graph=True)
+                return [parameter.grad for parameter in self.parameters]
+            finally:
+                for parameter, grad in zip(touched, before):
+                    parameter.grad = grad
