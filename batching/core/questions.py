@@ -10,6 +10,11 @@ from batching.core.internals import dispatcher, native
 _TENSOR_MAKERS = {"tensor", "as_tensor", "new_tensor", "asarray"}
 
 
+def may_read_values() -> bool:
+    """False while a CUDA graph is captured, when nothing may wait for the device."""
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def by_level(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """The plain data with one leading dim for each level that maps it, and those levels.
 

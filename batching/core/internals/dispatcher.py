@@ -35,6 +35,22 @@ _libraries: dict[str, torch.library.Library] = {}
 _pending = threading.local()
 
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+
+
+def schema(op: Op) -> torch.FunctionSchema:
+    return op._schema
+
+
+def base_name(op: Op) -> str:
+    """The name without namespace and overload, such as `add_`."""
+    return op._opname
+
+
+def is_mutable(op: Op) -> bool:
+    """Whether the operator writes one of its arguments."""
+    return bool(op._schema.is_mutable)
 
 
 def library(namespace: str) -> torch.library.Library:
