@@ -19,7 +19,7 @@ from batching.distributed.exchange import Ranks
 from batching.distributed.joining import Share
 from batching.entry.transform import Mapped, plan_of
 from batching.rules.dispatch import loader
-from batching.schedule import calls, foresight
+from batching.schedule import calls
 
 
 def shard(mapped_function: Callable[..., Any], group: Any = None) -> Callable[..., Any]:
@@ -57,7 +57,6 @@ def shard(mapped_function: Callable[..., Any], group: Any = None) -> Callable[..
         loader.load()
         if not is_vmap:
             return _read_examples(name, args, kwargs)
-        foresight.look(plan, (*bound, *args))
         batch = inputs.read(plan.options, (*bound, *args), kwargs)
         if batch.irregular:
             calls.unbind_irregular(batch)

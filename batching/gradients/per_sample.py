@@ -1,26 +1,38 @@
-"""Per-sample gradients, their norms and their clipped sum."""
+"""Per-sample gradients and their norms, and what all the gradient functions share."""
 
+import contextlib
 import numbers
-import warnings
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from batching import rejoin
 from batching.core import levels
-from batching.core.errors import describe, user_place
+from batching.core.errors import describe
 from batching.core.internals import native
 from batching.core.options import Options
+from batching.core.values.inputs import Batch
 from batching.entry.transform import Fallback, Randomness
-from batching.gradients import batches, clipping, collectors
+from batching.gradients import batches, clipping, collectors, mistakes, patterns
 from batching.gradients.models import ModelSnapshot
 from batching.rules.dispatch import loader
-from batching.schedule import foresight
 from batching.schedule.plan import Plan
 
 ChunkSize = int | Literal["auto"] | None
+# It returns a scalar tensor, or with `has_aux` that and anything else.
+Loss = Callable[..., Tensor | tuple[Tensor, Any]]
+Patterns = str | Iterable[str] | None
+
+
+class Outcome(NamedTuple):
+    """What running a batch leaves. `reached` says that some example's loss has a gradient."""
+
+    collector: collectors.Collector
+    losses: Tensor
+    aux: Any
+    reached: bool
 
 
 class PerSample:
@@ -33,6 +45,7 @@ class PerSample:
         collector: type[collectors.Collector],
         settings: dict[str, Any],
         extras: dict[str, bool],
+        parameters: Patterns = None,
     ) -> None:
         if not callable(options.func) or not isinstance(model, nn.Module):
             raise TypeError(
@@ -41,75 +54,121 @@ class PerSample:
             )
         options.check()
         self.__batching_plan__ = Plan(options, rejoin.interpreted)
-        self._parts = options, model, collector, settings, extras
-        self._warned = False
+        self.options, self.model = options, model
+        self.collector, self.settings, self.extras = collector, settings, extras
+        self.parameters = (
+            None if parameters is None else patterns.checked(options.name, "parameters", parameters)
+        )
+        self.warner = mistakes.Warner(options.name)
 
     @native.never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        options, model, kind, settings, extras = self._parts
+        with self.prepared():
+            snapshot, batch = self.snapshot(), self.read(args, kwargs)
+            outcome = self.run(batch, self.collector(snapshot, batch.size, **self.settings))
+            self.check_reached(snapshot, batch.size, outcome.reached)
+            return self.result(outcome)
+
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
         loader.load()
+        if native.depth():
+            self._refuse_transforms()
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+
+    def snapshot(self) -> ModelSnapshot:
+        name = self.options.name
+        chosen = self.parameters and patterns.chosen(name, self.parameters, self.model)
+        snapshot = ModelSnapshot(self.model, name, chosen)
+        if "batch norm" not in self.warner.given and snapshot.normalises_over_batch():
+            self.warner.warn("batch norm", mistakes.BATCH_NORM)
+        return snapshot
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        batch = batches.read(self.options, args, kwargs)
+        if batch.size > 1 and None in batch.dims:
+            name = batches.unmapped_list(self.options.func, args, kwargs, batch.size)
+            if name is not None:
+                self.warner.warn(f"list {name}", mistakes.unmapped_list(name, batch.size))
+        return batch
+
+    def run(self, batch: Batch, collector: collectors.Collector) -> Outcome:
         # It imports rules, which importing the package must not, and which load in one order.
         from batching.gradients import engine
 
-        if native.depth():
-            self._refuse_transforms()
-        if self.__batching_plan__.hooks_made < 0:
-            foresight.look(self.__batching_plan__, [model])
-        survey = ModelSnapshot(model, options.name)
-        if not self._warned and survey.normalises_over_batch():
-            self._warn_of_batch_norm()
-        with torch.inference_mode(False), torch.enable_grad(), survey.preserved():
-            batch = batches.read(options, args, kwargs)
-            collector = kind(survey, batch.size, **settings)
-            losses = engine.GradientCall(self.__batching_plan__, batch, collector).run()
-            result = [collector.result()]
-        if extras["losses"]:
-            result.append(losses)
-        if isinstance(collector, clipping.ClippedSum) and extras["norms"]:
-            result.append(collector.norms)
-        return tuple(result) if len(result) > 1 else result[0]
+        has_aux = self.extras.get("aux", False)
+        before = mistakes.other_generators() if self.options.randomness != "same" else {}
+        with collector.model.preserved():
+            call = engine.GradientCall(self.__batching_plan__, batch, collector, has_aux)
+            losses = call.run()
+        if before and getattr(call, "ran_together", False):
+            after = mistakes.other_generators()
+            for source in before:
+                if before[source] != after[source]:
+                    self.warner.warn(source, mistakes.one_draw_for_all(source))
+        return Outcome(collector, losses, call.aux(), call.reached)
 
-    def combination(self) -> Any:
+    def check_reached(self, snapshot: ModelSnapshot, size: int, reached: bool) -> None:
+        if size and not reached:
+            cause = mistakes.NOT_REACHED if snapshot.parameters else mistakes.ALL_FROZEN
+            self.warner.warn("not reached", cause)
+
+    def result(self, outcome: Outcome) -> Any:
+        results = outcome.collector.result(), *self.wanted(outcome)
+        return results if len(results) > 1 else results[0]
+
+    def wanted(self, outcome: Outcome) -> list[Any]:
+        """The extras that were asked for, in the order in which they are returned."""
+        found = [outcome.losses] if self.extras.get("losses") else []
+        if self.extras.get("norms") and isinstance(outcome.collector, clipping.ClippedSum):
+            found.append(outcome.collector.norms)
+        return [*found, outcome.aux] if self.extras.get("aux") else found
+
+    def combination(self) -> int | str | tuple[int | str, ...]:
         """How results for parts of a batch join: 0 where they concatenate, "sum" where they add."""
-        _, _, kind, _, extras = self._parts
-        first, count = (
-            "sum" if kind is clipping.ClippedSum else 0,
-            sum(map(bool, extras.values())),
-        )
+        first = "sum" if issubclass(self.collector, clipping.ClippedSum) else 0
+        count = sum(map(bool, self.extras.values()))
         return (first, *[0] * count) if count else first
 
     def _refuse_transforms(self) -> None:
-        name = self.__batching_plan__.options.name
+        name = self.options.name
         cure = "Call it outside, or use vmap of torch.func.grad."
         level = levels.current()
         if level is not None:
             levels.refuse(f"{name} is called inside the map", cure, level=level)
         raise RuntimeError(f"{name} runs autograd itself, and so not under a transform. {cure}")
 
-    def _warn_of_batch_norm(self) -> None:
-        self._warned = True
-        warnings.warn_explicit(
-            f"{self.__batching_plan__.options.name}: the model has batch norm in training mode. "
-            f"Each example is normalised alone, and the running statistics do not move. Call "
-            f"model.eval(), or use GroupNorm.",
-            UserWarning,
-            *user_place(),
-        )
-
-    def __reduce__(self) -> Any:
-        return type(self), self._parts
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = self.options, self.model, self.collector, self.settings, self.extras
+        return type(self), (*parts, self.parameters)
 
     def __repr__(self) -> str:
-        return f"<{self.__batching_plan__.options.name}>"
+        return f"<{self.options.name}>"
 
 
-def _options(owner: str, loss: Any, *given: Any) -> Options:
-    names = "chunk_size", "randomness", "fallback", "max_memory"
-    return Options(loss, out_dims=None, owner=owner, **dict(zip(names, given)))
+def gradient_options(
+    owner: str,
+    loss: Loss,
+    chunk_size: ChunkSize,
+    randomness: Randomness,
+    fallback: Fallback,
+    max_memory: int | str | None,
+    progress: bool,
+) -> Options:
+    return Options(
+        loss,
+        chunk_size=chunk_size,
+        randomness=randomness,
+        fallback=fallback,
+        max_memory=max_memory,
+        progress=progress,
+        owner=owner,
+    )
 
 
 def per_sample_grad(
-    loss: Callable[..., Tensor],
+    loss: Loss,
     model: nn.Module,
     *,
     chunk_size: ChunkSize = "auto",
@@ -117,13 +176,16 @@ def per_sample_grad(
     fallback: Fallback = "warn",
     max_memory: int | str | None = None,
     return_losses: bool = False,
+    has_aux: bool = False,
+    parameters: Patterns = None,
+    progress: bool = False,
 ) -> PerSample:
     """Turn a batch loss into a function that gives each example's gradient.
 
     The function takes the arguments of `loss` and returns `{name: tensor [examples, *shape]}` for
     the trainable parameters, where row `i` is the gradient of `loss(x[i:i+1], y[i:i+1])`. Tensors
-    anywhere in the arguments hold the examples in dim 0, and other values pass through. The model
-    and its `.grad` stay as they were.
+    anywhere in the arguments hold the examples in dim 0, and other values pass through, as does
+    a tensor marked with `shared`. The model and its `.grad` stay as they were.
 
     Args:
         loss: Your ordinary loss, which calls `model` itself and returns a scalar.
@@ -135,6 +197,11 @@ def per_sample_grad(
             silent ("allow").
         max_memory: The memory that "auto" chunks may use, in bytes or as text such as "2GB".
         return_losses: Return `(gradients, losses)`, with the loss of each example.
+        has_aux: The loss returns `(loss, aux)`. The examples' aux comes last in the result,
+            stacked and detached.
+        parameters: Patterns such as `["conv.*"]`. Only parameters whose names match one are
+            differentiated.
+        progress: Show a progress bar over the examples. It needs tqdm.
 
     Example:
         >>> import torch
@@ -146,12 +213,15 @@ def per_sample_grad(
         >>> grads["weight"].shape
         torch.Size([5, 2, 3])
     """
-    options = _options("per_sample_grad", loss, chunk_size, randomness, fallback, max_memory)
-    return PerSample(options, model, collectors.Gradients, {}, {"losses": return_losses})
+    options = gradient_options(
+        "per_sample_grad", loss, chunk_size, randomness, fallback, max_memory, progress
+    )
+    extras = {"losses": return_losses, "aux": has_aux}
+    return PerSample(options, model, collectors.Gradients, {}, extras, parameters)
 
 
 def per_sample_grad_norm(
-    loss: Callable[..., Tensor],
+    loss: Loss,
     model: nn.Module,
     *,
     by_parameter: bool = False,
@@ -160,6 +230,9 @@ def per_sample_grad_norm(
     fallback: Fallback = "warn",
     max_memory: int | str | None = None,
     return_losses: bool = False,
+    has_aux: bool = False,
+    parameters: Patterns = None,
+    progress: bool = False,
 ) -> PerSample:
     """Turn a batch loss into a function that gives the L2 norm of each example's gradient.
 
@@ -173,13 +246,15 @@ def per_sample_grad_norm(
         >>> per_sample_grad_norm(lambda x: model(x).sum(), model)(torch.tensor([[3.0, 4], [0, 1]]))
         tensor([5., 1.])
     """
-    options = _options("per_sample_grad_norm", loss, chunk_size, randomness, fallback, max_memory)
-    settings = {"by_parameter": by_parameter}
-    return PerSample(options, model, collectors.Norms, settings, {"losses": return_losses})
+    options = gradient_options(
+        "per_sample_grad_norm", loss, chunk_size, randomness, fallback, max_memory, progress
+    )
+    settings, extras = {"by_parameter": by_parameter}, {"losses": return_losses, "aux": has_aux}
+    return PerSample(options, model, collectors.Norms, settings, extras, parameters)
 
 
 def clipped_grad_sum(
-    loss: Callable[..., Tensor],
+    loss: Loss,
     model: nn.Module,
     max_norm: float,
     *,
@@ -189,6 +264,9 @@ def clipped_grad_sum(
     fallback: Fallback = "warn",
     max_memory: int | str | None = None,
     return_losses: bool = False,
+    has_aux: bool = False,
+    parameters: Patterns = None,
+    progress: bool = False,
 ) -> PerSample:
     """Turn a batch loss into a function that adds up the examples' gradients, each one clipped.
 
@@ -205,12 +283,16 @@ def clipped_grad_sum(
         >>> clipped(torch.tensor([[3.0, 4], [0, 0.5]]))
         {'weight': tensor([[0.6000, 1.3000]])}
     """
-    options = _options("clipped_grad_sum", loss, chunk_size, randomness, fallback, max_memory)
+    options = gradient_options(
+        "clipped_grad_sum", loss, chunk_size, randomness, fallback, max_memory, progress
+    )
     limit: Any = max_norm.item() if isinstance(max_norm, Tensor) and not max_norm.ndim else max_norm
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
         raise ValueError(
             f"{options.name}: max_norm is {describe(limit)}. Give a positive number, or "
             f'float("inf") to clip nothing.'
         )
-    extras = {"losses": return_losses, "norms": return_norms}
-    return PerSample(options, model, clipping.ClippedSum, {"max_norm": float(limit)}, extras)
+    extras = {"losses": return_losses, "norms": return_norms, "aux": has_aux}
+    return PerSample(
+        options, model, clipping.ClippedSum, {"max_norm": float(limit)}, extras, parameters
+    )
