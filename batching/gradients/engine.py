@@ -13,7 +13,7 @@ from batching.core.levels import Level, state
 from batching.core.values import trees
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection
-from batching.gradients.capture import interception
+from batching.gradients.capture import interception, masks
 from batching.gradients.capture.forward import ForwardPass, outside
 from batching.gradients.capture.taps import Taps
 from batching.gradients.collectors import Collector, Rows
@@ -45,6 +45,8 @@ class GradientCall(Batch):
         self.extras = Assembler(plan.options, batch.size) if has_aux else None
         # Whether any example's loss depends on any of the parameters.
         self.reached = False
+        # Whether several examples have shared one run of the loss.
+        self.vectorised = False
         self.same = Draws() if plan.options.randomness == "same" else None
         self.finished: list[tuple[Level, Taps, Tensor, Tensor]] = []
 
@@ -54,7 +56,8 @@ class GradientCall(Batch):
             options = self.plan.options
             self.bar = calls._progress_bar(options, self.size) if options.progress else None
             try:
-                chunks.each(self.plan, self, self._work)
+                with masks.kept():
+                    chunks.each(self.plan, self, self._work)
             finally:
                 if self.bar is not None:
                     self.bar.close()
@@ -78,6 +81,7 @@ class GradientCall(Batch):
             level, taps, numbers, losses = self.finished.pop()
             if level.run.signal is None:
                 self.reached = self.reached or bool(taps.waiting)
+                self.vectorised = self.vectorised or level.size > 1
                 whole = len(numbers) == chunk.size
                 self._open(
                     slice(chunk.start, chunk.start + chunk.size) if whole else numbers, losses
@@ -86,11 +90,12 @@ class GradientCall(Batch):
                     taps.backward(losses, self.collector.take)
                     with torch.no_grad():
                         self.collector.close()
-        self.collector.commit()
         if self.extras is not None:
             self.extras.add_all(pieces)
         if self.bar is not None:
             self.bar.update(chunk.size)
+        # Last, since a chunk that runs out of memory is started again.
+        self.collector.commit()
 
     def _open(self, rows: Rows, losses: Tensor) -> None:
         if self.losses is None:
