@@ -1,10 +1,9 @@
 """The sum of the examples' gradients, each one clipped."""
 
-import torch
 from torch import Tensor
 
-from batching.gradients.collectors import Norms, empty
-from batching.gradients.factors.sums import ParameterGradient
+from batching.gradients.collectors import Norms, Rows, empty
+from batching.gradients.factors.runs import clip_weights
 from batching.gradients.models import ModelSnapshot
 
 
@@ -16,22 +15,16 @@ class ClippedSum(Norms):
 
     def start_chunk(self) -> None:
         self.chunk_totals: dict[int, Tensor] = {}
-        self.held: list[tuple[int, ParameterGradient]] = []
 
-    def take(self, number: int, gradient: ParameterGradient) -> None:
-        gradient.compact()
-        super().take(number, gradient)
-        self.held.append((number, gradient))
+    def open(self, rows: Rows) -> None:
+        super().open(rows)
+        self.run.keep = True
 
     def close(self) -> None:
-        super().close()
-        norms = self.norms[self.rows]
-        factors = torch.div(self.max_norm, norms).clamp_max_(1)
-        # The factor 0 of an infinite norm would pass for clipping. Here it becomes NaN.
-        factors += norms - norms
-        while self.held:
-            number, gradient = self.held.pop()
-            _add(self.chunk_totals, number, gradient.weighted(factors))
+        norms = self.run.norms()
+        self.norms[:, self.rows] = norms.values.to(self.norms.dtype)
+        for number, total in self.run.weighted(clip_weights(norms.bounds, [self.max_norm])):
+            _add(self.chunk_totals, number, total)
 
     def commit(self) -> None:
         while self.chunk_totals:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.core.values import buffers
-from batching.gradients.factors import terms
+from batching.gradients.factors.runs import RunGradients
 from batching.gradients.factors.sums import ParameterGradient
 from batching.gradients.models import ModelSnapshot
 
@@ -23,9 +23,22 @@ class Collector:
     A chunk may be started again, so what adds up across chunks waits for `commit`.
     """
 
+    # Whether it keeps each parameter's factors until the run is closed.
+    holds_factors = False
+
     def __init__(self, model: ModelSnapshot, size: int) -> None:
         self.model = model
         self.size = size
+
+    def home(self) -> torch.device:
+        """Where results with a value for each example go."""
+        parameters = self.model.parameters
+        return parameters[0].device if parameters else torch.get_default_device()
+
+    def real_dtype(self) -> torch.dtype:
+        """The dtype of those results."""
+        dtypes = {parameter.dtype for parameter in self.model.parameters}
+        return functools.reduce(torch.promote_types, dtypes, torch.float32).to_real()
 
     def start_chunk(self) -> None: ...
 
@@ -57,7 +70,7 @@ class Gradients(Collector):
         self.missing.remove(number)
         if isinstance(self.rows, slice):
             return gradient.write(self.values[number][self.rows])
-        gradient.write(part := empty(len(self.rows), gradient.parameter))
+        gradient.write(part := empty(len(self.rows), self.model.parameters[number]))
         self.values[number][self.rows] = part
 
     def close(self) -> None:
@@ -70,47 +83,41 @@ class Gradients(Collector):
 
 def empty(size: int, parameter: Tensor) -> Tensor:
     like = parameter if parameter.layout == torch.strided else parameter.detach().values()
-    count, spare = size * parameter.numel(), _HUGE_PAGE // like.element_size()
-    if count < 16 * spare or not like.is_cpu:
+    elements, spare = size * parameter.numel(), _HUGE_PAGE // like.element_size()
+    if elements < 16 * spare or not like.is_cpu:
         return buffers.empty((size, *parameter.shape), like)
     # With slack at both ends, no part of the result lies on small pages.
-    memory = buffers.empty((count + 2 * spare,), like)
+    memory = buffers.empty((elements + 2 * spare,), like)
     start = -memory.data_ptr() % _HUGE_PAGE // like.element_size()
-    return memory[start : start + count].view(size, *parameter.shape)
+    return memory[start : start + elements].view(size, *parameter.shape)
 
 
 class Norms(Collector):
     def __init__(self, model: ModelSnapshot, size: int, by_parameter: bool = False) -> None:
         super().__init__(model, size)
-        self.by_parameter = by_parameter
-        dtypes = {parameter.dtype for parameter in model.parameters}
-        dtype = functools.reduce(torch.promote_types, dtypes, torch.float32).to_real()
-        device = model.parameters[0].device if model.parameters else None
-        # A row for each parameter, or one for all of them.
-        shape = (len(model.parameters), size) if by_parameter else (size,)
-        self.norms = torch.zeros(shape, dtype=dtype, device=device)
+        self.groups = [[n] for n in range(len(model.parameters))] if by_parameter else None
+        shape = 1 if self.groups is None else len(self.groups), size
+        self.norms = torch.zeros(shape, dtype=self.real_dtype(), device=self.home())
 
     def open(self, rows: Rows) -> None:
         super().open(rows)
-        self.found: dict[int, Tensor] = {}
+        self.run = RunGradients(count(rows), self.norms.device, keep=False)
 
     def take(self, number: int, gradient: ParameterGradient) -> None:
-        self.found[number] = gradient.norms().to(self.norms)
+        self.run.add(number, gradient)
 
     def close(self) -> None:
-        if self.by_parameter:
-            self.norms[:, self.rows] = 0
-            for number, norms in self.found.items():
-                self.norms[number, self.rows] = norms
-        elif self.found:
-            self.norms[self.rows] = terms.row_norms(torch.stack([*self.found.values()], 1))
-        else:
-            self.norms[self.rows] = 0
+        if len(self.norms):
+            self.norms[:, self.rows] = self.run.norms(self.groups).values.to(self.norms.dtype)
 
-    def result(self) -> Any:
-        if self.by_parameter:
-            return {name: row.clone() for name, row in zip(self.model.names, self.norms)}
-        return self.norms
+    def result(self) -> Tensor | dict[str, Tensor]:
+        if self.groups is None:
+            return self.norms[0]
+        return {name: row.clone() for name, row in zip(self.model.names, self.norms)}
+
+
+def count(rows: Rows) -> int:
+    return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
 
 
 def __getattr__(name: str) -> type[Collector]:

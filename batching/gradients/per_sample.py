@@ -122,7 +122,7 @@ class PerSample:
         """The extras that were asked for, in the order in which they are returned."""
         found = [outcome.losses] if self.extras.get("losses") else []
         if self.extras.get("norms") and isinstance(outcome.collector, clipping.ClippedSum):
-            found.append(outcome.collector.norms)
+            found.append(outcome.collector.norms[0])
         return [*found, outcome.aux] if self.extras.get("aux") else found
 
     def combination(self) -> int | str | tuple[int | str, ...]:

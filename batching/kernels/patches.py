@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core.values import buffers
+from batching.kernels import precision
 
 
 class Window(NamedTuple):
@@ -29,13 +30,12 @@ def write_gradients(out: Tensor, wide: Tensor, narrow: Tensor, window: Window) -
     if _suits_onednn(out, wide, narrow, window):
         return _write_as_groups(out, wide, narrow, window)
     for rows, left, right in unfolded(wide, narrow, window):
-        left, right = left.to(out.dtype), right.to(out.dtype)
         target = out[rows].view(len(left), left.shape[1], -1)
         # A product is fastest when the rows of its result fill whole vector registers.
         if right.shape[1] < left.shape[1] < left.shape[2] and right.shape[1] % 8:
-            target.copy_(torch.bmm(right, left.mT).mT)
+            target.copy_(precision.batched_product(right, left.mT, out.dtype).mT)
         else:
-            torch.bmm(left, right.mT, out=target)
+            precision.batched_product(left, right.mT, out.dtype, target)
 
 
 def unfolded(

@@ -37,7 +37,7 @@ def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
         and not (weight.requires_grad or (bias is not None and bias.requires_grad))
         and not (dispatcher.any_autocast() or native.depth())
-        and not torch._C._len_torch_dispatch_stack()
+        and not dispatcher.count_dispatch_modes()
         and torch.autograd.forward_ad._current_level < 0
         and bool(torch.backends.mkldnn.enabled)
     )

@@ -1,7 +1,6 @@
-"""All the terms of one parameter: their sum, its norm, and its weighted sum over the examples."""
+"""All the terms of one parameter, whose sum is each example's gradient of it."""
 
-import itertools
-import math
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor
 
 from batching.core.values import buffers
 from batching.gradients.factors import terms
-from batching.gradients.factors.terms import Dense, Lookup, Outer, Term, row_norms
+from batching.gradients.factors.terms import Dense, Lookup, Term
+from batching.kernels import precision
 
 
 class Region(NamedTuple):
@@ -28,57 +28,93 @@ class Region(NamedTuple):
         return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides))
 
 
-class ParameterGradient:
-    """Each example's gradient of a parameter. A term with the region None covers all of it."""
+class Form(NamedTuple):
+    """All that a gradient needs to know of its parameter."""
 
-    def __init__(self, parameter: Tensor, parts: list[tuple[Region | None, Term]]) -> None:
-        self.parameter = parameter
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+# A term with the region None covers the whole parameter.
+Part = tuple[Region | None, Term]
+
+
+class ParameterGradient:
+    """Each example's gradient of a parameter. `dtype` is the one to compute with it in."""
+
+    def __init__(self, parameter: "Tensor | Form | ParameterGradient", parts: list[Part]) -> None:
+        self.shape: torch.Size = parameter.shape
+        self.dtype: torch.dtype = precision.accumulator(parameter.dtype)
+        self.device: torch.device = parameter.device
         self.parts = parts if len(parts) == 1 else _merged(parts)
 
-    def write(self, out: Tensor, rows: slice | None = None) -> None:
-        """Fill a contiguous tensor with the gradients of all the examples, or of some."""
+    def __len__(self) -> int:
+        return self.parts[0][1].tensors()[0].shape[0]
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, term in self.parts for tensor in term.tensors()]
+
+    def whole_term(self) -> Term | None:
+        """The only term, if there is one and it covers the parameter."""
+        return self.parts[0][1] if len(self.parts) == 1 and self.parts[0][0] is None else None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "ParameterGradient":
+        return ParameterGradient(self, [(region, term.map(change)) for region, term in self.parts])
+
+    def take(self, rows: slice | list[int] | Tensor) -> "ParameterGradient":
+        return self.map(lambda x: x[rows])
+
+    def summed(self, index: Tensor) -> "ParameterGradient":
+        """The gradients whose example `i` is the sum of the examples `index[i]`."""
+        index = index.to(self.device, non_blocking=True)
+        return ParameterGradient(self, [(region, x.summed(index)) for region, x in self.parts])
+
+    def without(self, skipped: Tensor) -> "ParameterGradient":
+        """With zeros for the examples that a mask marks."""
+        skipped = skipped.to(self.device)
+        return self.map(lambda x: x.masked_fill(terms.per_example(skipped, x), 0))
+
+    def widened(self) -> "ParameterGradient":
+        """The same factors, to be computed with in double precision."""
+        dtype = torch.promote_types(self.dtype, torch.float64)
+        return ParameterGradient(Form(self.shape, dtype, self.device), self.parts)
+
+    def write(self, out: Tensor) -> None:
+        """Fill a contiguous `[examples, *shape]`."""
         if self.parts[0][0] is not None:
             out.zero_()
         for n, (region, term) in enumerate(self.parts):
-            target = out if region is None else region.of(out)
-            (term if rows is None else term.part(rows)).write(target, add=n > 0)
+            term.write(out if region is None else region.of(out), add=n > 0)
 
-    def norms(self) -> Tensor:
-        """The L2 norm of each example's gradient, by the cheapest way."""
-        if len(self.parts) == 1:
-            term = self.parts[0][1]
-            if isinstance(term, Dense):
-                return row_norms(term.values)
-            if isinstance(term, Outer) and term.left.shape[1] == 1:
-                return row_norms(term.left) * row_norms(term.right)
-        groups: dict[Region | None, list[Term]] = {}
-        for region, term in self.parts:
-            groups.setdefault(region, []).append(term)
-        if _are_disjoint(list(groups)) and all(map(_has_shortcut, groups.values())):
-            first, *others = map(_shortcut, groups.values())
-            # Rounding can take a sum of signed products below zero.
-            return sum(others, first).clamp_min_(0).sqrt_()
-        like, found = self.parts[0][1].held()[0], []
-        scratch = None
-        for rows in buffers.blocks(like, self.parameter.numel()):
+    def dense(self) -> Tensor:
+        """`[examples, *shape]`, which may be the memory of a term."""
+        if isinstance(term := self.whole_term(), Dense):
+            return term.values.reshape(len(self), *self.shape).to(self.dtype)
+        self.write(values := self._empty(len(self)))
+        return values
+
+    def blocks(self, most: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+        """The gradients of a few examples at a time, in scratch memory of `most` elements."""
+        size, scratch = len(self), None
+        for rows in example_blocks(self.tensors()[0], self.shape.numel(), most):
             count = rows.stop - rows.start
             scratch = self._empty(count) if scratch is None else scratch[:count]
-            self.write(scratch, rows)
-            found.append(row_norms(scratch))
-        return torch.cat(found)
+            (self if count == size else self.take(rows)).write(scratch)
+            yield rows, scratch
 
-    def compact(self) -> None:
-        """Form the gradients now if they take no more memory than their factors."""
-        if len(self.parts) == 1 and isinstance(self.parts[0][1], Dense):
-            return
-        held = [tensor for _, term in self.parts for tensor in term.held()]
-        if held[0].shape[0] * self.parameter.numel() <= sum(map(torch.numel, held)):
-            self.write(values := self._empty(len(held[0])))
-            self.parts = [(None, Dense(values))]
+    def is_smaller_dense(self) -> bool:
+        """Whether the gradients take no more memory than their factors."""
+        held = sum(tensor.numel() * tensor.element_size() for tensor in self.tensors())
+        return len(self) * self.shape.numel() * self.dtype.itemsize <= held
+
+    def formed(self) -> "ParameterGradient":
+        return ParameterGradient(self, [(None, Dense(self.dense()))])
 
     def weighted(self, weights: Tensor) -> Tensor:
-        shape, total = self.parameter.shape, None
-        weights = weights.to(self.parameter.device, terms.exact(self.parameter.dtype).to_real())
+        """The sum of the gradients, each times its weight."""
+        shape, total = self.shape, None
+        weights = weights.to(self.device, self.dtype.to_real())
         for region, term in self.parts:
             value = term.weighted(weights)
             if total is None and region is None:
@@ -92,46 +128,26 @@ class ParameterGradient:
         return total
 
     def _empty(self, count: int) -> Tensor:
-        dtype = terms.exact(self.parameter.dtype)
-        return self.parameter.new_empty((count, *self.parameter.shape), dtype=dtype)
+        return self.tensors()[0].new_empty((count, *self.shape), dtype=self.dtype)
 
 
-def _merged(parts: list[tuple[Region | None, Term]]) -> list[tuple[Region | None, Term]]:
-    """One term for all the outer products of a region, and one for its lookups."""
-    groups: dict[tuple[Region | None, type], list] = {}
+def example_blocks(like: Tensor, scratch: int, most: int | None) -> Iterator[slice]:
+    """Runs of examples that need `scratch` elements each, and no more than `most` together."""
+    for rows in buffers.blocks(like, scratch):
+        step = rows.stop - rows.start if most is None else max(1, most // max(1, scratch))
+        for start in range(rows.start, rows.stop, step):
+            yield slice(start, min(start + step, rows.stop))
+
+
+def _merged(parts: list[Part]) -> list[Part]:
+    """One term for all those of a region whose steps can be concatenated."""
+    groups: dict[tuple[Region | None, Hashable], list[Term]] = {}
     for region, term in parts:
-        groups.setdefault((region, type(term)), []).append(term)
-    merged: list[tuple[Region | None, Term]] = []
+        groups.setdefault((region, term.kind()), []).append(term)
+    merged: list[Part] = []
     for (region, kind), found in groups.items():
-        if len(found) > 1 and kind is Outer:
-            found = [Outer(_joined(found, "left"), _joined(found, "right"))]
-        elif len(found) > 1 and kind is Lookup:
-            found = [Lookup(_joined(found, "indices"), _joined(found, "values"), found[0].rows)]
+        if len(found) > 1 and kind is not Dense:
+            found = [terms.concatenated(found, 1)]
         merged += [(region, term) for term in found]
     # The first term overwrites, so it should cover everything. A lookup would first write zeros.
     return sorted(merged, key=lambda part: (part[0] is not None, isinstance(part[1], Lookup)))
-
-
-def _joined(found: list[Term], factor: str) -> Tensor:
-    return torch.cat([getattr(term, factor) for term in found], 1)
-
-
-def _are_disjoint(regions: list[Region | None]) -> bool:
-    spans = sorted((0, math.inf) if x is None else (x.offset, x.end()) for x in regions)
-    return all(before[1] <= after[0] for before, after in itertools.pairwise(spans))
-
-
-def _has_shortcut(found: list[Term]) -> bool:
-    """Whether the squared norm of the terms of one region is best found without their sum."""
-    if len(found) > 1 and [type(term) for term in found] != [Outer, Lookup]:
-        return False
-    return isinstance(found[0], (Dense, Lookup)) or found[0].prefers_gram()
-
-
-def _shortcut(found: list[Term]) -> Tensor:
-    first, last = found[0], found[-1]
-    if isinstance(first, Dense):
-        return row_norms(first.values).square_()
-    if isinstance(first, Outer) and isinstance(last, Lookup):
-        return first.gram_squares() + last.gram_squares() + 2 * last.inner(first)
-    return first.gram_squares()

@@ -1,54 +1,87 @@
 """Terms: what one use of a parameter adds to each example's gradient, kept in factors.
 
-Every tensor here is plain, with the examples in dim 0.
+Every tensor here is plain, with the examples in dim 0. Except in `Dense`, dim 1 holds the *steps*
+that the gradient is a sum over: tokens, time steps or images.
 """
 
-from collections.abc import Sequence
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.linalg import vector_norm
 
-from batching.core.values.buffers import blocks
-from batching.kernels import patches, products
-
-# vector_norm loses digits in longer ones, so those are taken in two stages.
-_LONGEST_SUM = 1 << 12
+from batching.core.values import buffers
+from batching.kernels import patches, precision, products
 
 
-def exact(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which to add up many values of another."""
-    return torch.promote_types(dtype, torch.float32)
+class Term(ABC):
+    @abstractmethod
+    def tensors(self) -> list[Tensor]:
+        """Those that have a row for each example."""
+
+    @abstractmethod
+    def rebuilt(self, *tensors: Tensor) -> "Term":
+        """The same kind of term, of other `tensors`."""
+
+    @abstractmethod
+    def write(self, out: Tensor, add: bool) -> None:
+        """Put each example's gradient into `out`, or add it."""
+
+    @abstractmethod
+    def weighted(self, weights: Tensor) -> Tensor:
+        """The weighted sum over the examples, in new memory and the precision of `weights`."""
+
+    def steps(self) -> int:
+        return self.tensors()[0].shape[1]
+
+    def kind(self) -> Hashable:
+        """Equal for terms of one parameter whose steps can be concatenated."""
+        return type(self)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Term":
+        return self.rebuilt(*map(change, self.tensors()))
+
+    def summed(self, index: Tensor) -> "Term":
+        """A term whose example `i` is the sum of the examples `index[i]`."""
+        return self.map(lambda x: x[index].flatten(1, 2))
 
 
-def row_norms(values: Tensor) -> Tensor:
-    """The L2 norm of each example."""
-    if values.dtype.itemsize < 4:
-        values = values.float()
-    if values.ndim > 2 and values.numel() > _LONGEST_SUM * values.shape[0]:
-        values = vector_norm(values.flatten(2), dim=2)
-    norms: Tensor = (
-        vector_norm(values, dim=[*range(1, values.ndim)]) if values.ndim > 1 else values.abs()
-    )
-    return norms
+def concatenated(terms: Sequence[Term], dim: int) -> Term:
+    """One term with the examples (dim 0) or the steps (dim 1) of several."""
+    columns = zip(*(term.tensors() for term in terms))
+    return terms[0].rebuilt(*(torch.cat(column, dim) for column in columns))
 
 
-def _scaled(values: Tensor, weights: Tensor) -> Tensor:
-    return values * weights.view(-1, *[1] * (values.ndim - 1))
+def spread(term: Term, rows: Tensor, size: int) -> Term:
+    """The term of the examples `rows` as one of `size` examples, zero for the others."""
+    return term.map(lambda x: x.new_zeros(size, *x.shape[1:]).index_copy_(0, rows.to(x.device), x))
+
+
+def per_example(values: Tensor, like: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along dim 0 of `like`."""
+    return values.view(-1, *[1] * (like.ndim - 1))
 
 
 @dataclass
-class Dense:
-    """The gradients themselves."""
+class Dense(Term):
+    """The gradients themselves, in any shape."""
 
     values: Tensor
 
-    def held(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [self.values]
 
-    def part(self, rows: slice) -> "Dense":
-        return Dense(self.values[rows])
+    def rebuilt(self, *tensors: Tensor) -> "Dense":
+        return Dense(*tensors)
+
+    def steps(self) -> int:
+        return 1
+
+    def summed(self, index: Tensor) -> "Dense":
+        return Dense(self.values[index].sum(1, dtype=precision.accumulator(self.values.dtype)))
 
     def write(self, out: Tensor, add: bool) -> None:
         (out.add_ if add else out.copy_)(self.values.reshape(out.shape))
@@ -62,107 +95,109 @@ class Dense:
 
 
 @dataclass
-class Outer:
+class Outer(Term):
     """A sum of outer products: `left` is [examples, steps, rows], `right` [..., columns]."""
 
     left: Tensor
     right: Tensor
 
-    def held(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [self.left, self.right]
 
-    def part(self, rows: slice) -> "Outer":
-        return Outer(self.left[rows], self.right[rows])
+    def rebuilt(self, *tensors: Tensor) -> "Outer":
+        return Outer(*tensors)
 
     def write(self, out: Tensor, add: bool) -> None:
-        left, right = self.left.to(out.dtype).mT, self.right.to(out.dtype)
+        left, right = self.left.mT, self.right
         if add:
-            out.baddbmm_(left, right)
+            out.add_(precision.batched_product(left, right, out.dtype))
+        elif right.shape[1] == 1:
+            torch.mul(left.to(out.dtype), right.to(out.dtype), out=out)
         else:
-            (torch.mul if right.shape[1] == 1 else torch.bmm)(left, right, out=out)
+            precision.batched_product(left, right, out.dtype, out)
 
     def weighted(self, weights: Tensor) -> Tensor:
+        first, *others = (_contracted(*pair, weights.dtype) for pair in self.scaled(weights))
+        return first.add_(others[0]) if others else first
+
+    def scaled(self, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """One or two pairs of factors with the weights in them, whose products add up."""
         left, right = self.left, self.right
-        if not left.dtype == right.dtype == weights.dtype:
+        in_halves = weights.dtype == torch.float32 and self.is_weighted_in_halves()
+        if not (in_halves or left.dtype == right.dtype == weights.dtype):
             left, right = left.to(weights.dtype), right.to(weights.dtype)
-        if left.stride(0) < left.stride(1):
-            # A recurrent layer keeps the steps outermost, and flattening them first would copy.
-            left, right, weights = left.transpose(0, 1), right.transpose(0, 1), weights.view(-1, 1)
-        else:
-            weights = weights.view(-1, 1, 1)
-        if left.shape[2] < right.shape[2]:
-            left = left * weights
-        else:
-            right = right * weights
-        return products.transposed(left.flatten(0, 1), right.flatten(0, 1))
+        scales_left = left.shape[2] < right.shape[2]
+        scaled = (left if scales_left else right) * weights.view(-1, 1, 1)
+        pieces = [scaled]
+        if in_halves:
+            # One bfloat16 would round the weights in, by enough to break a clipping bound.
+            rounded = scaled.bfloat16()
+            pieces = [rounded, torch.sub(scaled, rounded, out=torch.empty_like(rounded))]
+        return ((piece, right) if scales_left else (left, piece) for piece in pieces)
 
-    def prefers_gram(self) -> bool:
-        return _gram_is_cheaper(self.left.shape[1], self.left.shape[2], self.right.shape[2])
-
-    def gram_squares(self, groups: Tensor | None = None) -> Tensor:
-        """|LᵀR|² is the sum of the entries of (LLᵀ) ∘ (RRᵀ). Steps meet only within a group."""
-        dtype, steps, found = exact(self.left.dtype), self.left.shape[1], []
-        for rows in blocks(self.left, 2 * steps * steps):
-            left, right = self.left[rows].to(dtype), self.right[rows].to(dtype)
-            products = torch.bmm(left, left.mT).mul_(torch.bmm(right, right.mT))
-            if groups is not None:
-                products.masked_fill_(groups[rows, :, None] != groups[rows, None], 0)
-            found.append(products.sum((1, 2)))
-        return torch.cat(found)
+    def is_weighted_in_halves(self) -> bool:
+        # Small weights would underflow in float16.
+        is_wide = self.left.dtype == torch.bfloat16
+        return is_wide and precision.multiplies_halves(self.left, self.right)
 
 
-def _gram_is_cheaper(steps: int, rows: int, columns: int) -> bool:
-    return steps * (rows + columns) <= rows * columns
+def _contracted(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sum of the outer products of all examples and steps."""
+    if left.stride(0) < left.stride(1):
+        # A recurrent layer keeps the steps outermost, and flattening them first would copy.
+        left, right = left.transpose(0, 1), right.transpose(0, 1)
+    left, right = left.flatten(0, 1), right.flatten(0, 1)
+    if left.dtype == dtype:
+        return products.transposed(left, right)
+    return precision.batched_product(left.T[None], right[None], dtype)[0]
 
 
 @dataclass
-class Routed:
+class Routed(Term):
     """Outer products for a stack of matrices. `groups` [examples, steps] says whose each one is."""
 
     outer: Outer
     groups: Tensor
     count: int
 
-    def held(self) -> list[Tensor]:
-        return self.outer.held()
+    def tensors(self) -> list[Tensor]:
+        return [*self.outer.tensors(), self.groups]
 
-    def part(self, rows: slice) -> "Routed":
-        return Routed(self.outer.part(rows), self.groups[rows], self.count)
+    def rebuilt(self, *tensors: Tensor) -> "Routed":
+        return Routed(Outer(*tensors[:2]), tensors[2], self.count)
 
     def write(self, out: Tensor, add: bool) -> None:
         for n in range(self.count):
             others = (self.groups != n)[..., None]
-            Outer(*(x.masked_fill(others, 0) for x in self.held())).write(out[:, n], add)
+            Outer(*(x.masked_fill(others, 0) for x in self.outer.tensors())).write(out[:, n], add)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        totals = []
-        for n in range(self.count):
-            examples, steps = (self.groups == n).nonzero().T
-            own = Outer(*(x[examples, steps, None] for x in self.held()))
-            totals.append(own.weighted(weights[examples]))
-        return torch.stack(totals)
-
-    def prefers_gram(self) -> bool:
-        _, steps, rows = self.outer.left.shape
-        return _gram_is_cheaper(steps // self.count, rows, self.outer.right.shape[2])
-
-    def gram_squares(self) -> Tensor:
-        return self.outer.gram_squares(self.groups)
+        groups, order = self.groups.flatten().sort()
+        numbers = torch.arange(self.count, device=groups.device, dtype=groups.dtype)
+        ends = torch.searchsorted(groups, numbers, right=True, out_int32=True)
+        pairs = [[x.flatten(0, 1)[order] for x in pair] for pair in self.outer.scaled(weights)]
+        if precision.is_readable(ends):
+            [(left, right)], stops = pairs, ends.tolist()
+            spans = map(slice, [0, *stops], stops)
+            return torch.stack([products.transposed(left[span], right[span]) for span in spans])
+        # The pieces of a step lie side by side, so that they meet before the result is rounded.
+        left, right = (torch.stack(pieces, 1).flatten(0, 1) for pieces in zip(*pairs))
+        return F.grouped_mm(left.T, right, offs=ends * len(pairs)).to(weights.dtype)
 
 
 @dataclass
-class Lookup:
+class Lookup(Term):
     """`values` [examples, steps, columns], added to the rows `indices` [examples, steps]."""
 
     indices: Tensor
     values: Tensor
     rows: int
 
-    def held(self) -> list[Tensor]:
-        return [self.values]
+    def tensors(self) -> list[Tensor]:
+        return [self.values, self.indices]
 
-    def part(self, rows: slice) -> "Lookup":
-        return Lookup(self.indices[rows], self.values[rows], self.rows)
+    def rebuilt(self, *tensors: Tensor) -> "Lookup":
+        return Lookup(tensors[1], tensors[0], self.rows)
 
     def write(self, out: Tensor, add: bool) -> None:
         values = self.values.to(out.dtype)
@@ -171,30 +206,18 @@ class Lookup:
         out.scatter_add_(1, self.indices[..., None].expand_as(values), values)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        values = _scaled(self.values, weights).flatten(0, 1)
+        values = (self.values * weights.view(-1, 1, 1)).flatten(0, 1)
         total = values.new_zeros(self.rows, values.shape[1])
         return total.index_add_(0, self.indices.flatten(), values)
 
-    def gram_squares(self) -> Tensor:
-        size, values = len(self.values), self.values.flatten(0, 1).to(exact(self.values.dtype))
-        offsets = torch.arange(size, device=values.device)[:, None] * self.rows
-        keys, places = (self.indices + offsets).flatten().unique(return_inverse=True)
-        touched = values.new_zeros(len(keys), values.shape[1]).index_add_(0, places, values)
-        squares = vector_norm(touched, dim=1).square_()
-        return values.new_zeros(size).index_add_(0, keys // self.rows, squares)
-
-    def inner(self, other: Outer) -> Tensor:
-        """Each example's inner product with a term of the same parameter, as tied weights need."""
-        dtype, steps, found = exact(self.values.dtype), other.left.shape[1], []
-        for rows in blocks(self.values, 2 * steps * self.values.shape[1]):
-            picked = other.left[rows].gather(2, self.indices[rows, None].expand(-1, steps, -1))
-            products = torch.bmm(other.right[rows].to(dtype), self.values[rows].to(dtype).mT)
-            found.append(products.mul_(picked).sum((1, 2)))
-        return torch.cat(found)
+    def places(self) -> Tensor:
+        """For each step a number below `steps`, shared by an example's steps with equal indices."""
+        indices = self.indices.contiguous()
+        return torch.searchsorted(indices.sort().values, indices)
 
 
 @dataclass
-class Patches:
+class Patches(Term):
     """The weight gradient of a convolution. Both tensors are [examples, images, channels, ...]."""
 
     inputs: Tensor
@@ -207,11 +230,25 @@ class Patches:
     output_padding: Sequence[int]
     groups: int
 
-    def held(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [self.inputs, self.grads]
 
-    def part(self, rows: slice) -> "Patches":
-        return replace(self, inputs=self.inputs[rows], grads=self.grads[rows])
+    def rebuilt(self, *tensors: Tensor) -> "Patches":
+        return replace(self, inputs=tensors[0], grads=tensors[1])
+
+    def steps(self) -> int:
+        narrow = self._layout()[1]
+        return narrow.shape[1] * math.prod(narrow.shape[3:])
+
+    def kind(self) -> Hashable:
+        sizes = (
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.inputs.shape[2:],
+            self.grads.shape[2:],
+        )
+        return Patches, self.transposed, self.groups, *map(tuple, sizes)
 
     def write(self, out: Tensor, add: bool) -> None:
         if add or not out.is_contiguous():
@@ -220,35 +257,39 @@ class Patches:
         patches.write_gradients(out, *self._layout())
 
     def weighted(self, weights: Tensor) -> Tensor:
+        if not precision.is_readable(weights):
+            return self._weighted_by_blocks(weights)
         inputs, grads = self.inputs, self.grads
         if inputs.numel() < grads.numel():
-            inputs = _scaled(inputs, weights)
+            inputs = inputs * per_example(weights, inputs)
         else:
-            grads = _scaled(grads, weights)
-        dtype = torch.promote_types(inputs.dtype, grads.dtype)
-        tensors = (x.to(dtype) for x in (grads.flatten(0, 1), inputs.flatten(0, 1), self.weight))
+            grads = grads * per_example(weights, grads)
+        tensors = grads.flatten(0, 1), inputs.flatten(0, 1), self.weight
         layout = self.stride, self.padding, self.dilation, self.transposed, self.output_padding
-        backward = torch.ops.aten.convolution_backward
-        total: Tensor = backward(*tensors, None, *layout, self.groups, (False, True, False))[1]
+        total: Tensor = torch.ops.aten.convolution_backward(
+            *(x.to(weights.dtype) for x in tensors),
+            None,
+            *layout,
+            self.groups,
+            (False, True, False),
+        )[1]
         return total
 
-    def prefers_gram(self) -> bool:
-        rows, columns = len(self.weight) // self.groups, self.weight[0].numel()
-        return _gram_is_cheaper(self._steps(), rows, columns)
+    def _weighted_by_blocks(self, weights: Tensor) -> Tensor:
+        """An accelerator's own kernel may use Winograd's method, whose rounding has no bound."""
+        total = weights.new_zeros(self.weight.numel())
+        for rows in buffers.blocks(weights, len(total)):
+            block = weights.new_empty(rows.stop - rows.start, *self.weight.shape)
+            self.rebuilt(self.inputs[rows], self.grads[rows]).write(block, False)
+            total.addmv_(block.flatten(1).T, weights[rows])
+        return total
 
-    def gram_squares(self) -> Tensor:
-        factors = patches.unfolded(*self._layout())
-        found = [Outer(left.mT, right.mT).gram_squares() for _, left, right in factors]
-        return torch.cat(found).view(-1, self.groups).sum(1)
-
-    def _steps(self) -> int:
-        return self._layout()[1][0, :, 0].numel()
+    def unfolded(self) -> Iterator[Outer]:
+        """Blocks of examples as outer products, with a row for each group of each example."""
+        return (Outer(left.mT, right.mT) for _, left, right in patches.unfolded(*self._layout()))
 
     def _layout(self) -> tuple[Tensor, Tensor, patches.Window]:
         wide, narrow = (self.grads, self.inputs) if self.transposed else (self.inputs, self.grads)
         kernel = self.weight.shape[2:]
         window = patches.Window(kernel, self.stride, self.padding, self.dilation, self.groups)
         return wide, narrow, window
-
-
-Term = Dense | Outer | Routed | Lookup | Patches
