@@ -1,162 +1,241 @@
-"""Scaled dot-product attention: the composite operator and the fused kernels behind it."""
+"""Scaled dot-product attention. The examples become more rows of one plain call."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.core import draws, levels
+from batching.core.internals import native, operators
 from batching.core.internals.dispatcher import Op
-from batching.rules import arguments, registry
-from batching.rules.arguments import aligned, batch_first, example_shape
-from batching.rules.generic import fallback
-from batching.rules.operators.folding import (
-    fold,
-    in_forward_ad,
-    needs_grad,
-    unfold,
-    with_aligned_rows,
-)
-from batching.rules.registry import Info, decomposition, rule
+from batching.rules import arguments
+from batching.rules.arguments import batch_first, example_shape
+from batching.rules.operators import dropout, random
+from batching.rules.operators.annotations import Dims, Result
+from batching.rules.operators.folding import GRID_LIMIT, in_blocks, needs_grad
+from batching.rules.registry import Info, decomposition, kernel, rule
 
-aten = torch.ops.aten
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 
-def _needs_steps(
-    query: Tensor, key: Any, value: Any, mask: Any, p: float, *_: Any, **__: Any
-) -> bool:
-    return (p > 0 or in_forward_ad()) and bool(native.open_vmaps())
-
-
-@decomposition("scaled_dot_product_attention", when=_needs_steps, front=True)
-def step_by_step(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any) -> Tensor:
-    """PyTorch's own has no forward derivative, and draws where `randomness` cannot apply."""
-    mask, p, causal = rest
+def _weights(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, **options: object
+) -> Tensor:
     if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -math.inf)
+        mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
     nothing = value.detach()[..., :0]
-    by_steps = aten._scaled_dot_product_attention_math
-    weights = by_steps(query, key, nothing, mask, 0.0, causal, **kwargs)[1]
-    if kwargs.get("enable_gqa"):
-        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
-    return torch.dropout(weights, p, True) @ value
+    return operators.attention_by_steps(query, key, nothing, mask, 0.0, causal, **options)[1]
 
 
-@rule("scaled_dot_product_attention", when=lambda q, k, v, mask, p, *_, **__: p == 0)
-def attention(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
-    size, mask, options = info.batch_size, args[3], args[4:]
-    tensors = args[: 3 if mask is None else 4]
+def _weigh(weights: Tensor, value: Tensor, enable_gqa: object = False, **options: object) -> Tensor:
+    if enable_gqa:
+        value = value.repeat_interleave(weights.shape[-3] // value.shape[-3], -3)
+    return weights @ value
+
+
+def _needs_tangents(*args: object, **options: object) -> bool:
+    return operators.in_forward_ad() and bool(native.open_vmaps())
+
+
+@decomposition(_ATTENTION, when=_needs_tangents, front=True)
+def step_by_step(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    p: float,
+    causal: bool,
+    **options: object,
+) -> Tensor:
+    """The fused kernels have no forward derivative, and keep their dropout mask to themselves."""
+    weights = _weights(query, key, value, mask, causal, **options)
+    return _weigh(torch.dropout(weights, p, True), value, **options)
+
+
+@rule(_ATTENTION, when=lambda q, k, v, mask, p, *_, **__: p == 0, front=True)
+def attention(
+    info: Info,
+    in_dims: Dims,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *settings: object,
+    **options: object,
+) -> Result:
+    tensors = [query, key, value] if mask is None else [query, key, value, mask]
     shapes = [example_shape(x, dim) for x, dim in zip(tensors, in_dims)]
     rank = max(map(len, shapes[:3]))
-    if min(map(len, shapes[:3])) < 2 or len(shapes[-1]) > rank:
+    if min(map(len, shapes[:3])) < 2 or len(shapes[-1]) > rank or query.is_nested:
         return NotImplemented
-    fronts = aligned(tensors, in_dims, size)
+    fronts = [_front(x, dim, info.batch_size, rank) for x, dim in zip(tensors[:3], in_dims)]
+    if mask is not None:
+        mask = _front(mask, in_dims[3], 1, rank)
     # Fused kernels have no second derivative, so where one may be asked for, they are used only
     # if a plain call would use them.
     if needs_grad(tensors):
-        fused = _plain_call_fuses(shapes, fronts)
+        fuses = _plain_call_fuses(shapes, fronts)
     else:
-        fused = all(shape[:-3] == shapes[0][:-3] for shape in shapes[:3])
-    if not fused:
-        # No fused kernel takes five dims.
-        lifted = [x[(None,) * (5 - x.ndim)] for x in fronts]
-        output = info.op(*lifted, *args[len(lifted) : 4], *options, **kwargs)
-        return output[(0,) * (4 - rank)], 0
-    if rank == 2:
-        fronts = [x.unsqueeze(1) for x in fronts]
-    leading = fronts[0].shape[:-3]
-    folded = [x.flatten(0, -4) for x in fronts[:3]]
-    if mask is not None:
-        same = in_dims[3] is None and all(length == 1 for length in shapes[3][:-3])
-        mask = fronts[3][:1] if same else fronts[3].expand(*leading, -1, -1, -1)
-        mask = mask.flatten(0, -4)
-    output = info.op(*folded, mask, *options, **kwargs).unflatten(0, leading)
-    return output.squeeze(1) if rank == 2 else output, 0
+        fuses = all(shape[:-3] == shapes[0][:-3] for shape in shapes[:3])
+    # No fused kernel takes five dims.
+    padding = (slice(None),) + (None,) * (4 - rank)
+    if rank < 4:
+        fronts, mask = [x[padding] for x in fronts], None if mask is None else mask[padding]
+    if fuses:
+        dims = 0, 0, 0, None if in_dims[3] is None else 0, *in_dims[4:]
+        most = GRID_LIMIT // max(math.prod(fronts[0].shape[1:-3]), 1)
+        output = in_blocks(most, _folded, info, dims, *fronts, mask, *settings, **options)[0]
+    else:
+        output = info.op(*fronts, mask, *settings, **options)
+    return output.flatten(0, 4 - rank) if rank < 4 else output, 0
+
+
+def _front(tensor: Tensor, dim: int | None, size: int, rank: int) -> Tensor:
+    """The examples in dim 0, before `rank` other dims."""
+    tensor = batch_first(tensor, dim, size)
+    missing = rank + 1 - tensor.ndim
+    return tensor[(slice(None),) + (None,) * missing] if missing else tensor
 
 
 def _plain_call_fuses(shapes: list[torch.Size], fronts: list[Tensor]) -> bool:
     return (
         all(len(shape) == 4 and shape[0] == shapes[0][0] for shape in shapes[:3])
         and all(len(shape) in (2, 4) for shape in shapes[3:])
-        and all(x.stride(-1) == 1 for x in fronts[:3])
+        and all(x.stride(-1) == 1 for x in fronts)
     )
 
 
-# Only the first pair has been run. The others are CUDA's, and are untested on a GPU.
-_KERNELS = [
-    f"_scaled_dot_product_{kernel}{direction}"
-    for kernel in (
-        "flash_attention_for_cpu",
-        "flash_attention",
-        "efficient_attention",
-        "cudnn_attention",
-    )
-    for direction in ("", "_backward")
-]
-# The arguments and results that begin with the operator's own batch dim.
-_ROWS = {
-    "query",
-    "key",
-    "value",
-    "out",
-    "output",
-    "logsumexp",
-    "log_sumexp",
-    "grad_out",
-    "grad_out_",
-}
-_ROWS |= {"grad_query", "grad_key", "grad_value", ""}
-_MASKS = {"attn_mask", "attn_bias"}
+def _folded(
+    info: Info,
+    in_dims: Dims,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *settings: object,
+    **options: object,
+) -> Result:
+    """All tensors are `[examples, *rows, heads, length, width]`, with 1 where the mask repeats."""
+    shape, tensors = query.shape[:-2], (query, key, value)
+    as_heads = mask is not None and in_dims[3] is None and rows_become_heads(mask, shape)
+    if not options.get("enable_gqa") and not shape[-1] == key.shape[-3] == value.shape[-3]:
+        as_heads = False  # heads that broadcast
+    merged = (1, -3) if as_heads else (0, -4)
+    if mask is not None:
+        mask = fold_mask(mask, shape, as_heads)
+    output = info.op(*(x.flatten(*merged) for x in tensors), mask, *settings, **options)
+    return output.unflatten(1, shape[1:]) if as_heads else output.unflatten(0, shape[:-1]), 0
 
 
-def _register_kernel(op: Op) -> None:
-    names = [argument.name for argument in op._schema.arguments]
+def rows_become_heads(mask: Tensor, shape: torch.Size) -> bool:
+    """Whether a shared mask differs between an example's rows, and so cannot repeat along all.
 
-    @decomposition(op)
-    def by_name(*args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(names, args)), **kwargs}
-        if given["dropout_p"] > 0 or given.get("return_debug_mask"):
-            return fallback.run(op, args, kwargs, f"{op.name()} draws its own dropout mask")
-        return arguments.run_rule(_fused, op, list(given.values()), {"names": list(given)})
+    The kernel's rows are then the examples alone. `shape` is `[examples, *rows, heads]`.
+    """
+    varies = any(mask.shape[n] > 1 and mask.stride(n) != 0 for n in range(1, len(shape) - 1))
+    return varies and math.prod(shape[1:]) <= GRID_LIMIT
 
 
-def _fused(info: Info, in_dims: Any, *values: Any, names: list[str]) -> Any:
-    size, given, dims = info.batch_size, dict(zip(names, values)), dict(zip(names, in_dims))
-    if size == 0:
-        raise RuntimeError(f"{info.op.name()} needs at least one example.")
-    rows = example_shape(given["query"], dims["query"])[0]
-    for name, value in given.items():
-        if not isinstance(value, Tensor):
-            continue
-        if name in _MASKS:
-            given[name] = _fold_mask(value, dims[name], size, rows, name == "attn_mask")
-        elif name in _ROWS:
-            folded = fold(value, dims[name], size)
-            given[name] = (
-                folded if folded.stride(-1) == 1 or folded.ndim < 4 else folded.contiguous()
-            )
-        elif dims[name] is not None:
-            # Seeds, which are not read without dropout.
-            given[name] = value.select(dims[name], 0)
-    results = list(info.op(**given))
-    out_dims: list[int | None] = [None] * len(results)
-    for n, returned in enumerate(info.op._schema.returns):
-        if returned.name in _ROWS and results[n] is not None:
-            results[n], out_dims[n] = unfold(results[n], size), 0
-    return tuple(results), out_dims
+def fold_mask(mask: Tensor, shape: torch.Size, as_heads: bool) -> Tensor:
+    """The mask in four dims, with a size of 1 wherever it can be broadcast."""
+    if not (needs_grad(mask) or operators.in_forward_ad()):
+        repeats = [step == 0 for step in mask.stride()[:-1]]
+        if any(repeats):
+            mask = mask[tuple(slice(1 if each else None) for each in repeats)]
+    if as_heads:
+        return mask.expand(-1, *shape[1:], -1, -1).flatten(1, -3)
+    if math.prod(mask.shape[:-3]) != 1:
+        mask = mask.expand(*shape[:-1], -1, -1, -1)
+    return mask.flatten(0, -4)
 
 
-def _fold_mask(mask: Tensor, dim: int | None, size: int, rows: int, broadcasts: bool) -> Tensor:
-    if broadcasts and dim is None and (mask.ndim < 4 or mask.shape[0] == 1):
-        return mask
-    mask = batch_first(mask, dim, size)
-    mask = mask[(slice(None),) + (None,) * (5 - mask.ndim)]
-    mask = mask.expand(-1, rows, -1, -1, -1).flatten(0, 1)
-    if broadcasts:
-        return mask if mask.stride(-1) == 1 else mask.contiguous()
-    return with_aligned_rows(mask)
+@decomposition(_ATTENTION, when=lambda q, k, v, mask, p, *_, **__: p > 0, front=True)
+def with_dropout(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    p: float,
+    causal: bool,
+    **options: object,
+) -> Tensor:
+    """A fused kernel draws anew for each of its rows, which is what "different" asks for."""
+    args = query, key, value, mask, p, causal
+    maps = [levels.find(number) for number in native.open_vmaps()]
+    if random.open_loop() is not None or not maps:
+        return NotImplemented
+    if any(level is None or level.options.randomness != "different" for level in maps):
+        return step_by_step(*args, **options)
+    if not native.innermost_is_vmap():
+        # Where no kernel fits, PyTorch draws into the weights, which fails if they are shared.
+        is_mapped = all(native.mapped_size(query, n) is not None for n in native.open_vmaps())
+        if is_mapped and not (_draws_as_dropout_does(query) or any(map(random.is_taped, maps))):
+            return NotImplemented
+        return step_by_step(*args, **options)
+    if random.is_taped(maps[-1]) and _draws_as_dropout_does(query):
+        return step_by_step(*args, **options)
+    random.announce(maps[-1], _ATTENTION, args, {})
+    if not random.is_taped(maps[-1]):
+        return arguments.run_rule(attention, _ATTENTION, args, options)
+    keep = arguments.run_rule(_dropout_mask, _ATTENTION, args, options)
+    weights = _weights(query, key, value, mask, causal, **options)
+    return _weigh(dropout.masked(weights, keep, p), value, **options)
 
 
-for _op in registry.overloads(_KERNELS):
-    _register_kernel(_op)
+def _draws_as_dropout_does(query: Tensor) -> bool:
+    """The CPU has no fused kernel with dropout, and calls the operator of that name."""
+    return query.is_cpu
+
+
+def _dropout_mask(
+    info: Info,
+    in_dims: Dims,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *settings: object,
+    **options: object,
+) -> Result:
+    """The mask that a fused kernel would draw here, so that a tape can hold it.
+
+    With equal scores, and columns of the identity for values, the kernel returns those columns of
+    its mask. Shapes and dtypes stay, and with them the choice of kernel.
+    """
+    if mask is not None:
+        mask = torch.ones_like(mask) if mask.dtype == torch.bool else _filled(mask, 0)
+    query, key = _filled(query, 0), _filled(key, 0)
+    value = batch_first(value, in_dims[2], info.batch_size)
+    attend = partial(attention, info, (*in_dims[:2], 0, *in_dims[3:]), query, key, **options)
+    length, width = value.shape[-2:]
+    places = torch.arange(length, device=value.device)[:, None]
+    offsets = places - torch.arange(width, device=value.device)
+    rewind = _rewinder(value.device)
+    columns = []
+    for start in range(0, max(length, 1), max(width, 1)):
+        rewind()
+        identity = _filled(value, 0).masked_fill(offsets == start, 1)
+        columns.append(attend(identity, mask, *settings)[0] != 0)
+    return random.settle(
+        info.level, dropout.NATIVE_DROPOUT, torch.cat(columns, -1)[..., :length]
+    ), 0
+
+
+def _filled(tensor: Tensor, number: float) -> Tensor:
+    """Unlike `full_like`, it requires grad if the tensor does."""
+    return tensor.masked_fill(tensor.new_ones((), dtype=torch.bool), number)
+
+
+def _rewinder(device: torch.device) -> Callable[[], None]:
+    key, source = draws.source_of(None, device)
+    return partial(draws.restore, {key: (source, draws.state_of(source))})
+
+
+@kernel(_ATTENTION)
+def in_taped_loop(op: Op, keys: torch.DispatchKeySet, *args: object, **options: object) -> Tensor:
+    """An example that left a vectorised run has the mask of that run on its tape."""
+    if random.is_taped(random.open_loop()) and dropout.draws_inside(op, args):
+        return step_by_step(*args, **options)  # type: ignore[arg-type]
+    return NotImplemented

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batching.core import questions
-from batching.core.internals import dispatcher, native
+from batching.core.internals import dispatcher, native, operators
 from batching.core.internals.dispatcher import Op
 from batching.rules import arguments, registry
 from batching.rules.generic import fallback
@@ -53,13 +53,28 @@ def _first_example(value: Any) -> Any:
     return (data[(0,) * len(numbers)] if numbers else data).detach().clone()
 
 
+def _is_readable(tensor: Tensor) -> bool:
+    data = native.plain(tensor)
+    is_abstract = dispatcher.is_tracing() or hasattr(data, "fake_mode") or data.is_meta
+    return not is_abstract and (data.is_cpu or questions.may_read_values())
+
+
 def anywhere(flags: Tensor) -> bool:
-    """Whether a flag is set in any example of any level. False where there is no data to read."""
-    data = native.plain(flags)
-    if dispatcher.is_tracing() or hasattr(data, "fake_mode") or data.is_meta:
+    """Whether a flag is set in any example of any level. False where no value can be read."""
+    if not _is_readable(flags):
         return False
     with native.without_transforms():
-        return bool(data.any())
+        return bool(native.plain(flags).any())
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raise unless the condition holds in every example of every level."""
+    if anywhere(~condition):
+        raise RuntimeError(message)
+    if not _is_readable(condition):
+        # A graph can check only on the device, although on CUDA a failure there ends the context.
+        with native.without_transforms():
+            operators.assert_async(native.plain(condition).all(), message)
 
 
 def _agreed(values: Tensor, cause: str, cure: str) -> Any:

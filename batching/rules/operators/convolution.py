@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.core.internals import dispatcher, native
 from batching.core.values import buffers
 from batching.kernels import patches
 from batching.rules.arguments import batch_first, is_mapped
@@ -14,7 +14,6 @@ from batching.rules.operators.folding import (
     fold_all,
     has_unusual_size,
     unfold,
-    without_autocast,
 )
 from batching.rules.registry import Info, rule
 
@@ -52,7 +51,7 @@ def convolution_backward(
     _, stride, padding, dilation, _, _, groups, wanted = options
     grad, x = batch_first(grad, in_dims[0], size), batch_first(x, in_dims[1], size)
     of_input = of_bias = None
-    with without_autocast():
+    with dispatcher.without_autocast():
         if wanted[0]:
             folded = fold(grad, 0, size), fold(x, 0, size)
             of_input = info.op(*folded, weight, *options[:-1], [True, False, False])[0]

@@ -9,8 +9,8 @@ from batching.core import levels
 from batching.core.values import buffers
 from batching.rules.arguments import batch_first, example_shape, is_mapped
 from batching.rules.generic import fallback
-from batching.rules.operators.checks import flattened, is_index
-from batching.rules.operators.folding import fold, needs_grad, require, unfold
+from batching.rules.operators.checks import flattened, is_index, require
+from batching.rules.operators.folding import fold, needs_grad, unfold
 from batching.rules.registry import Info, decomposition, rule
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ from batching.core.internals import dispatcher, native
 from batching.core.values import buffers
 from batching.kernels import products
 from batching.rules.arguments import is_mapped
-from batching.rules.operators.folding import fold, unfold, without_autocast
+from batching.rules.operators.folding import fold, unfold
 from batching.rules.registry import Info, decomposition, rule
 
 # In bytes. Smaller results gain nothing from huge pages.
@@ -100,7 +100,7 @@ def trilinear(*args: Any) -> Tensor:
     operands: list[Any] = []
     for tensor, dims in zip(tensors, missing):
         operands += tensor, _other_dims(dims, rank)
-    with without_autocast():
+    with dispatcher.without_autocast():
         return torch.einsum(*operands, _other_dims(summed, rank))
 
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from batching.rules.arguments import batch_first, example_shape
+from batching.rules.operators.checks import require
 from batching.rules.operators.folding import (
     fold,
     fold_all,
     has_unusual_size,
     mapped_anywhere,
-    require,
     unfold,
 )
 from batching.rules.registry import Info, decomposition, rule

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.internals.operators import in_forward_ad
 from batching.rules.arguments import aligned, batch_first, tensors_of
 from batching.rules.generic import twins
-from batching.rules.operators.folding import fold, fold_all, has_unusual_size, in_forward_ad, unfold
+from batching.rules.operators.folding import fold, fold_all, has_unusual_size, unfold
 from batching.rules.operators.running_statistics import moves_none
 from batching.rules.registry import Info, decomposition, rule
 

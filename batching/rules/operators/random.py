@@ -1,5 +1,6 @@
 """Random draws: refused, shared or separate by `randomness`, and taped for a later run."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from batching.core.levels import Level, state
 from batching.rules import arguments, registry
 from batching.rules.arguments import aligned, batch_first, is_mapped
 from batching.rules.generic import fallback, twins
+from batching.rules.operators.annotations import Dims, Result
 from batching.rules.registry import Info, decomposition, kernel
 
 aten = torch.ops.aten
@@ -33,18 +35,24 @@ _shaped = set(registry.overloads(_SHAPED + _FILLS))
 
 def _family(op: Op) -> str:
     """The name that a draw has both in a plain call and under a level."""
-    return str(op._opname).removesuffix("_like").removesuffix("_functional").strip("_")
+    return dispatcher.base_name(op).removesuffix("_like").removesuffix("_functional").strip("_")
 
 
-def _refuse(level: Level | None, op: Op) -> RuntimeError:
-    name = "torch.vmap" if level is None else level.options.name
-    return RuntimeError(
-        f'{name}: {op.name()} draws random numbers at {user_place()}, but randomness is "error". '
-        f'Pass randomness="different" for separate draws in each example, or "same" to share them.'
-    )
+def announce(
+    level: Level | None, op: Op, args: Sequence[object], kwargs: Mapping[str, Any]
+) -> None:
+    """Call before a draw: refuses it, or notes its generator. None is a level of torch.vmap."""
+    if (native.innermost_randomness() if level is None else level.options.randomness) == "error":
+        name = "torch.vmap" if level is None else level.options.name
+        raise RuntimeError(
+            f"{name}: {op.name()} draws random numbers at {user_place()}, but randomness is "
+            f'"error". Pass randomness="different" for separate draws in each example, or "same" '
+            f"to share them."
+        )
+    _note(level, args, kwargs)
 
 
-def _note(level: Level | None, args: Any, kwargs: dict[str, Any]) -> None:
+def _note(level: Level | None, args: Sequence[object], kwargs: Mapping[str, Any]) -> None:
     values = (*args, *kwargs.values())
     generator = next((x for x in values if isinstance(x, torch.Generator)), None)
     device = kwargs.get("device") or next((x.device for x in arguments.tensors_of(args)), "cpu")
@@ -59,7 +67,20 @@ def _note(level: Level | None, args: Any, kwargs: dict[str, Any]) -> None:
     level.draws.note(generator, torch.device(device))
 
 
-def _open_loop() -> Level | None:
+def settle(level: Level | None, op: Op, fresh: Tensor) -> Tensor:
+    """Call after a draw: its value, which is that of an earlier run if one is being replayed."""
+    if level is None or level.draws is None:
+        return fresh
+    value = level.draws.settle(_family(op), fresh, level.rows, level.full_size)
+    return fresh.copy_(value) if dispatcher.is_mutable(op) and value is not fresh else value
+
+
+def is_taped(level: Level | None) -> bool:
+    """Whether the level records its draws, or replays them."""
+    return level is not None and level.draws is not None and level.draws.tape is not None
+
+
+def open_loop() -> Level | None:
     """The innermost loop of plain calls that has yet to see this draw."""
     level, depth = state.top, native.depth()
     while level is not None and (level.vectorised or level.run.drawing or level.number != depth):
@@ -67,24 +88,37 @@ def _open_loop() -> Level | None:
     return level
 
 
-def _concerns_us() -> bool:
-    return _open_loop() is not None or dispatcher.at_vmap_level()
+def concerns_us() -> bool:
+    return open_loop() is not None or dispatcher.at_vmap_level()
+
+
+def is_suspended(level: Level | None) -> bool:
+    """Whether `per_example` has stepped out of the level, so that the draw is one example's."""
+    return level is not None and level.run.suspended
+
+
+def draw_in_loop(loop: Level, op: Op, args: Sequence[object], kwargs: Mapping[str, Any]) -> Any:
+    """The operator's results, as the plain call gives them."""
+    announce(loop, op, args, kwargs)
+    try:
+        loop.run.drawing = True
+        return op(*args, **kwargs)
+    finally:
+        loop.run.drawing = False
 
 
 @kernel(_FACTORIES, _FILLS, _SHAPED, _PARAMETRISED)
-def draw(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    if (loop := _open_loop()) is not None:
-        return _draw_in_loop(loop, op, args, kwargs)
+def draw(op: Op, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Tensor:
+    if (loop := open_loop()) is not None:
+        return settle(loop, op, draw_in_loop(loop, op, args, kwargs))
     if not dispatcher.at_vmap_level():
         return NotImplemented
     info = arguments.info_for(op, args, native.depth())
-    if info.level is not None and info.level.run.suspended:
+    if is_suspended(info.level):
         return dispatcher.skip_mode(op, keys, *args, **kwargs)
-    if info.randomness == "error":
-        raise _refuse(info.level, op)
-    _note(info.level, args, kwargs)
+    announce(info.level, op, args, kwargs)
     if info.randomness == "different":
-        if op._schema.is_mutable and not is_mapped(args[0]):
+        if dispatcher.is_mutable(op) and not is_mapped(args[0]):
             levels.refuse_write(args[0])
         return arguments.run_rule(_different, op, args, kwargs)
     mapped = [is_mapped(arg) for arg in args]
@@ -93,38 +127,23 @@ def draw(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
     return arguments.run_rule(_same, op, args, kwargs)
 
 
-def _draw_in_loop(loop: Level, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    if loop.options.randomness == "error":
-        raise _refuse(loop, op)
-    _note(loop, args, kwargs)
-    try:
-        loop.run.drawing = True
-        return _settle(loop, op, op(*args, **kwargs))
-    finally:
-        loop.run.drawing = False
-
-
-def _settle(level: Level | None, op: Op, fresh: Tensor) -> Tensor:
-    if level is None or level.draws is None:
-        return fresh
-    value = level.draws.settle(_family(op), fresh, level.rows, level.full_size)
-    return fresh.copy_(value) if op._schema.is_mutable and value is not fresh else value
-
-
-def _different(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
+def _different(info: Info, in_dims: Dims, *args: Any, **kwargs: Any) -> Result:
     op, size = info.op, info.batch_size
     values = list(args)
-    if op._opname == "randperm" and size == 1:
+    if dispatcher.base_name(op) == "randperm" and size == 1:
         fresh = op(*args, **kwargs)[None]
-    elif op._opname == "randperm":
+    elif dispatcher.base_name(op) == "randperm":
         device, generator = kwargs.get("device"), kwargs.get("generator")
         keys = torch.rand(size, args[0], dtype=torch.float64, device=device, generator=generator)
         fresh = keys.argsort(-1).to(kwargs.get("dtype") or torch.int64)
     elif op in _factories:
-        slot = [argument.name for argument in op._schema.arguments].index("size")
+        slot = [argument.name for argument in dispatcher.schema(op).arguments].index("size")
         values[slot] = [size, *args[slot]]
         fresh = op(*values, **kwargs)
-    elif op._opname == "multinomial" and args[0].ndim - (in_dims[0] is not None) in (1, 2):
+    elif dispatcher.base_name(op) == "multinomial" and args[0].ndim - (in_dims[0] is not None) in (
+        1,
+        2,
+    ):
         weights = batch_first(args[0], in_dims[0], size)
         fresh = op(weights.flatten(0, -2), *args[1:], **kwargs).unflatten(0, weights.shape[:-1])
     else:
@@ -135,42 +154,42 @@ def _different(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
         for n, front in zip(slots, fronts):
             values[n] = front
         fresh = op(*values, **kwargs)
-    value = _settle(info.level, op, fresh)
-    return (args[0], in_dims[0]) if op._schema.is_mutable else (value, 0)
+    value = settle(info.level, op, fresh)
+    return (args[0], in_dims[0]) if dispatcher.is_mutable(op) else (value, 0)
 
 
-def _below_bound(info: Info, in_dims: Any, like: Tensor, high: Tensor, **kwargs: Any) -> Any:
+def _below_bound(info: Info, in_dims: Dims, like: Tensor, high: Tensor, **kwargs: Any) -> Result:
     like, high = aligned([like, high], in_dims, info.batch_size)
     generator = kwargs.get("generator")
     unit = torch.rand(like.shape, dtype=torch.float64, device=like.device, generator=generator)
     fresh = (unit * high).floor().to(kwargs.get("dtype") or like.dtype)
-    return _settle(info.level, info.op, fresh), 0
+    return settle(info.level, info.op, fresh), 0
 
 
-def _same(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
+def _same(info: Info, in_dims: Dims, *args: Any, **kwargs: Any) -> Result:
     """One draw for all. At most the first argument is mapped, and only its shape matters."""
     if not args or not isinstance(in_dims[0], int):
         return info.op(*args, **kwargs), None
     one = args[0].new_empty(arguments.example_shape(args[0], in_dims[0]))
     value = info.op(one, *args[1:], **kwargs)
-    if not info.op._schema.is_mutable:
+    if not dispatcher.is_mutable(info.op):
         return value, None
     args[0].movedim(in_dims[0], 0).copy_(value)
     return args[0], in_dims[0]
 
 
-def _same_for_parameters(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def _same_for_parameters(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     """Each example puts its own parameters to the same random numbers."""
     first = next(arguments.tensors_of(args))
     options: dict[str, Any] = {"dtype": first.dtype, "device": first.device}
     options["generator"] = kwargs.get("generator")
-    if op._opname == "bernoulli":
+    if dispatcher.base_name(op) == "bernoulli":
         options["dtype"] = torch.promote_types(first.dtype, torch.float32)
         return (torch.rand(first.shape, **options) < first).to(first.dtype)
-    if op._opname == "normal":
+    if dispatcher.base_name(op) == "normal":
         shape = torch.broadcast_shapes(*(x.shape for x in arguments.tensors_of(args)))
         return (torch.randn(shape, **options) * args[1] + args[0]).detach()
-    if op._opname == "multinomial" and (args[1] == 1 or not args[2]):
+    if dispatcher.base_name(op) == "multinomial" and (args[1] == 1 or not args[2]):
         generator = options.pop("generator")
         waits = torch.empty(first.shape, **options).exponential_(generator=generator)
         return (first / waits).topk(args[1]).indices
@@ -178,11 +197,18 @@ def _same_for_parameters(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @kernel("bernoulli_.Tensor", "bernoulli.Tensor")
-def bernoulli_into(op: Op, keys: Any, x: Tensor, p: Tensor, *, generator: Any = None) -> Any:
-    if not _concerns_us():
+def bernoulli_into(
+    op: Op,
+    keys: torch.DispatchKeySet,
+    x: Tensor,
+    p: Tensor,
+    *,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    if not concerns_us():
         return NotImplemented
     value = torch.bernoulli(p.to(x.device).expand(x.shape), generator=generator)
-    return x.copy_(value) if op._schema.is_mutable else value.to(x.dtype)
+    return x.copy_(value) if dispatcher.is_mutable(op) else value.to(x.dtype)
 
 
 def _with_out() -> list[Op]:
@@ -192,8 +218,10 @@ def _with_out() -> list[Op]:
 
 
 @kernel(_with_out())
-def draw_into(op: Op, keys: Any, *args: Any, out: Tensor, **kwargs: Any) -> Any:
-    if not _concerns_us():
+def draw_into(
+    op: Op, keys: torch.DispatchKeySet, *args: Any, out: Tensor, **kwargs: object
+) -> Tensor:
+    if not concerns_us():
         return NotImplemented
     if not any(isinstance(arg, Tensor) for arg in args):
         kwargs = {**kwargs, "dtype": out.dtype, "device": out.device}
@@ -201,34 +229,20 @@ def draw_into(op: Op, keys: Any, *args: Any, out: Tensor, **kwargs: Any) -> Any:
     return (out if out.shape == value.shape else out.resize_(value.shape)).copy_(value)
 
 
-def _keep_mask(x: Tensor, p: float) -> Tensor:
-    return torch.bernoulli(x.detach(), 1 - p)
-
-
-@kernel("native_dropout")
-def native_dropout(op: Op, keys: Any, x: Tensor, p: float, train: bool | None) -> Any:
-    """The mask is drawn apart from its use, so that a replayed draw leaves the gradient whole."""
-    if not _concerns_us():
-        return NotImplemented
-    if train is False:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    keep = _keep_mask(x, p)
-    return x * keep * (0.0 if p == 1 else 1 / (1 - p)), keep.bool()
-
-
-@decomposition("dropout", when=lambda x, p, train: train and 0 < p < 1 and x.numel() > 0)
-def dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    return x * (_keep_mask(x, p) / (1 - p))
-
-
 @kernel("rrelu_with_noise", "rrelu_with_noise_")
-def rrelu_with_noise(op: Op, keys: Any, x: Tensor, noise: Tensor, *options: Any) -> Any:
-    if not _concerns_us():
+def rrelu_with_noise(
+    op: Op, keys: torch.DispatchKeySet, x: Tensor, noise: Tensor, *options: Any
+) -> Tensor:
+    if not concerns_us():
         return NotImplemented
     value, slopes = _rrelu(x, *options)
     if slopes is not None:
         noise.copy_(slopes)
-    return x.copy_(value) if op._schema.is_mutable and op._opname.endswith("_") else value
+    return (
+        x.copy_(value)
+        if dispatcher.is_mutable(op) and dispatcher.base_name(op).endswith("_")
+        else value
+    )
 
 
 @decomposition("rrelu")
@@ -242,7 +256,7 @@ def rrelu_(x: Tensor, *options: Any) -> Tensor:
 
 
 def _rrelu(
-    x: Tensor, lower: float, upper: float, training: bool, generator: Any
+    x: Tensor, lower: float, upper: float, training: bool, generator: torch.Generator | None
 ) -> tuple[Tensor, Tensor | None]:
     if not training:
         return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), None

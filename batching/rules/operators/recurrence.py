@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.internals import dispatcher
 from batching.rules.arguments import batch_first
 from batching.rules.operators.cells import GRU, LSTM, TANH, Cell, State, gru_gates
-from batching.rules.operators.folding import fold, unfold, without_autocast
+from batching.rules.operators.folding import fold, unfold
 
 aten = torch.ops.aten
 
@@ -67,7 +68,7 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        with without_autocast():
+        with dispatcher.without_autocast():
             return None, *_gradients(ctx.cell, ctx.saved_tensors, grads, ctx.needs_input_grad[1:])
 
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from batching.core import levels
 from batching.core.internals import native
+from batching.core.internals.operators import in_forward_ad
 from batching.rules.arguments import is_mapped
 from batching.rules.operators import recurrence
 from batching.rules.operators.cells import BY_NAME, GRU, LSTM, Cell, State
-from batching.rules.operators.folding import fold, in_forward_ad, mapped_anywhere, unfold
+from batching.rules.operators.folding import fold, mapped_anywhere, unfold
 from batching.rules.operators.packing import sizes_of
 from batching.rules.registry import Info, decomposition, rule
 

@@ -1,0 +1,59 @@
+"""The private operators and autograd state that the built-in rules use, under our names."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from batching.core.internals import native
+
+_aten = torch.ops.aten
+
+attention_by_steps = _aten._scaled_dot_product_attention_math.default
+assert_async = _aten._assert_async.msg
+batch_norm_into = _aten._native_batch_norm_legit.out
+cdist_backward = _aten._cdist_backward.default
+embedding_bag = _aten._embedding_bag.default
+fused_gru_cell = _aten._thnn_fused_gru_cell.default
+fused_lstm_cell = _aten._thnn_fused_lstm_cell.default
+grouped_mm = _aten._grouped_mm.default
+histogram_edges = _aten._histogramdd_bin_edges.default
+pack_padded = _aten._pack_padded_sequence.default
+pad_packed = _aten._pad_packed_sequence.default
+sparse_mm = _aten._sparse_mm.default
+
+
+def in_forward_ad() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def gradients_wanted(inputs: int) -> list[bool]:
+    """From a backward operator, which of its forward operator's inputs need their gradient."""
+    node = torch._C._current_autograd_node()
+    if not isinstance(node, torch._C._functions.MkldnnRnnLayerBackward0):  # type: ignore[attr-defined]
+        return [True] * inputs
+    return [target is not None and _will_run(target) for target, _ in node.next_functions]
+
+
+def _will_run(node: torch.autograd.graph.Node) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:  # it declines to answer for a leaf that autograd.grad was asked about
+        return True
+
+
+def keep_wrapped_weights_apart(applies: Callable[[], bool]) -> None:
+    """While `applies()`, recurrent modules do not move a transform's tensors into one buffer.
+
+    On CUDA they do so for cuDNN whenever their weights are swapped, and need addresses for it.
+    """
+    original = nn.RNNBase.flatten_parameters
+
+    @functools.wraps(original)
+    def flatten_parameters(module: nn.RNNBase) -> None:
+        weights = (x for x in module._flat_weights if isinstance(x, Tensor))
+        if not (applies() and any(map(native.is_wrapped, weights))):
+            original(module)
+
+    nn.RNNBase.flatten_parameters = flatten_parameters  # type: ignore[method-assign, assignment]
