@@ -35,6 +35,37 @@ def _weigh(weights: Tensor, value: Tensor, enable_gqa: object = False, **options
     return weights @ value
 
 
+@decomposition(_ATTENTION, front=True)
+def of_single_rows(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    p: float,
+    causal: bool,
+    **options: object,
+) -> Tensor:
+    """The short way for a model whose every example is a batch of one, in half the host time."""
+    level = dropout.only_level()
+    if level is None or operators.in_forward_ad() or not 0 < level.size <= GRID_LIMIT:
+        return NotImplemented
+    if p > 0 and not dropout.draws_freely(level):
+        return NotImplemented
+    rows = []
+    for x in (query, key, value) if mask is None else (query, key, value, mask):
+        data, dim = native.detach(x, level.number)
+        if dim == 0 and data.ndim == 5 and data.shape[1] == 1:
+            rows.append(data)
+        elif not (x is mask and dim is None and x.ndim <= 4 and x.shape[:-3].numel() == 1):
+            return NotImplemented
+    if p > 0:
+        random.announce(level, _ATTENTION, rows, {})
+    with native.innermost_lifted():
+        tensors = [*(x.squeeze(1) for x in rows), mask][:4]
+        output = _ATTENTION(*tensors, p, causal, **options).unsqueeze(1)
+    return native.attach(output, 0, level.number)
+
+
 def _needs_tangents(*args: object, **options: object) -> bool:
     return operators.in_forward_ad() and bool(native.open_vmaps())
 

@@ -27,9 +27,27 @@ def _drops(x: Tensor, p: float, train: bool) -> bool:
 @decomposition("dropout", when=_drops, front=True)
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     """One kernel on every device. PyTorch's definition takes three, except on a GPU."""
-    if native.innermost_is_vmap() and random.open_loop() is None:
-        return _at_level(x, p)[0]
+    if (level := only_level()) is not None and draws_freely(level):
+        data, dim = native.detach(x, level.number)
+        if dim is not None:
+            random.announce(level, NATIVE_DROPOUT, (data,), {})
+            with native.innermost_lifted():
+                output = torch.native_dropout(batch_first(data, dim, level.size), p, True)[0]
+            return native.attach(output, 0, level.number)
     return NATIVE_DROPOUT(x, p, True)[0]
+
+
+def only_level() -> Level | None:
+    """From a gate in front, our level if no other transform is open."""
+    level = levels.state.top
+    if level is None or not (level.vectorised and level.number == native.depth() == 1):
+        return None
+    return None if dispatcher.inside_kernel() else level
+
+
+def draws_freely(level: Level) -> bool:
+    """Whether one plain call on all examples makes the draws that the level asks for."""
+    return level.options.randomness == "different" and not random.is_taped(level)
 
 
 @kernel("dropout")
@@ -50,15 +68,10 @@ def native_dropout(
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     if (loop := random.open_loop()) is not None:
         return _settled(loop, x, p, *random.draw_in_loop(loop, op, (x, p, True), {}))
-    if random.is_suspended(levels.current()):
+    if random.is_suspended(level := levels.current()):
         return dispatcher.skip_mode(op, keys, x, p, train)
-    return _at_level(x, p)
-
-
-def _at_level(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    level = levels.current()
-    random.announce(level, NATIVE_DROPOUT, (x,), {})
-    return arguments.run_rule(_for_all, NATIVE_DROPOUT, (x, p), {})
+    random.announce(level, op, (x,), {})
+    return arguments.run_rule(_for_all, op, (x, p), {})
 
 
 def _for_all(info: Info, in_dims: Dims, x: Tensor, p: float) -> Results:
