@@ -1,5 +1,6 @@
 """One call: the forward pass through the scheduler, then one backward pass for each run."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from batching.core import levels, questions
 from batching.core.draws import Draws
 from batching.core.errors import describe
-from batching.core.internals import native
+from batching.core.internals import dispatcher, native
 from batching.core.levels import Level, state
 from batching.core.values import trees
 from batching.core.values.inputs import Batch
@@ -46,7 +47,7 @@ class GradientCall(Batch):
         # Whether any example's loss depends on any of the parameters.
         self.reached = False
         # Whether several examples have shared one run of the loss.
-        self.vectorised = False
+        self.ran_together = False
         self.same = Draws() if plan.options.randomness == "same" else None
         self.finished: list[tuple[Level, Taps, Tensor, Tensor]] = []
 
@@ -80,22 +81,31 @@ class GradientCall(Batch):
         while self.finished:
             level, taps, numbers, losses = self.finished.pop()
             if level.run.signal is None:
-                self.reached = self.reached or bool(taps.waiting)
-                self.vectorised = self.vectorised or level.size > 1
+                self.reached = self.reached or any(taps.counts)
+                self.ran_together = self.ran_together or level.size > 1
                 whole = len(numbers) == chunk.size
                 self._open(
                     slice(chunk.start, chunk.start + chunk.size) if whole else numbers, losses
                 )
-                with torch._C._DisableAutocast():  # type: ignore[attr-defined]
-                    taps.backward(losses, self.collector.take)
-                    with torch.no_grad():
-                        self.collector.close()
+                with dispatcher.without_autocast():
+                    self._backward(taps, losses)
         if self.extras is not None:
             self.extras.add_all(pieces)
         if self.bar is not None:
             self.bar.update(chunk.size)
         # Last, since a chunk that runs out of memory is started again.
         self.collector.commit()
+
+    def _backward(self, taps: Taps, losses: Tensor) -> None:
+        collector = self.collector
+        if taps.spares_memory and getattr(collector, "holds_factors", False):
+            # Holding every layer's factors until the norms are known would undo a checkpoint.
+            taps.backward(losses, collector.measure, keep_graph=True)
+            taps.backward(losses, collector.add)
+        else:
+            taps.backward(losses, collector.take)
+        with torch.no_grad():
+            collector.close()
 
     def _open(self, rows: Rows, losses: Tensor) -> None:
         if self.losses is None:
@@ -118,7 +128,8 @@ class GradientCall(Batch):
         if self.model.has_backward_hooks():
             cause = "the model has backward hooks, which expect the gradient of one example"
             levels.refuse(cause, "Remove the hooks for this call.", level=level)
-        run = ForwardPass(level, self.model.parameters)
+        run = ForwardPass(level, self.model.parameters, self.model.left_out)
+        level.run.reenter = functools.partial(interception.call, run)
         loss, aux = interception.call(run, self._loss, func, leaves)
         loss = run.mapped(loss)
         with outside():
@@ -165,7 +176,7 @@ class GradientCall(Batch):
 
     def _one_example(self, loss: Tensor, number: int) -> None:
         grads = self.model.plain_gradients(loss)
-        with torch.no_grad(), torch._C._DisableAutocast():  # type: ignore[attr-defined]
+        with torch.no_grad(), dispatcher.without_autocast():
             self._open(slice(number, number + 1), loss)
             for n, (parameter, grad) in enumerate(zip(self.model.parameters, grads)):
                 if grad is not None:

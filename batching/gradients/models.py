@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from batching.core.internals import native
+from batching.core.internals import graphs, modules, native
 from batching.gradients.capture import taps
 
 # Held while a model is not as its owner left it.
@@ -36,11 +36,11 @@ class ModelSnapshot:
                 )
 
     def has_backward_hooks(self) -> bool:
-        return any(parameter._backward_hooks for parameter in self.parameters)
+        return any(map(graphs.has_hooks, self.parameters))
 
     def normalises_over_batch(self) -> bool:
         return any(
-            isinstance(module, nn.modules.batchnorm._BatchNorm)
+            isinstance(module, modules.BatchNorm)
             and (module.training or module.running_mean is None)
             for module in self.modules
         )
@@ -55,9 +55,9 @@ class ModelSnapshot:
             for buffer in module.buffers(recurse=False)
         ]
         # Pruning and the older weight norm set `weight` in a hook.
-        hooked = [vars(module) for module in self.modules if module._forward_pre_hooks]
+        hooked = [vars(module) for module in self.modules if modules.has_forward_pre_hooks(module)]
         # Compiled code would hide its parameters from us.
-        compiled = any(x._compiled_call_impl or "_orig_mod" in x._modules for x in self.modules)
+        compiled = any(map(modules.is_compiled, self.modules))
         if not (tracking or hooked or compiled):
             yield
             return

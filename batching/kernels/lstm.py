@@ -1,5 +1,6 @@
-"""An LSTM along time, differentiated by hand: autograd would take thirty operators a step."""
+"""Recurrent layers along time, from the input's part of the gates, whose gradient is wanted."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,10 +9,33 @@ from torch import Tensor
 aten = torch.ops.aten
 
 
-class Sweep(torch.autograd.Function):
-    """From the input's part of the gates, [steps, rows, gates], to the outputs and the memory.
+def fused(
+    name: str, given: Tensor, weight: Tensor, bias: Tensor, state: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """The outputs and the last state, by the device's own kernel for `torch.lstm` or its kin.
 
-    It works in the memory of `given`, and can be differentiated only once.
+    Such a kernel hides the gradient of its gates. With the identity for its input's weight, that
+    is the gradient of its input, `given` [steps, rows, gates].
+    """
+    gates = len(weight)
+    identity = torch.eye(gates, dtype=weight.dtype, device=weight.device)
+    parts = identity, weight, torch.zeros_like(bias), bias
+    # cuDNN wants all four in one buffer, in this order.
+    flat = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
+    weights = [piece.view(part.shape) for piece, part in zip(flat, parts)]
+    first = [part[None].contiguous() for part in state]
+    # In training mode, since only then does cuDNN keep what its backward pass needs.
+    settings = True, 1, 0.0, True, False, False
+    layer = getattr(torch, name)
+    outputs, *last = layer(given, first if name == "lstm" else first[0], weights, *settings)
+    return outputs, [part[0] for part in last]
+
+
+class Sweep(torch.autograd.Function):
+    """An LSTM, differentiated by hand: autograd would take thirty operators a step.
+
+    From `given` [steps, rows, gates] to the outputs and the last memory. It works in the memory of
+    `given`, and can be differentiated only once.
     """
 
     @staticmethod

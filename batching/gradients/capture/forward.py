@@ -1,46 +1,54 @@
 """One vectorised run of the loss: which tensors stand for parameters, and what a layer needs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.core.internals import dispatcher, graphs, native
 from batching.core.levels import Level
-from batching.gradients.capture.taps import Slot, Taps
+from batching.gradients.capture.taps import Explain, Slot, Taps
 from batching.gradients.factors.sums import Region
 from batching.gradients.factors.terms import Dense
 from batching.rules.arguments import batch_first
+
+Weight = TypeVar("Weight", bound=Tensor | None)
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class ForwardPass:
-    def __init__(self, level: Level, parameters: Sequence[Tensor]) -> None:
+    """Inside a branch, the level has only the examples that take it, and so has each tap there."""
+
+    def __init__(
+        self, level: Level, parameters: Sequence[Tensor], left_out: Sequence[Tensor]
+    ) -> None:
         self.level = level
-        self.size = level.size
         self.parameters = parameters
         with outside():
-            self.taps = Taps(parameters)
-        # By the id of a parameter, or of a view of one that `views` keeps alive.
-        self.slots = {id(parameter): Slot(n) for n, parameter in enumerate(parameters)}
+            self.taps = Taps(parameters, level.size)
+        # By the id of a parameter, or of a view of one that `views` keeps alive. A parameter that
+        # is left out has no slot, and is detached so that autograd records nothing for its sake.
+        self.slots: dict[int, Slot | None] = dict.fromkeys(map(id, left_out))
+        self.slots.update((id(parameter), Slot(n)) for n, parameter in enumerate(parameters))
         self.views: list[Tensor] = []
-        self.copies: dict[int, Tensor] = {}
+        # By the ids of a parameter and of the level's rows, which the copy's tap keeps alive.
+        self.copies: dict[tuple[int, int], Tensor] = {}
 
-    def note_view(self, view: Any, source: Tensor) -> bool:
+    def note_view(self, view: object, source: Slot) -> bool:
         """Let a view stand for part of its parameter. False if it is no such view."""
-        number = self.slots[id(source)].number
-        parameter = self.parameters[number]
+        parameter = self.parameters[source.number]
         if id(view) in self.slots:
             return True
-        if type(view) is not Tensor or view._base is not parameter or not view.numel():
+        if type(view) is not Tensor or graphs.base_of(view) is not parameter or not view.numel():
             return False
         if not (parameter.is_contiguous() and view.requires_grad):
             return False
         offset = int(view.storage_offset() - parameter.storage_offset())
-        self.slots[id(view)] = self._slot(number, Region(tuple(view.shape), view.stride(), offset))
+        region = Region(tuple(view.shape), view.stride(), offset)
+        self.slots[id(view)] = self.slot_of(source.number, region)
         self.views.append(view)
         return True
 
@@ -50,51 +58,86 @@ class ForwardPass:
         if region is None or region.strides[-2] >= region.strides[-1]:
             return slot, False
         shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (region.shape, region.strides))
-        return self._slot(number, Region(shape, strides, region.offset)), True
+        return self.slot_of(number, Region(shape, strides, region.offset)), True
 
-    def _slot(self, number: int, region: Region) -> Slot:
+    def slot_of(self, number: int, region: Region) -> Slot:
         parameter = self.parameters[number]
         return Slot(number, None if region == (parameter.shape, parameter.stride(), 0) else region)
 
     def mapped(self, tensor: Tensor) -> Tensor:
         """For a parameter, an expanded and mapped copy that gets each example's gradient."""
-        slot = self.slots.get(id(tensor))
-        if slot is None or type(tensor) not in _PLAIN or tensor.layout != torch.strided:
+        if id(tensor) not in self.slots:
             return tensor
-        if id(tensor) not in self.copies:
+        slot, key = self.slots[id(tensor)], (id(tensor), id(self.level.rows))
+        if type(tensor) not in _PLAIN or tensor.layout != torch.strided:
+            return tensor
+        if key not in self.copies:
             with outside(), torch.enable_grad(), native.without_modes():
-                copy = tensor.detach().expand(self.size, *tensor.shape)
-                copy = self.taps.place(copy, [slot], lambda grad: [(slot, Dense(grad))])
-            self.copies[id(tensor)] = self.attach(copy)
-        return self.copies[id(tensor)]
+                if slot is None:
+                    return tensor.detach()
+                copy = tensor.detach().expand(self.level.size, *tensor.shape)
+                copy = self.tap(copy, [slot], lambda grad: [(slot, Dense(grad))])
+            self.copies[key] = self.attach(copy)
+        return self.copies[key]
 
-    def are_shared(self, *tensors: Any) -> bool:
-        """Whether these can be a layer's weights: real, dense and the same for every example."""
-        return all(
-            x is None
-            or (
-                type(x) in _PLAIN
-                and x.is_floating_point()
-                and x.layout == torch.strided
-                and not native.is_wrapped(x)
-            )
-            for x in tensors
-        )
-
-    def weight(self, tensor: Any) -> tuple[Any, Slot | None]:
+    def weight(self, tensor: Weight) -> tuple[Weight, Slot | None]:
         """What a tapped layer computes with, and where its gradient belongs."""
-        slot = self.slots.get(id(tensor))
-        return tensor if slot is None else tensor.detach(), slot
+        if tensor is None or id(tensor) not in self.slots:
+            return tensor, None
+        return tensor.detach(), self.slots[id(tensor)]  # type: ignore[return-value]
 
-    @contextmanager
-    def physical(self, *tensors: Tensor) -> Iterator[list[Tensor]]:
-        """Step out of the level, with a layer's inputs as plain tensors of all the examples."""
-        parts = [native.detach(self.mapped(tensor), self.level.number) for tensor in tensors]
-        with native.innermost_lifted():
-            yield [batch_first(tensor, dim, self.size) for tensor, dim in parts]
+    def physical(self, *tensors: Tensor) -> "_Physical":
+        """Step out of the level, with a layer's inputs as plain tensors of all its examples."""
+        number, size = self.level.number, self.level.size
+        return _Physical([native.detach(self.mapped(x), number) for x in tensors], size)
+
+    def tap(
+        self, output: Tensor, slots: Iterable[Slot | None], explain: Explain, *saved: Tensor
+    ) -> Tensor:
+        """Outside the level, put a tap on a layer's output. `explain` gets `saved` back."""
+        numbers = [slot.number for slot in slots if slot is not None]
+        if not numbers:
+            return output
+        return self.taps.place(output, numbers, explain, saved, self.level.rows)
 
     def attach(self, tensor: Tensor) -> Tensor:
         return native.attach(tensor, 0, self.level.number)
+
+
+class _Physical(native.innermost_lifted):
+    def __init__(self, parts: list[tuple[Tensor, int | None]], size: int) -> None:
+        self.parts = parts
+        self.size = size
+
+    def __enter__(self) -> list[Tensor]:  # type: ignore[override]
+        super().__enter__()
+        try:
+            return [batch_first(tensor, dim, self.size) for tensor, dim in self.parts]
+        except BaseException:
+            self.__exit__()
+            raise
+
+
+def are_shared(*tensors: Tensor | None) -> bool:
+    """Whether these can be a layer's weights: real, dense and the same for every example."""
+    for x in tensors:
+        if x is not None and not (
+            type(x) in _PLAIN
+            and x.is_floating_point()
+            and x.layout is torch.strided
+            and not native.is_wrapped(x)
+        ):
+            return False
+    return True
+
+
+def autocast(x: Tensor) -> Tensor:
+    """The input of a product as autocast would cast it, so that its tap holds no wider copy."""
+    if not (dispatcher.any_autocast() and x.is_floating_point()) or x.dtype == torch.float64:
+        return x
+    device = x.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return x.to(torch.get_autocast_dtype(device)) if is_on else x
 
 
 def outside() -> ExitStack:

@@ -5,26 +5,27 @@ Letting a call through is never wrong: if a gradient flows that way, `Taps.count
 
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from batching.core import levels
-from batching.core.internals import dispatcher, modes, native
-from batching.gradients.capture import layers, recurrent
+from batching.core.internals import dispatcher, graphs, modes, native
+from batching.gradients.capture import contractions, layers, recurrent
 from batching.gradients.capture.forward import ForwardPass
 from batching.rules.arguments import tensors_of
 
-_TAPPED = {**layers.TAPPED, **recurrent.TAPPED}
+T = TypeVar("T")
+
+_TAPPED = {**layers.TAPPED, **contractions.TAPPED, **recurrent.TAPPED}
 
 
-def _named(names: str) -> set[Any]:
+def _named(names: str) -> set[object]:
     found = (getattr(owner, name, None) for owner in (Tensor, torch) for name in names.split())
     return {x.__get__ if isinstance(x, types.GetSetDescriptorType) else x for x in found if x}
 
@@ -52,33 +53,32 @@ _attention = types.FunctionType(
 )
 
 
-def call(run: ForwardPass, function: Callable[..., Tensor], *args: Any) -> Tensor:
+def call(run: ForwardPass, function: Callable[..., T], *args: object) -> T:
+    """Call the loss, or a checkpointed part of it again."""
     level, before = run.level, run.level.run.stand_in
     try:
-        # `cond` and its kin pick their examples out of a tensor before any mode sees it.
+        # For code that moves a tensor between examples without any mode seeing it.
         level.run.stand_in = run.mapped if before is None else lambda x: before(run.mapped(x))
-        return modes.call_under(_Interception(run), function, *args)
+        return modes.call_over(_Interception(run), function, *args)
     finally:
         level.run.stand_in = before
 
 
-class _Interception(torch.overrides.TorchFunctionMode):
+class _Interception(modes.Mode):
     def __init__(self, run: ForwardPass) -> None:
         super().__init__()
         self.run = run
 
     @native.never_compiled
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        run, kwargs = self.run, kwargs or {}
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_compiling():
             return func(*args, **kwargs)
+        run = self.run
         if not (_mentions(run.slots, args) or (kwargs and _mentions(run.slots, kwargs.values()))):
             # A mapped tensor always denies it, and code that asks would skip its gradient hooks.
             if func == _REQUIRES_GRAD and native.is_batched(args[0]):
                 return native.needs_grad(args[0])
-            return func(*args, **kwargs)
+            return self.proceed(func, args, kwargs)
         level, depth = run.level, native.depth()
         if func in _FREEZERS:
             cause = "the loss changes whether a parameter requires grad"
@@ -90,48 +90,50 @@ class _Interception(torch.overrides.TorchFunctionMode):
             or level.run.suspended
             or dispatcher.inside_kernel()
         ):
-            return func(*args, **kwargs)
+            return self.proceed(func, args, kwargs)
         # Within another transform, mapped copies do everything.
-        if depth == level.number and forward_ad._current_level < 0:
+        if depth == level.number and not graphs.in_dual_level():
             result = self._without_copies(func, args, kwargs)
             if result is not NotImplemented:
                 return result
-        return func(*modes.substitute(run.mapped, args), **modes.substitute(run.mapped, kwargs))
+        return self.proceed(func, *modes.substitute(run.mapped, (args, kwargs)))
 
     def _without_copies(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         run = self.run
-        if func in _TAPPED:
-            layer = _TAPPED[func]
-            usable = kwargs.keys() <= _keywords(layer) and all(map(_is_dense, args))
-            return layer(run, *args, **kwargs) if usable else NotImplemented
+        if (layer := _TAPPED.get(func)) is not None:
+            usable = (not kwargs or kwargs.keys() <= _keywords(layer)) and _are_dense(args)
+            return self.proceed(layer, (run, *args), kwargs) if usable else NotImplemented
         if func is F.multi_head_attention_forward:
             return modes.call_under(self, lambda: _attention(*args, **kwargs))
-        others = tensors_of((*args[1:], *kwargs.values()))
-        if func in _VIEWS and args and id(args[0]) in run.slots and next(others, None) is None:
+        slot = run.slots.get(id(args[0])) if func in _VIEWS and args else None
+        if slot is not None and next(tensors_of((*args[1:], *kwargs.values())), None) is None:
             result = func(*args, **kwargs)
             views = result if isinstance(result, (tuple, list)) else [result]
-            if all(run.note_view(view, args[0]) for view in views):
+            if all(run.note_view(view, slot) for view in views):
                 return result
         return NotImplemented
 
 
-def _mentions(slots: dict[int, Any], values: Any) -> bool:
+def _mentions(slots: Container[int], values: Iterable[object]) -> bool:
     for value in values:
         if id(value) in slots or (isinstance(value, (list, tuple)) and _mentions(slots, value)):
             return True
     return False
 
 
-def _only_reads(func: Any) -> bool:
+def _only_reads(func: object) -> bool:
     if getattr(func, "__name__", "") in ("__get__", "__set__"):
         return func not in _DIFFERENTIABLE_ATTRIBUTES
     return func in _READERS
 
 
-def _is_dense(value: Any) -> bool:
-    return not isinstance(value, Tensor) or (value.layout == torch.strided and not value.is_nested)
+def _are_dense(values: Iterable[object]) -> bool:
+    for value in values:
+        if isinstance(value, Tensor) and (value.layout is not torch.strided or value.is_nested):
+            return False
+    return True
 
 
 @cache
-def _keywords(layer: Any) -> set[str]:
+def _keywords(layer: Callable[..., object]) -> set[str]:
     return set(inspect.signature(layer).parameters)

@@ -6,28 +6,31 @@ NotImplemented for a call that it does not cover.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import NotImplementedType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core import levels
-from batching.gradients.capture.forward import ForwardPass
-from batching.gradients.capture.taps import Slot
-from batching.gradients.factors.terms import Dense, Lookup, Outer, Patches, Routed, Term
+from batching.core.internals import graphs
+from batching.gradients.capture.forward import ForwardPass, are_shared, autocast
+from batching.gradients.capture.taps import Found
+from batching.gradients.factors.terms import Dense, Lookup, Outer, Patches, Routed
 from batching.kernels import products
 from batching.rules.operators.grouped import groups_of_rows
 
-Found = Iterator[tuple[Slot, Term]]
+Output = Tensor | NotImplementedType
+# One value for all the spatial dims of a convolution, or one for each.
+Sizes = int | Sequence[int]
 
 
-def linear(run: ForwardPass, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def linear(run: ForwardPass, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Output:
     return _product(run, input, weight, bias, flipped=False)
 
 
-def matmul(run: ForwardPass, input: Tensor, other: Tensor) -> Any:
+def matmul(run: ForwardPass, input: Tensor, other: Tensor) -> Output:
     if id(other) in run.slots:
         return _product(run, input, other, None, flipped=True)
     if other.ndim < 2:
@@ -36,17 +39,19 @@ def matmul(run: ForwardPass, input: Tensor, other: Tensor) -> Any:
     return result if result is NotImplemented else result.mT.contiguous()
 
 
-def mm(run: ForwardPass, input: Tensor, mat2: Tensor) -> Any:
+def mm(run: ForwardPass, input: Tensor, mat2: Tensor) -> Output:
     return matmul(run, input, mat2) if input.ndim == mat2.ndim == 2 else NotImplemented
 
 
-def addmm(run: ForwardPass, input: Tensor, mat1: Tensor, mat2: Tensor) -> Any:
+def addmm(run: ForwardPass, input: Tensor, mat1: Tensor, mat2: Tensor) -> Output:
     return _product(run, mat1, mat2, input, flipped=True) if mat1.ndim == 2 else NotImplemented
 
 
-def _product(run: ForwardPass, input: Tensor, weight: Any, bias: Any, flipped: bool) -> Any:
+def _product(
+    run: ForwardPass, input: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool
+) -> Output:
     """`input @ weight.T + bias`, or without the transpose if `flipped`."""
-    if not run.are_shared(weight, bias) or weight.ndim != 2:
+    if not are_shared(weight, bias) or weight.ndim != 2:
         return NotImplemented
     columns, rows = weight.shape if flipped else weight.shape[::-1]
     if input.shape[-1:] != (columns,) or (bias is not None and bias.shape != (rows,)):
@@ -65,11 +70,11 @@ def _product(run: ForwardPass, input: Tensor, weight: Any, bias: Any, flipped: b
         if bias_slot:
             yield bias_slot, Dense(grad if steps[1] == 1 else grad.sum(1))
 
-    steps = run.size, math.prod(input.shape[:-1])
+    steps = run.level.size, math.prod(input.shape[:-1])
     with run.physical(input) as (x,):
-        x = x.contiguous()
+        x = autocast(x).contiguous()
         output = products.linear(x, weight.T if flipped else weight, bias)
-        output = run.taps.place(output, (slot, bias_slot), explain, *[x] * bool(slot))
+        output = run.tap(output, (slot, bias_slot), explain, *[x] * bool(slot))
     return run.attach(output)
 
 
@@ -80,7 +85,7 @@ def grouped_mm(
     offs: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Any:
+) -> Output:
     weight, found = run.weight(mat2)
     if found is None or offs is None or bias is not None or (input.ndim, mat2.ndim) != (2, 3):
         return NotImplemented
@@ -91,9 +96,9 @@ def grouped_mm(
         x, grad = (each.masked_fill(groups[..., None] == len(weight), 0) for each in (x, grad))
         yield slot, Routed(Outer(grad, x) if turned else Outer(x, grad), groups, len(weight))
 
-    output = torch._grouped_mm(run.mapped(input), weight, offs, None, out_dtype)
+    output = graphs.grouped_mm(run.mapped(input), weight, offs, None, out_dtype)
     with run.physical(output, input, offs) as (output, x, ends):
-        output = run.taps.place(output.contiguous(), [slot], explain, x, ends)
+        output = run.tap(output.contiguous(), [slot], explain, x, ends)
     return run.attach(output)
 
 
@@ -104,14 +109,14 @@ def _convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
-    output_padding: Any = 0,
-) -> Any:
+    output_padding: Sizes = 0,
+) -> Output:
     fits = weight.ndim == rank + 2 and input.ndim in (rank + 1, rank + 2) and input.numel()
-    if not (fits and run.are_shared(weight, bias)):
+    if not (fits and are_shared(weight, bias)):
         return NotImplemented
     (weight, slot), (bias, bias_slot) = run.weight(weight), run.weight(bias)
     stride, dilation, output_padding = (_each(x, rank) for x in (stride, dilation, output_padding))
@@ -131,9 +136,9 @@ def _convolution(
         if bias_slot:
             yield bias_slot, Dense(grad.sum([1, *range(3, rank + 3)]))
 
-    size = run.size
+    size = run.level.size
     with run.physical(input) as (x,):
-        leading, x = x.shape[: -rank - 1], x.flatten(0, -rank - 2)
+        leading, x = x.shape[: -rank - 1], autocast(x).flatten(0, -rank - 2)
         # By name, since autocast on a CPU does not know torch.convolution.
         if transposed:
             convolve = getattr(F, f"conv_transpose{rank}d")
@@ -141,7 +146,7 @@ def _convolution(
         else:
             output = getattr(F, f"conv{rank}d")(x, weight, bias, stride, padding, dilation, groups)
         output = output.unflatten(0, leading)
-        output = run.taps.place(output, (slot, bias_slot), explain, *[x] * bool(slot))
+        output = run.tap(output, (slot, bias_slot), explain, *[x] * bool(slot))
     return run.attach(output)
 
 
@@ -151,17 +156,17 @@ def _transposed_convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
     groups: int = 1,
-    dilation: Any = 1,
-) -> Any:
+    dilation: Sizes = 1,
+) -> Output:
     layout = stride, padding, dilation, groups, output_padding
     return _convolution(rank, True, run, input, weight, bias, *layout)
 
 
-def _each(value: int | Sequence[int], rank: int) -> list[int]:
+def _each(value: Sizes, rank: int) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
     return values * rank if len(values) == 1 else values
 
@@ -175,12 +180,12 @@ def embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Any:
+) -> Output:
     if max_norm is not None:
         cause = "an embedding with max_norm rewrites its own weight"
         levels.refuse(cause, "Normalise the weight between steps instead.", level=run.level)
     weight, slot = run.weight(weight)
-    if slot is None or not run.are_shared(weight) or weight.ndim != 2:
+    if slot is None or not are_shared(weight) or weight.ndim != 2:
         return NotImplemented
 
     def explain(grad: Tensor, indices: Tensor) -> Found:
@@ -193,7 +198,7 @@ def embedding(
         yield slot, Lookup(indices, grad, len(weight))
 
     with run.physical(input) as (x,):
-        output = run.taps.place(F.embedding(x, weight, padding_idx), [slot], explain, x)
+        output = run.tap(F.embedding(x, weight, padding_idx), [slot], explain, x)
     return run.attach(output)
 
 
@@ -204,8 +209,8 @@ def layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Any:
-    def norm(x: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
+) -> Output:
+    def norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
         return F.layer_norm(x, normalized_shape, weight, bias, eps)
 
     return _trailing_norm(run, norm, input, normalized_shape, weight, bias)
@@ -217,16 +222,21 @@ def rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
-) -> Any:
-    def norm(x: Tensor, weight: Any = None, bias: None = None) -> Tensor:
+) -> Output:
+    def norm(x: Tensor, weight: Tensor | None = None, bias: None = None) -> Tensor:
         return F.rms_norm(x, normalized_shape, weight, eps)
 
     return _trailing_norm(run, norm, input, normalized_shape, weight, None)
 
 
 def _trailing_norm(
-    run: ForwardPass, norm: Any, input: Tensor, shape: Any, weight: Any, bias: Any
-) -> Any:
+    run: ForwardPass,
+    norm: Callable[..., Tensor],
+    input: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> Output:
     if input.ndim < len(shape) or not input.numel():
         return NotImplemented
     width = math.prod(shape)
@@ -240,8 +250,8 @@ def group_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-) -> Any:
-    def norm(x: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
+) -> Output:
+    def norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
         return F.group_norm(x.flatten(0, 1), num_groups, weight, bias, eps).view(x.shape)
 
     def total(x: Tensor) -> Tensor:
@@ -253,14 +263,14 @@ def group_norm(
 
 def _affine(
     run: ForwardPass,
-    norm: Any,
+    norm: Callable[..., Tensor],
     total: Callable[[Tensor], Tensor],
     input: Tensor,
-    weight: Any,
-    bias: Any,
-) -> Any:
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> Output:
     """`norm(input) * weight + bias`. `total` sums over the positions that share a weight."""
-    if not run.are_shared(weight, bias):
+    if not are_shared(weight, bias):
         return NotImplemented
     (weight, slot), (bias, bias_slot) = run.weight(weight), run.weight(bias)
 
@@ -271,16 +281,15 @@ def _affine(
             yield bias_slot, Dense(total(grad))
 
     with run.physical(input) as (x,):
-        output = run.taps.place(norm(x, weight, bias), (slot, bias_slot), explain, x)
+        output = run.tap(norm(x, weight, bias), (slot, bias_slot), explain, x)
     return run.attach(output)
 
 
-TAPPED: dict[Any, Callable[..., Any]] = {
+TAPPED: dict[object, Callable[..., Output]] = {
     F.linear: linear,
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), matmul),
     **dict.fromkeys((torch.mm, Tensor.mm), mm),
     **dict.fromkeys((torch.addmm, Tensor.addmm), addmm),
-    torch._grouped_mm: grouped_mm,
+    graphs.grouped_mm: grouped_mm,
     F.embedding: embedding,
     F.layer_norm: layer_norm,
     F.rms_norm: rms_norm,

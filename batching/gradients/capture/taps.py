@@ -4,13 +4,15 @@ A tapped layer computes with detached parameters. So a path from the loss to a p
 a use that no tap covers, and one walk of the graph proves that there is none.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
+from batching.core.internals import graphs
+from batching.gradients.factors import terms
 from batching.gradients.factors.sums import ParameterGradient, Region
 from batching.gradients.factors.terms import Term
 
@@ -22,88 +24,123 @@ class Slot(NamedTuple):
     region: Region | None = None
 
 
+Found = Iterable[tuple[Slot, Term]]
 # From the gradient of an output and the saved tensors to the terms, each with its slot.
-Explain = Callable[..., Iterable[tuple[Slot, Term]]]
+Explain = Callable[..., Found]
+# Gets a parameter's number and its gradient.
+Take = Callable[[int, ParameterGradient], None]
 
 
-def nodes(loss: Tensor) -> Iterator[Any]:
+class _Use(NamedTuple):
+    taps: "Taps"
+    numbers: list[int]
+    # The examples of the run that reach this tap. None for all.
+    rows: Tensor | None
+
+
+def nodes(loss: Tensor) -> list[Node]:
     """Every node in the autograd graph of a tensor."""
     if not loss.requires_grad:
-        return
-    pending: list[Any] = [loss.grad_fn or torch.autograd.graph.get_gradient_edge(loss).node]
-    seen = {None, pending[0]}
-    while pending:
-        yield (node := pending.pop())
+        return []
+    found = [loss.grad_fn or torch.autograd.graph.get_gradient_edge(loss).node]
+    seen = {None, found[0]}
+    for node in found:
         for after, _ in node.next_functions:
             if after not in seen:
                 seen.add(after)
-                pending.append(after)
+                found.append(after)  # type: ignore[arg-type]
+    return found
 
 
 class _Tap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: Tensor, anchor: Tensor, use: Any, saved: Any) -> Tensor:
-        ctx.taps, ctx.slots, ctx.explain = use
+    def forward(
+        ctx: Any,
+        output: Tensor,
+        anchor: Tensor,
+        use: _Use,
+        explain: Explain,
+        saved: Sequence[Tensor],
+    ) -> Tensor:
+        ctx.use, ctx.explain = use, explain
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         # Not a view in autograd's eyes, so it may be changed in place.
         return output.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
-        explain, ctx.explain = ctx.explain, None
-        found = () if grad is None else explain(grad.to_dense(), *ctx.saved_tensors)
-        ctx.taps.receive(ctx.slots, found)
-        return grad, None, None, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        use, explain = ctx.use, ctx.explain
+        if not use.taps.keeps_graph:
+            # It may hold tensors, which autograd would not free.
+            ctx.explain = None
+        dense = grad if grad is None or grad.layout is torch.strided else grad.to_dense()
+        use.taps.receive(use, () if dense is None else explain(dense, *ctx.saved_tensors))
+        return grad, None, None, None, None
 
 
 # Without the Python wrapper, which is there for transforms and costs more than the tap.
 _apply = super(torch.autograd.Function, _Tap).apply
-_TapNode: Any = _Tap._backward_cls  # type: ignore[attr-defined]
+_TAP_NODE = graphs.node_class(_Tap)
 
 
 class Taps:
     """The taps of one vectorised run. Only its graph refers to them, and so they die with it."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], size: int) -> None:
         self.parameters = parameters
+        self.size = size
         # Asking for its gradient runs every tap.
-        self.anchor = torch.empty((), requires_grad=True)
-        self.waiting: Counter[int] = Counter()
-        self.found: dict[int, list[tuple[Region | None, Term]]] = {}
+        self.anchor = torch.empty((), device="cpu", requires_grad=True)
+        # For each parameter, how many of its taps the loss depends on.
+        self.counts = [0] * len(parameters)
+        # Whether the model has asked autograd not to hold its activations, as a checkpoint does.
+        self.spares_memory = False
 
     def place(
-        self, output: Tensor, slots: Iterable[Slot | None], explain: Explain, *saved: Tensor
+        self,
+        output: Tensor,
+        numbers: list[int],
+        explain: Explain,
+        saved: Sequence[Tensor],
+        rows: Tensor | None,
     ) -> Tensor:
         """The output of a layer, with a tap on it. Call this outside all transforms."""
-        use = self, [slot for slot in slots if slot is not None], explain
-        tapped: Tensor = _apply(output, self.anchor, use, saved)
+        self.spares_memory = self.spares_memory or graphs.saves_through_hooks()
+        tapped: Tensor = _apply(output, self.anchor, _Use(self, numbers, rows), explain, saved)
         return tapped
 
     def count(self, loss: Tensor) -> int | None:
         """Count the taps that the loss depends on. Returns a parameter that got past them."""
-        numbers = {id(parameter): n for n, parameter in enumerate(self.parameters)}
+        leaves = set()
         for node in nodes(loss):
-            if type(node) is _TapNode:
-                if node.taps is not self:
-                    return int(node.slots[0].number)
-                self.waiting.update(slot.number for slot in node.slots)
-            elif (number := numbers.get(id(getattr(node, "variable", None)))) is not None:
-                return number
-        return None
+            if type(node) is _TAP_NODE:
+                use: _Use = node.use  # type: ignore[attr-defined]
+                if use.taps is not self:
+                    return use.numbers[0]
+                for number in use.numbers:
+                    self.counts[number] += 1
+            elif type(node) is graphs.LEAF_NODE:
+                leaves.add(id(node.variable))  # type: ignore[attr-defined]
+        return next((n for n, x in enumerate(self.parameters) if id(x) in leaves), None)
 
-    def backward(self, losses: Tensor, take: Callable[[int, ParameterGradient], None]) -> None:
+    def backward(self, losses: Tensor, take: Take, keep_graph: bool = False) -> None:
         """One pass, which hands over each parameter as soon as all its terms are in."""
-        self.take = take
-        if self.waiting:
-            torch.autograd.grad(losses, self.anchor, torch.ones_like(losses), allow_unused=True)
+        self.take, self.keeps_graph = take, keep_graph
+        self.waiting = list(self.counts)
+        self.found: dict[int, list[tuple[Region | None, Term]]] = {}
+        if any(self.counts):
+            # An accelerator's own thread would see neither our levels nor the caller's contexts.
+            with torch.autograd.set_multithreading_enabled(False):
+                seed = torch.ones_like(losses)
+                torch.autograd.grad(losses, self.anchor, seed, keep_graph, allow_unused=True)
 
-    def receive(self, slots: list[Slot], found: Iterable[tuple[Slot, Term]]) -> None:
-        for slot, term in found:
-            self.found.setdefault(slot.number, []).append((slot.region, term))
-        for number, _ in slots:
-            self.waiting[number] -= 1
-            if not self.waiting[number] and number in self.found:
-                self.take(
-                    number, ParameterGradient(self.parameters[number], self.found.pop(number))
-                )
+    def receive(self, use: _Use, explained: Found) -> None:
+        found, waiting = self.found, self.waiting
+        for (number, region), term in explained:
+            whole = term if use.rows is None else terms.spread(term, use.rows, self.size)
+            found.setdefault(number, []).append((region, whole))
+        for number in use.numbers:
+            waiting[number] -= 1
+            if not waiting[number] and number in found:
+                self.take(number, ParameterGradient(self.parameters[number], found.pop(number)))
