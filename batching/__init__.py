@@ -16,12 +16,11 @@ if TYPE_CHECKING:
     from batching.diagnostics.check import check
     from batching.diagnostics.explain import explain
     from batching.diagnostics.shapes import eval_shape
-    from batching.gradients.per_sample import (
-        clipped_grad_sum,
-        per_sample_grad,
-        per_sample_grad_norm,
-    )
+    from batching.gradients.batches import shared
+    from batching.gradients.clipped_grad_sum import clipped_grad_sum
+    from batching.gradients.per_sample import per_sample_grad, per_sample_grad_norm
     from batching.jacobians.transforms import hessian, jacfwd, jacrev
+    from batching.privacy.backward import private_backward
 
 __all__ = [
     "FallbackError",
@@ -44,8 +43,10 @@ __all__ = [
     "per_sample_grad_norm",
     "pmax",
     "pmean",
+    "private_backward",
     "psum",
     "scan",
+    "shared",
     "vmap",
     "while_loop",
 ]
@@ -61,7 +62,10 @@ _HOMES = {
     "diagnostics.explain": ("explain",),
     "diagnostics.shapes": ("eval_shape",),
     "jacobians.transforms": ("hessian", "jacfwd", "jacrev"),
-    "gradients.per_sample": ("clipped_grad_sum", "per_sample_grad", "per_sample_grad_norm"),
+    "gradients.batches": ("shared",),
+    "gradients.clipped_grad_sum": ("clipped_grad_sum",),
+    "gradients.per_sample": ("per_sample_grad", "per_sample_grad_norm"),
+    "privacy.backward": ("private_backward",),
 }
 
 if not TYPE_CHECKING:  # a type checker would take it to allow any name

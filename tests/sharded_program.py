@@ -11,6 +11,7 @@ import batching
 from batching import clipped_grad_sum, per_sample_grad, per_sample_grad_norm, psum, vmap
 from batching.distributed import shard
 from tests.oracle import assert_same, loop
+from tests.privacy import group_program
 
 
 def branching(x, w):
@@ -129,6 +130,7 @@ CHECKS = [
     refuses_gradients_by_name,
     raises_everywhere,
     works_in_a_subgroup,
+    *group_program.CHECKS,
 ]
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
 
 class Ranks:
-    def __init__(self, name: str, group: Any) -> None:
+    def __init__(self, name: str, group: "dist.ProcessGroup | None") -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError(
                 f"{name}: there is no process group. Start the program with torchrun, and call "
@@ -78,7 +78,9 @@ class Ranks:
         ]
 
     def add(self, tensor: Tensor) -> Tensor:
-        total = tensor.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
+        is_served = f"{tensor.device.type}:" in dist.get_backend_config(self.group)
+        device = tensor.device if is_served else self.device
+        total = tensor.detach().to(device, memory_format=torch.contiguous_format, copy=True)
         dist.all_reduce(total, group=self.group)
         return total.to(tensor.device)
 

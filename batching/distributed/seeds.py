@@ -1,7 +1,7 @@
-"""The random state of a sharded call: apart on each rank for "different", shared for "same"."""
+"""The random state of a call over ranks: apart on each rank for "different", shared for "same"."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -40,6 +40,25 @@ def apart(rank: int, devices: list[torch.device]) -> Iterator[None]:
     finally:
         state.before_draw = outer
         draws.restore(after)
+
+
+def draw() -> int:
+    """A seed from the default generator."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+@contextlib.contextmanager
+def forked(seed: int, tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Seed the default generators of the CPU and of the tensors' devices, for a while."""
+    before: dict[Any, tuple[Source, Tensor]] = {}
+    try:
+        for device in {torch.device("cpu"), *(tensor.device for tensor in tensors)}:
+            key, source = draws.source_of(None, device)
+            before[key] = source, draws.state_of(source)
+            draws.restore({key: (source, torch.Generator(device).manual_seed(seed).get_state())})
+        yield
+    finally:
+        draws.restore(before)
 
 
 def states(devices: list[torch.device]) -> list[bytes]:

@@ -40,6 +40,7 @@ def shard(mapped_function: Callable[..., Any], group: Any = None) -> Callable[..
         raise TypeError(
             f"shard: {plan.options.name} is wrapped in another function. Shard it first."
         )
+    ways = None if is_vmap else mapped_function.combination()  # type: ignore[attr-defined]
     name = f"shard({plan.options.name})"
 
     def run(batch: Batch, start: int, size: int) -> Share:
@@ -49,7 +50,7 @@ def shard(mapped_function: Callable[..., Any], group: Any = None) -> Callable[..
             part.partial = "the batch is sharded over several ranks"
         if is_vmap:
             return Share(*calls.assemble(plan, part).unfinished())
-        return _share_of_gradients(mapped_function, part)
+        return _share_of_gradients(mapped_function, ways, part)
 
     def read(args: Any, kwargs: Any) -> Batch:
         if native.depth():
@@ -102,8 +103,8 @@ def _read_examples(name: str, args: Any, kwargs: Any) -> Batch:
     return batch
 
 
-def _share_of_gradients(function: Any, part: Batch) -> Share:
-    result, ways = part.call(function, part.leaves), function.combination()
+def _share_of_gradients(function: Callable[..., Any], ways: object, part: Batch) -> Share:
+    result = part.call(function, part.leaves)
     prefix = tuple(None if way == "sum" else 0 for way in ways) if type(ways) is tuple else 0
     leaves, dims, tree = trees.flatten_with_dims(result, None if ways == "sum" else prefix, 0)
     sums = {n: leaf.dtype for n, (leaf, dim) in enumerate(zip(leaves, dims)) if dim is None}

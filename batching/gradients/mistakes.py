@@ -40,6 +40,14 @@ def one_draw_for_all(source: str) -> str:
     )
 
 
+def replicas_differ(name: str, rank: int) -> str:
+    return (
+        f"{name} differs between ranks 0 and {rank}, so the sum mixes gradients of different "
+        f"models. Build the model from one seed on every rank, or wrap it in "
+        f"DistributedDataParallel, which copies the first rank's weights."
+    )
+
+
 def other_generators() -> dict[str, object]:
     """Where the global generators outside PyTorch stand, by their names in a message."""
     states: dict[str, object] = {"Python's random": random.getstate()}

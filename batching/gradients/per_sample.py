@@ -1,7 +1,6 @@
 """Per-sample gradients and their norms, and what all the gradient functions share."""
 
 import contextlib
-import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +13,7 @@ from batching.core.errors import describe
 from batching.core.internals import native
 from batching.core.options import Options
 from batching.core.values.inputs import Batch
+from batching.distributed import models
 from batching.entry.transform import Fallback, Randomness
 from batching.gradients import batches, clipping, collectors, mistakes, patterns
 from batching.gradients.models import ModelSnapshot
@@ -70,12 +70,17 @@ class PerSample:
             return self.result(outcome)
 
     @contextlib.contextmanager
-    def prepared(self) -> Iterator[None]:
+    def prepared(self) -> Iterator[dict[str, Tensor]]:
+        """Around a call. Gives the parameters as `fully_shard` holds them, if it does."""
         loader.load()
         if native.depth():
             self._refuse_transforms()
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            models.unwrapped(self.options.name, self.model) as shards,
+        ):
+            yield shards
 
     def snapshot(self) -> ModelSnapshot:
         name = self.options.name
@@ -102,7 +107,7 @@ class PerSample:
         with collector.model.preserved():
             call = engine.GradientCall(self.__batching_plan__, batch, collector, has_aux)
             losses = call.run()
-        if before and getattr(call, "ran_together", False):
+        if before and call.ran_together:
             after = mistakes.other_generators()
             for source in before:
                 if before[source] != after[source]:
@@ -122,7 +127,7 @@ class PerSample:
         """The extras that were asked for, in the order in which they are returned."""
         found = [outcome.losses] if self.extras.get("losses") else []
         if self.extras.get("norms") and isinstance(outcome.collector, clipping.ClippedSum):
-            found.append(outcome.collector.norms[0])
+            found.append(outcome.collector.reported_norms())
         return [*found, outcome.aux] if self.extras.get("aux") else found
 
     def combination(self) -> int | str | tuple[int | str, ...]:
@@ -251,48 +256,3 @@ def per_sample_grad_norm(
     )
     settings, extras = {"by_parameter": by_parameter}, {"losses": return_losses, "aux": has_aux}
     return PerSample(options, model, collectors.Norms, settings, extras, parameters)
-
-
-def clipped_grad_sum(
-    loss: Loss,
-    model: nn.Module,
-    max_norm: float,
-    *,
-    return_norms: bool = False,
-    chunk_size: ChunkSize = "auto",
-    randomness: Randomness = "different",
-    fallback: Fallback = "warn",
-    max_memory: int | str | None = None,
-    return_losses: bool = False,
-    has_aux: bool = False,
-    parameters: Patterns = None,
-    progress: bool = False,
-) -> PerSample:
-    """Turn a batch loss into a function that adds up the examples' gradients, each one clipped.
-
-    The function returns `{name: sum of g * min(1, max_norm / |g|)}`, where `|g|` is the L2 norm of
-    an example's gradient over all parameters. An example whose norm is not finite puts NaN in the
-    sum. The losses and the norms before clipping follow on request, as `(sums, losses, norms)`.
-    The other arguments are those of `per_sample_grad`.
-
-    Example:
-        >>> import torch
-        >>> from batching import clipped_grad_sum
-        >>> model = torch.nn.Linear(2, 1, bias=False)
-        >>> clipped = clipped_grad_sum(lambda x: model(x).sum(), model, max_norm=1.0)
-        >>> clipped(torch.tensor([[3.0, 4], [0, 0.5]]))
-        {'weight': tensor([[0.6000, 1.3000]])}
-    """
-    options = gradient_options(
-        "clipped_grad_sum", loss, chunk_size, randomness, fallback, max_memory, progress
-    )
-    limit: Any = max_norm.item() if isinstance(max_norm, Tensor) and not max_norm.ndim else max_norm
-    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
-        raise ValueError(
-            f"{options.name}: max_norm is {describe(limit)}. Give a positive number, or "
-            f'float("inf") to clip nothing.'
-        )
-    extras = {"losses": return_losses, "norms": return_norms, "aux": has_aux}
-    return PerSample(
-        options, model, clipping.ClippedSum, {"max_norm": float(limit)}, extras, parameters
-    )

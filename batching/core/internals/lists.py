@@ -1,0 +1,14 @@
+"""Arithmetic on lists of tensors, which an accelerator does in a few kernels for the whole list."""
+
+import torch
+from torch import Tensor
+
+
+def add_each(targets: list[Tensor], values: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_add_(targets, values)
+
+
+def divide_each(targets: list[Tensor], divisor: float) -> None:
+    if targets:
+        torch._foreach_div_(targets, divisor)
