@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from batching.core.internals import native
 
@@ -28,15 +29,21 @@ def in_forward_ad() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
-def gradients_wanted(inputs: int) -> list[bool]:
-    """From a backward operator, which of its forward operator's inputs need their gradient."""
-    node = torch._C._current_autograd_node()
-    if not isinstance(node, torch._C._functions.MkldnnRnnLayerBackward0):  # type: ignore[attr-defined]
-        return [True] * inputs
+def is_fused_lstm(node: Node | None) -> bool:
+    """Whether the node is the backward pass of oneDNN's LSTM."""
+    return type(node) is torch._C._functions.MkldnnRnnLayerBackward0  # type: ignore[attr-defined]
+
+
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+def gradients_wanted(node: Node) -> list[bool]:
+    """While a node runs, which of the gradients that it returns will be used."""
     return [target is not None and _will_run(target) for target, _ in node.next_functions]
 
 
-def _will_run(node: torch.autograd.graph.Node) -> bool:
+def _will_run(node: Node) -> bool:
     try:
         return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
     except RuntimeError:  # it declines to answer for a leaf that autograd.grad was asked about

@@ -14,14 +14,18 @@ from torch import Tensor
 
 from batching.core.internals import dispatcher
 from batching.rules.arguments import batch_first
+from batching.rules.operators.annotations import Dims, Results
 from batching.rules.operators.cells import GRU, LSTM, TANH, Cell, State, gru_gates
-from batching.rules.operators.folding import fold, unfold
+from batching.rules.operators.folding import fold, unfold_all
+from batching.rules.registry import Info
 
 aten = torch.ops.aten
 
-# From a step and its state's gradient: the gradients of the gates' two parts, and what reaches
-# the state before other than through the weight.
-Pullback = Callable[[int, State], tuple[Tensor, Tensor, Sequence[Tensor | None]]]
+Gradients = Sequence[Tensor | None]
+# The gradients of the gates' two parts, and what reaches the state before without the weight.
+StepGradients = tuple[Tensor, Tensor, Gradients]
+# Takes the number of a step and the gradient of the state after it.
+Pullback = Callable[[int, State], StepGradients]
 
 
 def run(cell: Cell, from_input: Tensor, weight: Tensor, bias: Tensor | None, state: State) -> State:
@@ -39,8 +43,8 @@ class _Boxed:
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(
-        boxed: _Boxed, from_input: Tensor, weight: Tensor, bias: Any, *first: Tensor
-    ) -> Any:
+        boxed: _Boxed, from_input: Tensor, weight: Tensor, bias: Tensor | None, *first: Tensor
+    ) -> State:
         states, weight = [first], weight.mT
         for part in from_input.unbind():
             from_hidden = states[-1][0] @ weight
@@ -50,29 +54,31 @@ class _Recurrence(torch.autograd.Function):
         return tuple(torch.stack(parts) for parts in zip(*states[1:]))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, outputs: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: State) -> None:
         ctx.cell = inputs[0].cell
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[1:], *outputs)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, boxed: _Boxed, *args: Any) -> Any:
+    def vmap(info: Info, in_dims: Dims, boxed: _Boxed, *args: Any) -> Results:
         size, dims = info.batch_size, in_dims[1:]
         if dims[1] is None and dims[2] is None:
             rows = args[1].ndim - 1
             state = [fold(x, dim, size, rows - 1) for x, dim in zip(args[3:], dims[3:])]
             states = run(boxed.cell, fold(args[0], dims[0], size, rows), args[1], args[2], state)
-            return tuple(unfold(x, size, rows) for x in states), rows
-        fronts: Any = [x if x is None else batch_first(x, d, size) for x, d in zip(args, dims)]
+            return unfold_all(states, size, rows), rows
+        fronts = [x if x is None else batch_first(x, d, size) for x, d in zip(args, dims)]
         return run(boxed.cell, fronts[0].transpose(0, 1), fronts[1], fronts[2], fronts[3:]), 1
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
         with dispatcher.without_autocast():
             return None, *_gradients(ctx.cell, ctx.saved_tensors, grads, ctx.needs_input_grad[1:])
 
 
-def _gradients(cell: Cell, saved: Any, grads: Any, wanted: Sequence[bool]) -> Any:
+def _gradients(
+    cell: Cell, saved: Sequence[Tensor], grads: Gradients, wanted: Sequence[bool]
+) -> Gradients:
     """Computed from the inputs and outputs alone, and so differentiable in turn."""
     from_input, weight, bias, *rest = saved
     first, after = rest[: len(grads)], rest[len(grads) :]
@@ -113,7 +119,7 @@ def _at_all_steps(sequence: Tensor, matrix: Tensor) -> Tensor:
 def _plain_pullback(cell: Cell, after: Tensor) -> Pullback:
     outputs = after.unbind()
 
-    def pull(t: int, grads: State) -> Any:
+    def pull(t: int, grads: State) -> StepGradients:
         if cell is TANH:
             gates = aten.tanh_backward(grads[0], outputs[t])
         else:
@@ -138,7 +144,7 @@ def _lstm_pullback(
     of_gates = torch.cat(slopes, -1).unbind()
     of_memory, keeps = aten.tanh_backward(show, shown).unbind(), keep.unbind()
 
-    def pull(t: int, grads: State) -> Any:
+    def pull(t: int, grads: State) -> StepGradients:
         memory = grads[1] + grads[0] * of_memory[t]
         gates = torch.cat([memory, memory, memory, grads[0]], -1) * of_gates[t]
         return gates, gates, [None, memory * keeps[t]]
@@ -154,7 +160,7 @@ def _gru_pullback(from_input: Tensor, from_hidden: Tensor, before: State, after:
     of_input = torch.cat([of_reset, of_keep, of_new], -1).unbind()
     of_hidden, keeps = torch.cat([of_reset, of_keep, of_new * reset], -1).unbind(), keep.unbind()
 
-    def pull(t: int, grads: State) -> Any:
+    def pull(t: int, grads: State) -> StepGradients:
         tiled = torch.cat([grads[0]] * 3, -1)
         return tiled * of_input[t], tiled * of_hidden[t], [grads[0] * keeps[t]]
 

@@ -1,7 +1,7 @@
-"""LSTM, GRU and RNN layers, and the fused kernels that PyTorch runs them with."""
+"""LSTM, GRU and RNN layers: in the device's own kernel if weights are shared, else step by step."""
 
-import sys
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.internals import native
-from batching.core.internals.operators import in_forward_ad
-from batching.rules.arguments import is_mapped
-from batching.rules.operators import recurrence
+from batching.core.internals import dispatcher, native, operators
+from batching.core.internals.dispatcher import Op
+from batching.rules import registry
+from batching.rules.arguments import batch_first, is_mapped
+from batching.rules.operators import random, recurrence
+from batching.rules.operators.annotations import Results
 from batching.rules.operators.cells import BY_NAME, GRU, LSTM, Cell, State
-from batching.rules.operators.folding import fold, mapped_anywhere, unfold
+from batching.rules.operators.folding import fold, mapped_anywhere, unfold, unfold_all
 from batching.rules.operators.packing import sizes_of
-from batching.rules.registry import Info, decomposition, rule
+from batching.rules.registry import Info, decomposition, kernel, rule
 
 
 class Stack(NamedTuple):
@@ -33,15 +35,50 @@ class Stack(NamedTuple):
         return self.train and self.dropout > 0 and self.layers > 1
 
 
-def _layer(
-    cell: Cell, x: Tensor, sizes: list[int] | None, state: State, weights: Any, reverse: bool
+class Weights(NamedTuple):
+    """One direction of one layer."""
+
+    of_input: Tensor
+    of_hidden: Tensor
+    input_bias: Tensor | None = None
+    hidden_bias: Tensor | None = None
+    projection: Tensor | None = None
+
+
+class Call(NamedTuple):
+    """The arguments of either overload: for a padded sequence, or for a packed one."""
+
+    x: Tensor
+    # How many sequences have each step, if they are packed.
+    sizes: Tensor | None
+    state: State
+    params: Sequence[Tensor]
+    stack: Stack
+    rows_first: bool
+
+    @classmethod
+    def of(cls, x: Tensor, *args: Any) -> "Call":
+        is_packed = not isinstance(args[2], bool)
+        sizes, hx, params, *settings = args if is_packed else (None, *args)
+        state = [hx] if isinstance(hx, Tensor) else hx
+        return cls(x, sizes, state, params, Stack(*settings[:5]), not is_packed and settings[5])
+
+    def to(self, op: Callable[..., Sequence[Tensor]]) -> Sequence[Tensor]:
+        hx = self.state[0] if len(self.state) == 1 else list(self.state)
+        if self.sizes is None:
+            return op(self.x, hx, self.params, *self.stack, self.rows_first)
+        return op(self.x, self.sizes, hx, self.params, *self.stack)
+
+
+def run_layer(
+    cell: Cell, x: Tensor, sizes: list[int] | None, state: State, weights: Weights, reverse: bool
 ) -> tuple[Tensor, State]:
     """The outputs and the last state. `x` has time first, or is packed with rows of `sizes`."""
     w_ih, w_hh, b_ih, b_hh, projection = weights
-    if cell is not GRU and b_hh is not None:
+    if cell is not GRU and b_ih is not None and b_hh is not None:
         b_ih, b_hh = b_ih + b_hh, None
     uniform = sizes is None and projection is None
-    if uniform and not (in_forward_ad() or torch.is_autocast_enabled(x.device.type)):
+    if uniform and not (operators.in_forward_ad() or torch.is_autocast_enabled(x.device.type)):
         from_input = F.linear(x.flip(0) if reverse else x, w_ih, b_ih)
         states = recurrence.run(cell, from_input, w_hh, None if b_hh is None else b_hh[None], state)
         # A copy, since the backward pass needs the states even if the caller changes the output.
@@ -62,206 +99,154 @@ def _layer(
     return join(outputs[::-1] if reverse else outputs), state
 
 
-def _run(cell: Cell, x: Tensor, sizes: Any, first: State, params: Any, stack: Stack) -> Any:
+def run_stack(
+    cell: Cell,
+    x: Tensor,
+    sizes: list[int] | None,
+    first: State,
+    params: Sequence[Tensor],
+    stack: Stack,
+) -> tuple[Tensor, ...]:
+    """The last layer's outputs, and each part of the last state. It draws no dropout."""
     if sizes is not None and sizes[0] == sizes[-1]:
-        output, *last = _run(cell, x.unflatten(0, (-1, sizes[0])), None, first, params, stack)
+        output, *last = run_stack(cell, x.unflatten(0, (-1, sizes[0])), None, first, params, stack)
         return output.flatten(0, 1), *last
     directions = 1 + stack.bidirectional
     each = len(params) // (stack.layers * directions)
     lasts = []
     for layer in range(stack.layers):
-        if layer and stack.draws:
-            x = F.dropout(x, stack.dropout)
         outputs = []
         for n in range(layer * directions, (layer + 1) * directions):
             own = params[n * each : (n + 1) * each]
-            biases = own[2:4] if stack.has_biases else (None, None)
-            weights = *own[:2], *biases, own[-1] if each % 2 else None
+            weights = Weights(*own[: each - each % 2], projection=own[-1] if each % 2 else None)
             state = [part[n] for part in first]
-            output, last = _layer(cell, x, sizes, state, weights, n % directions == 1)
+            output, state_after = run_layer(cell, x, sizes, state, weights, n % directions == 1)
             outputs.append(output)
-            lasts.append(last)
+            lasts.append(state_after)
         x = outputs[0] if directions == 1 else torch.cat(outputs, -1)
     return x, *(torch.stack(parts) for parts in zip(*lasts))
 
 
-def _autocast_dtype(cell: Cell, x: Tensor, state: State, packed: bool) -> torch.dtype | None:
-    """Autocast casts all arguments of a fused kernel, where a plain call would use one."""
-    if not torch.is_autocast_enabled(x.device.type) or x.dtype == torch.float64:
-        return None
-    if x.is_cpu:
-        mkldnn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-        fused = mkldnn and cell is LSTM and not packed and state[0].shape == state[1].shape
-        return torch.get_autocast_dtype("cpu") if fused else None
-    return torch.float16 if x.is_cuda and torch.backends.cudnn.enabled else None
+_OPERATORS = {
+    op: name for name in BY_NAME for op in registry.overloads([f"{name}.input", f"{name}.data"])
+}
 
 
-def _decompose(cell: Cell, x: Tensor, sizes: Any, hx: Any, params: Any, stack: Stack) -> Any:
-    state = hx if cell is LSTM else [hx]
-    rows = x.shape[1] if sizes is None else sizes[0]
-    expected = stack.layers * (1 + stack.bidirectional), rows
-    if x.shape[0] == 0 or any(part.shape[:2] != expected for part in state):
+def _layer_by_layer(op: Op, *args: Any) -> Sequence[Tensor]:
+    """cuDNN draws dropout from a state of its own, which `randomness` cannot reach."""
+    call = Call.of(*args)
+    layers, directions = call.stack.layers, 1 + call.stack.bidirectional
+    if not call.stack.draws or any(len(part) != layers * directions for part in call.state):
         return NotImplemented
-    if (dtype := _autocast_dtype(cell, x, state, sizes is not None)) is None:
-        return _run(cell, x, sizes, state, params, stack)
-    state, params = ([tensor.to(dtype) for tensor in group] for group in (state, params))
-    with torch.autocast(x.device.type, enabled=False):
-        return _run(cell, x.to(dtype), sizes, state, params, stack)
+    each, single = len(call.params) // layers, call.stack._replace(layers=1, dropout=0.0)
+    x, lasts = call.x.transpose(0, 1) if call.rows_first else call.x, []
+    for n in range(layers):
+        params = call.params[n * each : (n + 1) * each]
+        x, *last = call._replace(
+            x=F.dropout(x, call.stack.dropout) if n else x,
+            state=[part[n * directions : (n + 1) * directions] for part in call.state],
+            params=_in_one_buffer(params) if x.is_cuda else params,
+            stack=single,
+            rows_first=False,
+        ).to(op)
+        lasts.append(last)
+    return x.transpose(0, 1) if call.rows_first else x, *map(torch.cat, zip(*lasts))
 
 
-def _only_data_is_mapped(x: Tensor, hx: Any, params: Any, *options: Any) -> bool:
-    return x.ndim == 3 and not (any(map(is_mapped, params)) or Stack(*options[:5]).draws)
+def _in_one_buffer(params: Sequence[Tensor]) -> list[Tensor]:
+    """The matrices and then the biases in one buffer. cuDNN would make this copy, and warn."""
+    order = sorted(range(len(params)), key=lambda n: -params[n].ndim)
+    buffer = torch.cat([params[n].flatten() for n in order])
+    parts = dict(zip(order, buffer.split([params[n].numel() for n in order])))
+    return [parts[n].view(x.shape) for n, x in enumerate(params)]
 
 
-@rule([f"{name}.input" for name in BY_NAME], when=_only_data_is_mapped, front=True)
-def with_shared_weights(info: Info, in_dims: Any, x: Tensor, hx: Any, *rest: Any) -> Any:
-    size, rows = info.batch_size, 0 if rest[-1] else 1
-    if isinstance(hx, Tensor):
-        hx = fold(hx, in_dims[1], size, 1)
+def _has_shared_weights(*args: Any) -> bool:
+    call = Call.of(*args)
+    rank = 3 if call.sizes is None else 2
+    return call.x.ndim == rank and not any(map(is_mapped, [*call.params, call.sizes]))
+
+
+def _with_shared_weights(info: Info, in_dims: Sequence[Any], *args: Any) -> Results:
+    """Each sequence is followed by the same one of the other examples, so packing stays valid."""
+    size, call = info.batch_size, Call.of(*args)
+    dims = in_dims[1 if call.sizes is None else 2]
+    dims = dims if isinstance(dims, list) else [dims]
+    if call.sizes is None:
+        rows = 0 if call.rows_first else 1
+        x, state = fold(call.x, in_dims[0], size, rows), call.state
+        state = [fold(part, dim, size, 1) for part, dim in zip(state, dims)]
+        output, *last = call._replace(x=x, state=state).to(info.op)
+        return (unfold(output, size, rows), *unfold_all(last, size, 1)), (rows, *[1] * len(last))
+    x = batch_first(call.x, in_dims[0], size).movedim(0, 1)
+    state = [batch_first(part, dim, size).movedim(0, 2) for part, dim in zip(call.state, dims)]
+    output, *last = call._replace(
+        x=x.flatten(0, 1),
+        sizes=call.sizes * size,
+        state=[part.flatten(1, 2).contiguous() for part in state],
+    ).to(info.op)
+    last = [part.unflatten(1, state[0].shape[1:3]) for part in last]
+    return (output.unflatten(0, x.shape[:2]), *last), (1, *[2] * len(last))
+
+
+def _step_by_step(op: Op, *args: Any) -> Sequence[Tensor]:
+    call, cell = Call.of(*args), BY_NAME[_OPERATORS[op]]
+    if call.x.ndim != (3 if call.sizes is None else 2):
+        return NotImplemented
+    if not (operators.in_forward_ad() or mapped_anywhere(*args)):
+        return NotImplemented
+    sizes = None if call.sizes is None else sizes_of(call.sizes)
+    x = call.x.transpose(0, 1) if call.rows_first else call.x
+    rows = x.shape[1] if sizes is None else sizes[0]
+    expected = call.stack.layers * (1 + call.stack.bidirectional), rows
+    if x.shape[0] == 0 or any(part.shape[:2] != expected for part in call.state):
+        return NotImplemented
+    if (dtype := _autocast_dtype(op, call)) is None:
+        output, *last = run_stack(cell, x, sizes, call.state, call.params, call.stack)
     else:
-        hx = [fold(part, dim, size, 1) for part, dim in zip(hx, in_dims[1])]
-    output, *last = info.op(fold(x, in_dims[0], size, rows), hx, *rest)
-    outputs = unfold(output, size, rows), *(unfold(part, size, 1) for part in last)
-    return outputs, (rows, *[1] * len(last))
+        state, params = ([t.to(dtype) for t in group] for group in (call.state, call.params))
+        with torch.autocast(x.device.type, enabled=False):
+            output, *last = run_stack(cell, x.to(dtype), sizes, state, params, call.stack)
+    return output.transpose(0, 1) if call.rows_first else output, *last
 
 
-def _register(name: str, cell: Cell) -> None:
-    @decomposition(f"{name}.input", front=True)
-    def padded(x: Tensor, hx: Any, params: Any, *options: Any) -> Any:
-        stack, rows_first = Stack(*options[:5]), options[5]
-        if x.ndim != 3 or not (stack.draws or in_forward_ad() or mapped_anywhere(x, hx, params)):
-            return NotImplemented
-        result = _decompose(cell, x.transpose(0, 1) if rows_first else x, None, hx, params, stack)
-        if rows_first and result is not NotImplemented:
-            return result[0].transpose(0, 1), *result[1:]
-        return result
-
-    @decomposition(f"{name}.data", front=True)
-    def packed(x: Tensor, sizes: Tensor, hx: Any, params: Any, *options: Any) -> Any:
-        stack = Stack(*options)
-        if not (stack.draws or mapped_anywhere(x, sizes, hx, params)):
-            return NotImplemented
-        return _decompose(cell, x, sizes_of(sizes), hx, params, stack)
-
-
-for _name, _cell in BY_NAME.items():
-    _register(_name, _cell)
-
-
-# The fused kernels are met only where PyTorch took the layer apart outside the map: in a traced
-# graph, or in the backward pass of a layer that ran before the map began.
-
-
-def _mkldnn_layer(tensors: Sequence[Tensor], reverse: bool, has_biases: bool) -> Any:
-    x, w_ih, w_hh, b_ih, b_hh, *state = tensors
-    biases = (b_ih, b_hh) if has_biases else (None, None)
-    output, last = _layer(LSTM, x, None, state, (w_ih, w_hh, *biases, None), reverse)
-    return output, *last
-
-
-@decomposition("mkldnn_rnn_layer", when=mapped_anywhere, front=True)
-def mkldnn_layer(*args: Any) -> Any:
-    workspace = torch.empty(0, dtype=torch.uint8)
-    return *_mkldnn_layer(args[:7], args[7], args[12]), workspace
-
-
-@decomposition("mkldnn_rnn_layer_backward", when=mapped_anywhere, front=True)
-def mkldnn_layer_backward(*args: Any) -> Any:
-    wanted = _wanted_by_autograd() or [True] * 7
-    return _pull_back(
-        lambda xs: _mkldnn_layer(xs, args[13], args[17]), args[:7], args[10:13], wanted
-    )
-
-
-def _wanted_by_autograd() -> list[bool] | None:
-    """In the backward pass of the fused LSTM, which of its inputs' gradients will be used."""
-    node: Any = torch._C._current_autograd_node()
-    if node is None or node.name() != "MkldnnRnnLayerBackward0":
+def _autocast_dtype(op: Op, call: Call) -> torch.dtype | None:
+    """The dtype to which autocast brings all arguments of a plain call, if there is one."""
+    device = call.x.device
+    if not torch.is_autocast_enabled(device.type) or call.x.dtype == torch.float64:
         return None
-    return [target is not None and _will_run(target) for target, _ in node.next_functions]
+    projects = call.state[0].shape != call.state[-1].shape
+    backends = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
+    found = _result_dtype(op, device, projects, torch.get_autocast_dtype(device.type), backends)
+    return None if found == torch.float32 else found
 
 
-def _will_run(node: Any) -> bool:
-    try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
-    except RuntimeError:  # it declines to answer for a leaf that autograd.grad was asked about
-        return True
+@cache
+def _result_dtype(op: Op, device: torch.device, projects: bool, *settings: object) -> torch.dtype:
+    """Only a trial tells: it depends on the kernel, and cuDNN's may ignore the dtype asked for."""
+    cell, width = BY_NAME[_OPERATORS[op]], 1 if projects else 2
+    with native.without_transforms(), dispatcher.mode_excluded(), torch.no_grad():
+        zeros = partial(torch.zeros, dtype=torch.float32, device=device)
+        shapes = [(2 * cell.gates, 1), (2 * cell.gates, width), *[(1, 2)] * projects]
+        params = _in_one_buffer([zeros(shape) for shape in shapes])
+        state = [zeros(1, 1, width), zeros(1, 1, 2)][: 2 if cell is LSTM else 1]
+        call = Call(zeros(1, 1, 1), None, state, params, Stack(False, 1, 0.0, False, False), False)
+        if op is op.overloadpacket.data:
+            call = call._replace(
+                x=zeros(2, 1), sizes=torch.ones(2, dtype=torch.int64, device="cpu")
+            )
+        return call.to(op)[-1].dtype
 
 
-def _pull_back(
-    forward: Callable[[list[Tensor]], Any], inputs: Any, grads: Any, wanted: Sequence[bool]
-) -> tuple[Tensor | None, ...]:
-    """Run a layer again, since only its own kernel can read the workspace that it saved."""
-    slots = [n for n, needed in enumerate(wanted) if needed]
-
-    def of_wanted(*chosen: Tensor) -> Any:
-        given = dict(zip(slots, chosen))
-        return forward([given.get(n, x) for n, x in enumerate(inputs)])
-
-    outputs, pull = torch.func.vjp(of_wanted, *(inputs[n] for n in slots))[:2]
-    seeds = [
-        torch.zeros_like(y) if g is None else g.reshape(y.shape) for y, g in zip(outputs, grads)
-    ]
-    found = dict(zip(slots, pull(tuple(seeds))))
-    return tuple(found.get(n) for n in range(len(inputs)))
+for _op in _OPERATORS:
+    decomposition(_op, front=True)(partial(_layer_by_layer, _op))
+    rule(_op, when=_has_shared_weights, front=True)(_with_shared_weights)
+    decomposition(_op, front=True)(partial(_step_by_step, _op))
 
 
-def _is_unwanted_weight_gradient(a: Tensor, b: Tensor) -> bool:
-    if (wanted := _wanted_by_autograd()) is None or wanted[1] or wanted[2] or native.is_mapped(b):
-        return False
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("batching.rules."):
-        frame = frame.f_back
-    if frame is None or frame.f_code.co_name != "_engine_run_backward":  # the product is a hook's
-        return False
-    node: Any = torch._C._current_autograd_node()
-    weights = node._saved_weight0, node._saved_weight1
-    return all(native.storage_id(b) != native.storage_id(weight) for weight in weights)
+@kernel(list(_OPERATORS))
+def in_loop(op: Op, keys: torch.DispatchKeySet, *args: object) -> Sequence[Tensor]:
+    return NotImplemented if random.open_loop() is None else _layer_by_layer(op, *args)
 
 
-@decomposition("mm", when=_is_unwanted_weight_gradient)
-def unwanted_weight_gradient(a: Tensor, b: Tensor) -> Tensor:
-    """With `create_graph`, the fused LSTM's backward forms these at every step, wanted or not.
-
-    Its only other products with a mapped operand have a weight on the right.
-    """
-    return torch.zeros(a.shape[0], b.shape[1], dtype=b.dtype, device=b.device)
-
-
-def _cudnn_layers(tensors: Sequence[Tensor], states: int, each: int, settings: Any) -> Any:
-    mode, _, projected, layers, rows_first, dropout, train, bidirectional, sizes = settings
-    x, state, params = tensors[0], tensors[1 : 1 + states], tensors[1 + states :]
-    stack = Stack(each - bool(projected) == 4, layers, dropout, train, bidirectional)
-    if stack.draws:
-        levels.refuse("cuDNN draws a dropout mask of its own", "Call the layer inside the map.")
-    cell = list(BY_NAME.values())[mode]
-    if rows_first and not sizes:
-        output, *last = _run(cell, x.transpose(0, 1), None, state, params, stack)
-        return output.transpose(0, 1), *last
-    return _run(cell, x, sizes or None, state, params, stack)
-
-
-@decomposition("_cudnn_rnn", when=mapped_anywhere, front=True)
-def cudnn_layers(x: Tensor, params: Any, each: int, _: Any, hx: Tensor, cx: Any, *rest: Any) -> Any:
-    """Untested on a GPU."""
-    state = [hx] if cx is None else [hx, cx]
-    results = _cudnn_layers([x, *state, *params], len(state), each, rest[:-1])
-    return *results, *[torch.empty(0, device=x.device)] * (5 - len(results))
-
-
-@decomposition("_cudnn_rnn_backward", when=mapped_anywhere, front=True)
-def cudnn_layers_backward(
-    x: Tensor, params: Any, each: int, _: Any, hx: Tensor, cx: Any, *rest: Any
-) -> Any:
-    """Untested on a GPU."""
-    state = [hx] if cx is None else [hx, cx]
-    grads, settings, of_params = rest[1:4], rest[4:13], rest[-1][3]
-    wanted = [True] * (1 + len(state)) + [of_params] * len(params)
-    found = _pull_back(
-        lambda xs: _cudnn_layers(xs, len(state), each, settings),
-        [x, *state, *params],
-        grads,
-        wanted,
-    )
-    of_state = found[1], None if cx is None else found[2]
-    return found[0], *of_state, list(found[1 + len(state) :]) if of_params else []
+operators.keep_wrapped_weights_apart(lambda: levels.state.top is not None)
