@@ -103,7 +103,7 @@ def test_interrupts_leave_nothing_open(mapped):
             except KeyboardInterrupt:
                 pass
             assert native.depth() == 0 and state.top is state.subset is None
-            assert native.hooks_refusal() is None and not torch._C._len_torch_function_stack()
+            assert not torch._C._len_torch_function_stack()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

@@ -1,16 +1,25 @@
 """The random draws of a run, kept so that running again does not change the answer."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.core.internals import native, tensors
+from batching.core.questions import may_read_values
 from batching.core.values.selections import as_list
+
+if TYPE_CHECKING:
+    from batching.core.seeding import Witness
 
 _EACH = "each example"
 
 Source = torch.Generator | torch.device
+States = dict[Hashable, tuple[Source, Tensor]]
+
+# How often we have put a generator back, which must not be taken for the function's doing.
+rewinds = 0
 
 
 class Draw(NamedTuple):
@@ -28,33 +37,27 @@ class Draws:
     the tape: it replays their rows up to the split, and the generators supply what comes after.
     """
 
-    # Whether the function may seed a generator, or put one back to an earlier state.
-    seeds = restores = False
+    witness: "Witness | None" = None
 
     def __init__(self, tape: list[Draw] | None = None) -> None:
-        self.starts: dict[Any, tuple[Source, Tensor]] = {}
+        self.starts: States = {}
         self.tape = tape
         self.position = 0
         self.count = 0
-        self.longest: tuple[int, dict[Any, tuple[Source, Tensor]]] = 0, {}
+        self.longest: tuple[int, States] = 0, {}
 
     def note(self, generator: torch.Generator | None, device: torch.device) -> None:
         """Call before each draw."""
         self.count += 1
         key, source = source_of(generator, device)
-        if key not in self.starts and device.type != "meta":
+        if key not in self.starts and device.type != "meta" and may_read_values():
             self.starts[key] = source, state_of(source)
 
     def would_repeat(self, generator: torch.Generator | None, device: torch.device) -> bool:
         """Whether, in a loop, the examples may all make the next draw from one state."""
-        if self.restores or not self.seeds or device.type == "meta":
-            return self.restores
-        source = source_of(generator, device)[1]
-        now = state_of(source)
-        with native.without_transforms():
-            fresh = torch.Generator(source if isinstance(source, torch.device) else source.device)
-            fresh.set_state(now)
-            return torch.equal(now, fresh.manual_seed(fresh.initial_seed()).get_state())
+        if self.witness is None or device.type == "meta" or not may_read_values():
+            return False
+        return self.witness.before_draw(*source_of(generator, device))
 
     def rewind(self) -> None:
         if self.count > self.longest[0]:
@@ -76,6 +79,8 @@ class Draws:
 
         Inside `cond`, the draw is only for some `rows` out of `full_size`.
         """
+        if self.witness is not None:
+            self.witness.after_draw()
         if self.tape is None:
             return fresh
         self.position += 1
@@ -131,18 +136,24 @@ def tape_for(tape: list[Draw], rows: Tensor | int) -> list[Draw]:
     return part
 
 
-def source_of(generator: torch.Generator | None, device: torch.device) -> tuple[Any, Source]:
+def source_of(generator: torch.Generator | None, device: torch.device) -> tuple[Hashable, Source]:
     """A key for what a draw takes its numbers from, and that source."""
+    source: Source = generator or torch.default_generator
     if generator is None and device.type != "cpu":
-        return torch.empty(0, device=device).device if device.index is None else device, device
-    source = generator or torch.default_generator
-    # Each call of an operator hands us a new Python object for the same generator.
-    return source._cdata, source  # type: ignore[attr-defined]
+        with native.without_modes(), native.without_transforms():
+            source = torch.empty(0, device=device).device if device.index is None else device
+    return key_of(source), source
 
 
-def restore(states: dict[Any, tuple[Source, Tensor]]) -> None:
+def key_of(source: Source) -> Hashable:
+    return source if isinstance(source, torch.device) else tensors.identity(source)
+
+
+def restore(states: States) -> None:
+    global rewinds
+    rewinds += bool(states)
     for source, saved in states.values():
-        with native.without_transforms():
+        with native.without_modes(), native.without_transforms():
             if isinstance(source, torch.device):
                 torch.get_device_module(source).set_rng_state(saved, source)
             else:
@@ -150,7 +161,7 @@ def restore(states: dict[Any, tuple[Source, Tensor]]) -> None:
 
 
 def state_of(source: Source) -> Tensor:
-    with native.without_transforms():
+    with native.without_modes(), native.without_transforms():
         if isinstance(source, torch.device):
             saved: Tensor = torch.get_device_module(source).get_rng_state(source)
             return saved

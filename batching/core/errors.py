@@ -1,13 +1,10 @@
 """Our error types, and the wording that errors share."""
 
-import contextlib
-import dis
 import functools
 import linecache
-import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent import futures
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
@@ -30,6 +27,10 @@ class FallbackError(RuntimeError):
     """Under `fallback="error"`, something would have run one example at a time."""
 
 
+class CannotRunAgain(NotImplementedError):
+    """Nothing can start the run that a level needs. At this type, torch.compile breaks a graph."""
+
+
 class Place(NamedTuple):
     """A line of the user's code."""
 
@@ -44,41 +45,29 @@ class Place(NamedTuple):
 
 
 def user_place(traceback: TracebackType | None = None) -> Place:
-    """The innermost line outside PyTorch and this package, on the stack or in a traceback."""
+    """The innermost line outside PyTorch and this package, on the stack or in a traceback.
+
+    It is for messages only. No result may depend on it.
+    """
     lines = []
     while traceback is not None:
         lines.append(Place(traceback.tb_frame.f_code.co_filename, traceback.tb_lineno))
         traceback = traceback.tb_next
     for place in reversed(lines):
-        if is_users(place.file):
+        if _is_users(place.file):
             return place
     frame = _user_frame()
     return Place(frame.f_code.co_filename, frame.f_lineno) if frame else Place("<unknown>", 0)
 
 
-def names_in_use(names: set[str]) -> bool:
-    """Whether the user's innermost function mentions one of these names."""
-    frame = _user_frame()
-    return frame is not None and not names.isdisjoint(frame.f_code.co_names)
-
-
-def at_subscript() -> bool:
-    """Whether the user's innermost function is at an `x[...]`."""
-    if (frame := _user_frame()) is None:
-        return False
-    # From Python 3.14, a read is one of the binary operations.
-    name = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return name in ("BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_OP")
-
-
 def _user_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users(frame.f_code.co_filename):
+    while frame is not None and not _is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
 
-def is_users(file: str) -> bool:
+def _is_users(file: str) -> bool:
     return not file.startswith(_LIBRARY_FOLDERS) and not file.endswith("contextlib.py")
 
 
@@ -110,18 +99,3 @@ def table(rows: Iterable[tuple[str, ...]]) -> str:
 def add_note(error: BaseException, note: str) -> None:
     # BaseException.add_note needs Python 3.11.
     error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]
-
-
-@contextlib.contextmanager
-def quiet_fakes() -> Iterator[None]:
-    """Fake tensors log an error before they raise it, which is noise where we expect one."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    try:
-        logger.addFilter(drop)
-        yield
-    finally:
-        logger.removeFilter(drop)

@@ -10,7 +10,7 @@ _shown: dict[Any, Any] = {}
 
 
 class Event(NamedTuple):
-    kind: str  # "watched", "split", "loop", "operator" (looped alone), "chunks" or "run"
+    kind: str  # a step of `explain`, "operator" (looped alone) or "run"
     function: str
     cause: str
     cure: str

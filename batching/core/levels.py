@@ -1,14 +1,15 @@
 """The open levels of this thread, and the signals that ask a level's scheduler for another run."""
 
+import enum
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from torch import Tensor
 
-from batching.core.errors import Place, user_place
-from batching.core.internals import native
+from batching.core.errors import CannotRunAgain, Place, user_place
+from batching.core.internals import native, threads
 from batching.core.options import Options
 
 if TYPE_CHECKING:
@@ -19,31 +20,49 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+_SHARED_STATE = "batching.state"
+
+
 class Run:
     """What one run of a function has met so far."""
 
     # Whether a scheduler is there to start another run, and to apply updates.
     scheduled = False
-    # In a run with a grad level, gives the wrapper that stands in for an outside tensor.
-    stand_in: Callable[[Tensor], Tensor] | None = None
+    # Whether a watcher sees each PyTorch call. Only a compiled graph has none.
+    watched = False
+    # What has ended the run, or will.
+    signal: "Signal | None" = None
+    # How often Python has asked a mapped tensor for a value, and how often it may.
     questions = 0
     most_questions = float("inf")
-    signal: "Signal | None" = None
-    drawing = False
-    updates: "tuple[Update, ...]" = ()
-    # Storages written in inference mode, where tensors have no version counter.
+    # The arguments, where they are the caller's own tensors and not a group's copies.
+    inputs: Sequence[object] = ()
+    # What earlier runs have shown the function to need: see `Retry`.
+    needs: frozenset[Hashable] = frozenset()
+    # By storage, the shared tensors that the function has made, and how to know each in a new run.
+    made: Mapping[int, Hashable] = MappingProxyType({})
+    # How many of each kind it has made.
+    made_counts: dict[Hashable, int] | None = None
+    # The storages written in inference mode, where tensors have no version counter.
     written: frozenset[int] = frozenset()
-    # The arguments as the caller holds them, whose shapes the function must not change.
-    inputs: Any = ()
     # The `Copies` that stand in for views, once there is one.
     copies: Any = None
+    # Moving averages to advance once all the examples have run.
+    updates: "tuple[Update, ...]" = ()
+    # Other effects that wait until the run is known to count.
+    when_done: tuple[Callable[[], None], ...] = ()
+    # Whether the mapped arguments are used again after the run, as by a checkpoint's backward pass.
+    keeps_examples = False
+    # The count of batches that was advanced last, and whether Python has read it since.
+    counter: tuple[Tensor, bool] | None = None
+    # Gives the tensor that takes the place of one from outside, under a grad level or a tap.
+    stand_in: Callable[[Tensor], Tensor] | None = None
     # Whether `per_example` has stepped out of the level for now.
     suspended = False
-    watched = False
-    sites: frozenset[Any] = frozenset()
-    made: Mapping[int | None, Any] = MappingProxyType({})
-    # The places where this mapped function has already warned.
-    warned: set[Any] | None = None
+    # In a loop, whether a random draw is on its way through.
+    drawing = False
+    # The fallbacks of which the mapped function has warned, in this call or before.
+    warned: set[tuple[Place, str]] | None = None
 
 
 class Level:
@@ -66,14 +85,30 @@ class Level:
         self.run = Run()
 
 
+def _served() -> dict[str, Any] | None:
+    """The state of the thread that opened the outermost level, which may be this one."""
+    return threads.shared(_SHARED_STATE) if threads.is_shared(_SHARED_STATE) else None
+
+
+class _Inherited:
+    """An entry of the state that a backward thread of autograd takes from the thread it serves."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, state: object, owner: type) -> Any:
+        return (_served() or {}).get(self.name)
+
+
 class _State(threading.local):
-    top: Level | None = None
+    # The innermost open level. Only this module sets it.
+    top: Level | None = cast(Any, _Inherited())
+    # Collects what happens, while `explain` runs.
+    events: list[Any] | None = None
     # The innermost branch of `cond` or `while_loop`, or example of `per_example`.
     subset: Any = None
     # In a sharded call, gets the generator and the device of each draw, to reseed them.
     before_draw: Callable[..., None] | None = None
-    # Collects what happens, while `explain` runs.
-    events: list[Any] | None = None
     # While `eval_shape` runs, the examples are taken to agree on sizes that depend on their data.
     shapes_only = False
     # While `check` runs its reference, every map is a loop, but for inner ones with a name.
@@ -85,14 +120,58 @@ class _State(threading.local):
 state = _State()
 
 
+def push(level: Level) -> None:
+    """Put a level on top of this thread's stack. Prefer `within`, which survives Ctrl-C."""
+    own = state.__dict__
+    if level.parent is None:
+        threads.share(_SHARED_STATE, own)
+    own["top"] = level
+
+
+def pop(level: Level) -> None:
+    """Take a level and all above it off the stack. Doing so twice is harmless."""
+    own = state.__dict__
+    if level.parent is None:
+        own.pop("top", None)
+        threads.withdraw(_SHARED_STATE)
+    elif _served() is own:
+        own["top"] = level.parent
+    else:  # a backward thread goes back to inheriting
+        own.pop("top", None)
+
+
 def within(level: Level, function: Callable[..., T], *args: Any) -> T:
-    """Make a call with the level on top of this thread's stack. It opens nothing in PyTorch."""
-    before = state.top
+    """Make a call with a new level on top of this thread's stack. It opens nothing in PyTorch."""
     try:
-        state.top = level
-        return function(*args)
-    finally:
-        state.top = before
+        try:
+            push(level)
+            return function(*args)
+        finally:
+            pop(level)
+    except KeyboardInterrupt:  # it may have landed in `pop`
+        pop(level)
+        raise
+
+
+def opened(level: Level, function: Callable[..., T], *args: Any) -> T:
+    """Open a new level, in PyTorch too, make a call, and close the level whatever happens."""
+    below = level.number - 1
+    # Ctrl-C can land after any call, also one that closes. So closing comes twice.
+    try:
+        try:
+            push(level)
+            native.open_vmap(level.size, level.options.randomness)
+            return function(*args)
+        finally:
+            pop(level)
+            native.close_to(below)
+    except BaseException as error:
+        pop(level)
+        # Closing fails if Ctrl-C caught a rule that had stepped out of several levels.
+        if native.depth() < below and isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        native.close_to(min(below, native.depth()))
+        raise
 
 
 def find(number: int) -> Level | None:
@@ -109,7 +188,7 @@ def current() -> Level | None:
 
 
 class Signal(BaseException):
-    """Ends a run so that its examples can run another way.
+    """Ends a run so that its examples can run another way. The run returns it as its outcome.
 
     It is no Exception, so that a user's `except Exception` lets it through.
     """
@@ -126,24 +205,34 @@ class Split(Signal):
     """The examples disagree. Those with equal labels can go on together."""
 
     labels: Tensor
-    # Whether the line may be `torch.tensor([...])` or `x[i]`, which a watched run does not split.
-    avoidable = False
+
+
+class Retry(Signal):
+    """The same examples can run together, if the next run has what this one lacked."""
+
+    # A `Need`, or an entry of `Run.made`. None where a second look is all that it takes.
+    need: Hashable = None
 
 
 class Refusal(Signal):
-    """The code cannot run vectorised as it is."""
+    """The examples have to run one at a time."""
 
-    # What may cure it: "watch", "grad" (watch, with a grad level), or None for the loop.
-    remedy: str | None = None
-    # The storage of the shared tensor that an example was about to be written into.
-    target: int | None = None
+
+class OutsideWrite(Refusal):
+    """An example was about to be written into a tensor that outlives the run."""
+
+
+class Need(enum.Enum):
+    # A grad level inside the map, for a function that differentiates.
+    GRAD_LEVEL = enum.auto()
+    # Views of the arguments, for a function that changes their shape in place.
+    OWN_VIEWS = enum.auto()
 
 
 def send(signal: Signal) -> NoReturn:
     level = signal.level
     if not level.run.scheduled:
-        # At this kind of RuntimeError, torch.compile breaks the graph.
-        raise NotImplementedError(
+        raise CannotRunAgain(
             f"{level.options.name}: {signal.cause} at {signal.place}. That needs another run of "
             f"the function, which only batching.vmap can start, outside torch.compile and "
             f"torch.export. {signal.cure}"
@@ -153,31 +242,34 @@ def send(signal: Signal) -> NoReturn:
     raise signal
 
 
-def refuse(
-    cause: str,
-    cure: str,
-    *,
-    level: Level | None = None,
-    remedy: str | None = None,
-    target: Tensor | None = None,
-) -> NoReturn:
+def refuse(cause: str, cure: str, *, level: Level | None = None) -> NoReturn:
     """Give up the vectorised run of a level: by default, the one that handles this operator."""
-    level = level or current()
-    if level is None:
-        raise RuntimeError(
-            f"Under torch.vmap, {cause} at {user_place()}. Use batching.vmap for that map too."
-        )
-    refusal = Refusal(level, cause, cure)
-    refusal.remedy = remedy
-    refusal.target = None if target is None else native.storage_id(target)
-    send(refusal)
+    send(Refusal(level or _ours(cause), cause, cure))
+
+
+def retry(cause: str, cure: str, need: Hashable, *, level: Level | None = None) -> NoReturn:
+    signal = Retry(level or _ours(cause), cause, cure)
+    signal.need = need
+    send(signal)
 
 
 def refuse_write(target: Tensor, level: Level | None = None) -> NoReturn:
-    refuse(
-        "an example is written into a shared tensor",
-        "Make that tensor inside the function, or pass one for each example and map it.",
-        level=level,
-        remedy="watch",
-        target=target,
-    )
+    """End a run before it writes an example into a shared tensor.
+
+    If the function made that tensor, the next run makes one for each example.
+    """
+    cause = "an example is written into a shared tensor"
+    level = level or _ours(cause)
+    if (site := level.run.made.get(native.storage_id(target))) is not None:
+        cure = "Make that tensor from a mapped one, as x.new_zeros does, to save a run."
+        retry(cause, cure, site, level=level)
+    cure = "Make that tensor inside the function, or pass one for each example and map it."
+    send(OutsideWrite(level, cause, cure))
+
+
+def _ours(cause: str) -> Level:
+    if (level := current()) is None:
+        raise CannotRunAgain(
+            f"Under torch.vmap, {cause} at {user_place()}. Use batching.vmap for that map too."
+        )
+    return level

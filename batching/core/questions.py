@@ -1,13 +1,13 @@
 """Turning a mapped tensor into one answer for Python, or splitting the examples that disagree."""
 
+from collections.abc import Hashable, Sequence
+
 import torch
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.errors import at_subscript, names_in_use, user_place
-from batching.core.internals import dispatcher, native
-
-_TENSOR_MAKERS = {"tensor", "as_tensor", "new_tensor", "asarray"}
+from batching.core.errors import CannotRunAgain, user_place
+from batching.core.internals import dispatcher, native, tensors
 
 
 def may_read_values() -> bool:
@@ -53,17 +53,24 @@ def labels_along(data: Tensor, dim: int) -> Tensor | None:
     return labels.cpu()
 
 
+def labels_of(values: Sequence[Hashable]) -> Tensor:
+    """A label for each Python value, equal where the values are."""
+    known: dict[Hashable, int] = {}
+    with native.without_modes(), native.without_transforms():
+        return torch.tensor([known.setdefault(x, len(known)) for x in values], device="cpu")
+
+
 def agree(tensor: Tensor, cause: str, cure: str, *, split: bool = True) -> Tensor:
     """The plain tensor that this one equals in every example, at every level.
 
     Where examples disagree, the run ends here and they run again in groups that agree. Without
-    `split` they run again watched, which is the way to the loop.
+    `split` they go to the loop, as so many values are unlikely to fall into few groups.
     """
     data, numbers = by_level(tensor)
-    if numbers and (dispatcher.is_tracing() or hasattr(data, "fake_mode") or data.is_meta):
+    if numbers and (dispatcher.is_tracing() or tensors.is_fake(data) or data.is_meta):
         return _agree_blindly(data, len(numbers), cause, cure)
     owners = [levels.find(number) for number in numbers]
-    with native.without_transforms():
+    with native.without_modes(), native.without_transforms():
         disputed = False
         for dim, level in enumerate(owners):
             if level is not None:
@@ -74,22 +81,16 @@ def agree(tensor: Tensor, cause: str, cure: str, *, split: bool = True) -> Tenso
             disputed = disputed or labels is not None
             if labels is not None and level is not None:
                 if not split:
-                    levels.refuse(cause, cure, level=level, remedy="watch")
+                    levels.refuse(cause, cure, level=level)
                 signal = levels.Split(level, cause, cure)
                 signal.labels = _for_all_rows(level, labels)
-                signal.avoidable = "an int" in cause and _watching_may_help(labels)
                 levels.send(signal)
         if disputed:
-            raise RuntimeError(
+            raise CannotRunAgain(
                 f"Under torch.vmap, {cause}, and the examples disagree. Use batching.vmap for "
                 f"that map too."
             )
         return data[(0,) * len(numbers)] if numbers else data
-
-
-def _watching_may_help(labels: Tensor) -> bool:
-    # A subscript may also be that of a list, and a few groups cost less than watching.
-    return names_in_use(_TENSOR_MAKERS) or (at_subscript() and len(labels.unique()) > 4)
 
 
 def _agree_blindly(data: Tensor, depth: int, cause: str, cure: str) -> Tensor:

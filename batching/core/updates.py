@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels, questions
-from batching.core.internals import native
+from batching.core.internals import native, tensors
 from batching.core.levels import Level
 
 
@@ -96,8 +96,8 @@ def _maps_of(target: Tensor, numbers: list[int]) -> tuple[_Map, ...]:
     for n, (level, shares) in enumerate(maps):
         if level is None or not (shares and level.run.scheduled):
             continue
-        # A tensor made inside the function is each example's own. Only a watched run can tell.
-        if not level.run.watched or native.storage_id(target) in level.run.made:
+        # A tensor made inside the function is each example's own.
+        if native.storage_id(target) in level.run.made:
             levels.refuse_write(target, level)
         if any(not inner.shares and inner.level and inner.level.partial for inner in maps[n:]):
             cause = "an inner map runs in parts, and moves statistics that this map shares"
@@ -140,7 +140,7 @@ def _pass_on(
         target = target.squeeze(dim)
     # Batch norm's own kernel leaves the version counter alone, and autograd relies on that.
     hidden = () if target.is_inference() else (target,)
-    with torch.autograd._unsafe_preserve_version_counter(hidden):
+    with tensors.keeping_versions(*hidden):
         if target.is_floating_point():
             target.copy_(target * keep.to(add.dtype) + add)
         else:

@@ -13,7 +13,7 @@ from batching.core.values.inputs import Batch
 from batching.diagnostics import compare, operators
 from batching.entry.transform import Mapped, plan_of
 from batching.rules.dispatch import loader
-from batching.schedule import calls, foresight, trial
+from batching.schedule import calls, trial
 from batching.schedule.plan import Plan
 
 
@@ -37,7 +37,6 @@ def check(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     if batch.size == 0:
         raise ValueError(f"check: the batch of {options.name} is empty. Pass at least one example.")
     plan = trial.lenient(plan)
-    foresight.look(plan, args)
     whole = copy.copy(options)
     whole.chunk_size = None
 

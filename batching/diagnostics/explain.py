@@ -5,22 +5,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from batching import rejoin
 from batching.core.errors import Place
 from batching.core.fallbacks import Event
 from batching.core.levels import state
 from batching.entry import shortcut
 from batching.entry.transform import Mapped, plan_of
-from batching.schedule.plan import Plan
 
 _STEPS = {
     "direct": "every example ran at once, with nothing to slow it down",
-    "watched": "every example ran at once, with each PyTorch call inspected",
+    "watched": "every example ran at once, after a run that showed what they need",
+    "rejoined": "the examples parted at branches and met again after them, in one run",
     "split": "the examples ran in groups that take the same path",
     "loop": "examples ran one at a time",
 }
 _HEADINGS = {
-    "watched": "watched",
+    "watched": "run again",
+    "rejoined": "rejoined",
     "split": "split",
     "loop": "fallback, the function is looped",
     "operator": "fallback, one operator is looped",
@@ -29,7 +29,7 @@ _HEADINGS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """One reason for leaving the fastest way. `kind` is watched, split, loop or operator."""
+    """One reason for leaving the fastest way. `kind` is a step, or operator."""
 
     kind: str
     function: str
@@ -41,7 +41,7 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`step` is the slowest that was needed: direct, watched, split or loop."""
+    """`step` is the slowest that was needed: direct, watched, rejoined, split or loop."""
 
     function: str
     step: str
@@ -86,7 +86,7 @@ def explain(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         state.events = events
         if isinstance(getattr(mapped_function, "__func__", mapped_function), Mapped):
             # With a plan of its own, it finds again what earlier calls have learned.
-            shortcut.call(Plan(plan.options, rejoin.interpreted), args, kwargs)
+            shortcut.call(plan.blank(), args, kwargs)
         else:
             mapped_function(*args, **kwargs)
     finally:
@@ -95,6 +95,8 @@ def explain(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     counts = Counter(event[:5] for event in events if event.kind != "run")
     findings = [Finding(*key, count) for key, count in counts.items()]  # type: ignore[call-arg]
     kinds = {finding.kind for finding in findings}
-    step = next((kind for kind in ("loop", "split", "watched") if kind in kinds), "direct")
+    step = next(
+        (kind for kind in ("loop", "split", "rejoined", "watched") if kind in kinds), "direct"
+    )
     runs = [event.examples for event in events if event.kind == "run" and event.function == name]
     return Report(name, step, runs, findings)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core.errors import name_of, quiet_fakes, user_place
+from batching.core.errors import name_of, user_place
 from batching.core.levels import state
 from batching.core.values import trees
 from batching.rules.dispatch import loader
@@ -58,7 +58,7 @@ def eval_shape(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    from batching.core.internals.fakes import Fakes, needs_data
+    from batching.core.internals.fakes import Fakes, needs_data, quietly
 
     if not callable(func):
         raise TypeError(f"eval_shape: expected a function, but got {type(func).__name__}.")
@@ -74,7 +74,7 @@ def eval_shape(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     before = state.shapes_only
     try:
         state.shapes_only = True
-        with quiet_fakes():
+        with quietly():
             given = [fakes.stand_in(x) if isinstance(x, Tensor) else x for x in leaves]
             args, kwargs = trees.unflatten(tree, given)
             with fakes:

@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from batching.core.internals import native
+from batching.core import levels
+from batching.core.internals import modes, native
 from batching.core.levels import Level, state
 from batching.core.options import Options
 from batching.core.values import trees
 from batching.entry import tracing
 from batching.rules.dispatch import loader
+from batching.watch.watcher import Watcher
 
 
 class level:
@@ -36,7 +38,8 @@ class level:
             level, randomness=randomness, batch_size=batch_size, fallback=fallback, owner="extend"
         )
         self._options.check()
-        self._open: list[Level | None] = []
+        # For each entry outside a graph: its watcher, and the number of modes below that.
+        self._open: list[tuple[Watcher, int] | None] = []
 
     def __enter__(self) -> int:
         options = self._options
@@ -47,22 +50,24 @@ class level:
             return number
         loader.load()
         opened = Level(native.depth() + 1, size, options, state.top)
+        watcher = Watcher(opened)
         try:
-            self._open.append(opened)
-            state.top = opened
+            self._open.append((watcher, modes.count()))
+            levels.push(opened)
+            modes.push(watcher)
             return native.open_vmap(size, options.randomness)
         except BaseException:
             self.__exit__()
             raise
 
     def __exit__(self, *error: object) -> None:
-        opened = self._open.pop()
-        if opened is None:
+        if (entry := self._open.pop()) is None:
             return tracing.close_level()
-        state.top = opened.parent
-        native.close_to(opened.number - 1)
-        if opened.run.copies is not None and not any(error):
-            opened.run.copies.close()
+        watcher, height = entry
+        watcher.is_over = True
+        modes.pop_to(height)
+        levels.pop(watcher.level)
+        native.close_to(watcher.level.number - 1)
 
 
 def wrap(value: Any, in_dims: Any, level: int) -> Any:
@@ -83,6 +88,8 @@ def wrap(value: Any, in_dims: Any, level: int) -> Any:
 def unwrap(value: Any, level: int) -> tuple[Any, Any]:
     """The pytree outside a level, and a like pytree of dims, with None for what is shared."""
     leaves, tree = trees.flatten(value)
+    if not is_compiling() and (owner := levels.find(level)) and owner.run.copies is not None:
+        owner.run.copies.settle(leaves)
     pairs = [native.detach(x, level) if isinstance(x, Tensor) else (x, None) for x in leaves]
     inner, dims = [x for x, _ in pairs], [dim for _, dim in pairs]
     return trees.unflatten(tree, inner), trees.unflatten(tree, dims)
@@ -112,15 +119,10 @@ def restore_vmap(
         opened = Level(
             native.depth() + 1, batch_size, Options(func, randomness=randomness), state.top
         )
-        try:
-            state.top = opened
-            number = native.open_vmap(batch_size, randomness)
-            result = func(*wrap(args, in_dims, number), **kwargs)
-            if opened.run.copies is not None:
-                opened.run.copies.close()
-            return unwrap(result, number)
-        finally:
-            state.top = opened.parent
-            native.close_to(opened.number - 1)
+
+        def call() -> Any:
+            return func(*wrap(args, in_dims, opened.number), **kwargs)
+
+        return unwrap(levels.opened(opened, Watcher(opened).call, call, ()), opened.number)
 
     return restored

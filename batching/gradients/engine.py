@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from batching.core import levels, questions
-from batching.core.draws import Draws
 from batching.core.errors import describe
 from batching.core.internals import dispatcher, native
 from batching.core.levels import Level, state
@@ -22,7 +21,6 @@ from batching.gradients.factors.sums import ParameterGradient
 from batching.gradients.factors.terms import Dense
 from batching.schedule import calls, steps
 from batching.schedule.assembly.assembler import Assembler
-from batching.schedule.chunking import chunks
 from batching.schedule.plan import Plan
 
 
@@ -48,22 +46,13 @@ class GradientCall(Batch):
         self.reached = False
         # Whether several examples have shared one run of the loss.
         self.ran_together = False
-        self.same = Draws() if plan.options.randomness == "same" else None
         self.finished: list[tuple[Level, Taps, Tensor, Tensor]] = []
 
     def run(self) -> Tensor:
         """Feed the collector, and return each example's loss."""
         if self.size:
-            options = self.plan.options
-            self.bar = calls._progress_bar(options, self.size) if options.progress else None
-            try:
-                with masks.kept():
-                    chunks.each(self.plan, self, self._work)
-            finally:
-                if self.bar is not None:
-                    self.bar.close()
-        if self.same is not None:
-            self.same.fast_forward()
+            with masks.kept():
+                calls.each_chunk(self.plan, self, self._work, self._start_over)
         if self.losses is None:
             return (
                 self.model.parameters[0].new_empty(0) if self.model.parameters else torch.empty(0)
@@ -74,10 +63,17 @@ class GradientCall(Batch):
         """After `run`, the stacked second results of the loss. None for an empty batch."""
         return self.extras.result()[1] if self.extras is not None and self.size else None
 
-    def _work(self, chunk: Selection) -> None:
+    def _start_over(self) -> bool:
+        if not getattr(self.collector, "start_over", lambda: False)():
+            return False
+        if self.extras is not None:
+            self.extras = Assembler(self.plan.options, self.size)
+        return True
+
+    def _work(self, schedule: steps.Schedule, chunk: Selection) -> None:
         self.finished = []
         self.collector.start_chunk()
-        pieces = steps.run(self.plan, self, chunk, self.same)
+        pieces = schedule.run(chunk)
         while self.finished:
             level, taps, numbers, losses = self.finished.pop()
             if level.run.signal is None:
@@ -91,8 +87,6 @@ class GradientCall(Batch):
                     self._backward(taps, losses)
         if self.extras is not None:
             self.extras.add_all(pieces)
-        if self.bar is not None:
-            self.bar.update(chunk.size)
         # Last, since a chunk that runs out of memory is started again.
         self.collector.commit()
 

@@ -75,7 +75,7 @@ def run_rule(function: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
     if result is NotImplemented:
         return result
     outputs, out_dims = result
-    if op._schema.is_mutable:
+    if dispatcher.is_mutable(op):
         # What was written in place goes back as the object that came in.
         for arg, value in zip(args, inner):
             if value is outputs:

@@ -23,9 +23,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
-from torch._ops import OpOverloadPacket
 
-from batching.core.internals.dispatcher import Op
+from batching.core.internals import dispatcher
+from batching.core.internals.dispatcher import Op, Packet
 from batching.core.levels import Level
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -72,16 +72,16 @@ def overloads(ops: Any, strict: bool = False) -> list[Op]:
     if isinstance(ops, Op):
         return [ops]
     if isinstance(ops, torch.library.CustomOpDef):
-        return [ops._opoverload]
-    if isinstance(ops, OpOverloadPacket):
+        return [dispatcher.overload_of(ops)]
+    if isinstance(ops, Packet):
         found = [getattr(ops, name) for name in ops.overloads()]
-        found = [op for op in found if is_dispatched(op)]
+        found = [op for op in found if dispatcher.is_dispatched(op)]
         return [op for op in found if not has_out(op)] or found
     if isinstance(ops, str):
         namespace, _, rest = ops.rpartition("::")
         base, _, overload = rest.partition(".")
         packet = getattr(getattr(torch.ops, namespace or "aten"), base, None)
-        if isinstance(packet, OpOverloadPacket) and overload in ("", *packet.overloads()):
+        if isinstance(packet, Packet) and overload in ("", *packet.overloads()):
             return overloads(getattr(packet, overload) if overload else packet)
         if strict:
             raise ValueError(f"There is no operator called {ops!r}. Define it first.")
@@ -95,12 +95,8 @@ def overloads(ops: Any, strict: bool = False) -> list[Op]:
     )
 
 
-def is_dispatched(op: Op) -> bool:
-    return bool(torch._C._dispatch_has_kernel(op.name()))
-
-
 def has_out(op: Op) -> bool:
-    return any(argument.is_out for argument in op._schema.arguments)
+    return any(argument.is_out for argument in dispatcher.schema(op).arguments)
 
 
 def add(ops: Any, handler: Handler) -> None:

@@ -1,8 +1,9 @@
 """One call of a mapped function: from its arguments, through chunks, to its result."""
 
+from collections.abc import Callable
 from typing import Any
 
-from batching.core.draws import Draws
+from batching.core.internals import native
 from batching.core.options import Options
 from batching.core.values import inputs
 from batching.core.values.inputs import Batch
@@ -16,9 +17,15 @@ from batching.schedule.plan import Plan
 def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The rules must have been loaded."""
     batch = inputs.read(plan.options, args, kwargs)
-    if plan.in_one_piece and batch.size and not batch.irregular:
-        return result_of(plan, batch, steps.run(plan, batch, batch, None))
-    return assemble(plan, batch).result()
+    if native.saved_tensor_hooks(False) is not None:
+        # A checkpoint makes the call again, and expects the same tensors to be saved both times.
+        plan = plan.blank()
+    if not (plan.in_one_piece and batch.size and not batch.irregular):
+        return assemble(plan, batch).result()
+    schedule = steps.Schedule(plan, batch)
+    results = schedule.run(batch)
+    schedule.close()
+    return result_of(plan, batch, results)
 
 
 def result_of(plan: Plan, batch: Batch, results: list[steps.Result]) -> Any:
@@ -36,22 +43,52 @@ def assemble(plan: Plan, batch: Batch) -> Assembler:
     if batch.size == 0:
         assembler.add(empty.run(plan, batch), 0)
         return assembler
-    same = Draws() if options.randomness == "same" else None
-    bar = _progress_bar(options, batch.size) if options.progress else None
 
-    def work(chunk: Selection) -> None:
-        assembler.add_all(steps.run(plan, batch, chunk, same))
+    def work(schedule: steps.Schedule, chunk: Selection) -> None:
+        assembler.add_all(schedule.run(chunk))
+
+    def start_over() -> bool:
+        nonlocal assembler
+        assembler = Assembler(options, batch.size)
+        return True
+
+    each_chunk(plan, batch, work, start_over)
+    return assembler
+
+
+def each_chunk(
+    plan: Plan,
+    batch: Batch,
+    work: Callable[[steps.Schedule, Selection], None],
+    start_over: Callable[[], bool],
+) -> None:
+    """Call `work` on consecutive chunks, which it has the schedule run.
+
+    Under chunk_size="auto", a chunk that runs out of memory comes again in halves, so `work` should
+    keep its results only as its last step. `start_over` drops all that it has kept, or returns
+    False if it cannot.
+    """
+    schedule = steps.Schedule(plan, batch)
+    bar = _progress_bar(plan.options, batch.size) if plan.options.progress else None
+
+    def counted(chunk: Selection) -> None:
+        work(schedule, chunk)
         if bar is not None:
             bar.update(chunk.size)
 
+    def try_starting_over() -> bool:
+        if schedule.has_effects or not start_over():
+            return False
+        if bar is not None:
+            bar.reset()
+        return True
+
     try:
-        chunks.each(plan, batch, work, can_rehearse=True)
+        chunks.each(plan, batch, counted, try_starting_over)
     finally:
         if bar is not None:
             bar.close()
-    if same is not None:
-        same.fast_forward()
-    return assembler
+    schedule.close()
 
 
 def unbind_irregular(batch: Batch) -> None:

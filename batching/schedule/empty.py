@@ -5,14 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from batching.core.errors import add_note, quiet_fakes
+from batching.core.errors import add_note
 from batching.core.internals import native
-from batching.core.levels import Refusal
+from batching.core.levels import OutsideWrite
 from batching.core.values.inputs import Batch
 from batching.core.values.outputs import Piece
 from batching.core.values.selections import Selection
 from batching.schedule import loop, trial
 from batching.schedule.plan import Plan
+from batching.schedule.runner import Done
 
 
 def run(plan: Plan, batch: Batch) -> Piece:
@@ -45,14 +46,14 @@ def run(plan: Plan, batch: Batch) -> Piece:
 
 
 def _attempt(plan: Plan, batch: Batch, selection: Selection) -> Piece | None:
-    piece, level = trial.run(plan, batch, selection)
-    if piece is not None or selection.size == 0:
-        return piece
-    writes_outside = isinstance(level.run.signal, Refusal) and level.run.signal.target is not None
-    if writes_outside or level.run.questions > trial.MOST_QUESTIONS:
+    outcome = trial.run(plan, batch, selection)
+    if isinstance(outcome, Done):
+        return outcome.piece
+    is_endless = outcome.level.run.questions > trial.MOST_QUESTIONS
+    if selection.size == 0 or is_endless or isinstance(outcome, OutsideWrite):
         return None
     with torch.random.fork_rng(devices=[]):
-        return next(loop.run(plan.options, batch, selection, None, None, {}))[0]
+        return next(loop.Loop(plan.options, batch, selection, None).run(None, {}, []))[0]
 
 
 def _made_up(plan: Plan, batch: Batch, fill: Callable[..., Tensor]) -> Piece | None:
@@ -74,9 +75,9 @@ def _made_up(plan: Plan, batch: Batch, fill: Callable[..., Tensor]) -> Piece | N
 
 
 def _fake(plan: Plan, batch: Batch) -> Piece | None:
-    from batching.core.internals.fakes import Fakes
+    from batching.core.internals.fakes import Fakes, quietly
 
-    with quiet_fakes(), Fakes(torch.device("meta"), allow_non_fake_inputs=True):
+    with quietly(), Fakes(torch.device("meta"), allow_non_fake_inputs=True):
         piece = _made_up(plan, batch, torch.zeros)
     if piece is None or any(
         dim is None and isinstance(leaf, Tensor) for leaf, dim in zip(piece.leaves, piece.dims)

@@ -1,66 +1,108 @@
 """The last way to run a function: plain calls, one example at a time."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batching.core import updates
+from batching.core import loops, updates
 from batching.core.draws import Draw, Draws
 from batching.core.errors import add_note
-from batching.core.internals import dispatcher, native
-from batching.core.levels import Level, state
+from batching.core.internals import native
 from batching.core.options import Options
-from batching.core.values import outputs
+from batching.core.values import outputs, trees
 from batching.core.values.inputs import Batch
 from batching.core.values.outputs import Piece
 from batching.core.values.selections import Selection
 from batching.schedule.assembly import pieces
 
+# A tensor object takes far more memory than a small example, so only so many exist at a time.
+_BLOCK = 4096
 
-def run(
-    options: Options,
-    batch: Batch,
-    chunk: Selection,
-    rows: list[int] | None,
-    draws: Draws | None,
-    tapes: dict[int, list[Draw]],
-    pending: list[updates.Update] | None = None,
-) -> Iterator[tuple[Piece, list[int]]]:
-    """Call the function for these rows of a chunk, or for all. Yields pieces with their rows."""
-    chosen = list(range(chunk.size)) if rows is None else rows
-    columns = chunk.examples()
-    if len(chosen) < chunk.size:
-        columns = [[column[row] for row in chosen] for column in columns]
-    # Not a list, whose many tuples would set off the garbage collector.
-    examples = zip(*columns) if columns else itertools.repeat(())
-    level = Level(native.depth(), 1, options, state.top)
-    level.vectorised = False
-    level.partial = "the function runs in a loop"
-    level.draws = draws
-    func, call, same = options.func, batch.call, options.randomness == "same"
-    results: list[Any] = []
-    try:
-        state.top = level
-        with dispatcher.mode_included():
-            for row, example in zip(chosen, examples):
-                if pending:
-                    updates.apply_before(pending, row)
-                if same and draws is not None:
-                    draws.rewind()
-                elif tapes:
-                    level.draws = Draws(tapes.get(row))
-                results.append(call(func, example))
-    except Exception as error:
-        state.top = level.parent  # in Python 3.10, Ctrl-C can land as the `finally` begins
-        index = batch.offset + chunk.start + chosen[min(len(results), len(chosen) - 1)]
-        add_note(error, f"{options.name}: raised for example {index}.")
-        raise
-    finally:
-        state.top = level.parent
-    yield from _stack(options, results, chosen)
+
+class Loop:
+    """Calls the function for some examples of a chunk, in their order."""
+
+    def __init__(
+        self, options: Options, batch: Batch, chunk: Selection, same: Draws | None
+    ) -> None:
+        self.options = options
+        self.batch = batch
+        self.chunk = chunk
+        self.same = same
+
+    def run(
+        self, chosen: Set[int] | None, tapes: dict[int, list[Draw]], pending: list[updates.Update]
+    ) -> Iterator[tuple[Piece, int | Tensor, int]]:
+        """Yields pieces, with their examples and how many. `pending` is carried out on the way."""
+        whole, rest = divmod(self.chunk.size, _BLOCK)
+        sizes = [_BLOCK] * whole + [rest] * (rest > 0)
+        results: list[Any] = []
+        rows: list[int] = []
+        can_stack_early = len(sizes) > 1
+        for block in self.chunk.cut(sizes) if can_stack_early else [self.chunk]:
+            first = block.start - self.chunk.start
+            mine = [n for n in range(first, first + block.size) if chosen is None or n in chosen]
+            rows += mine
+            if mine:
+                self._call_each(block, mine, tapes, pending, results)
+            can_stack_early = can_stack_early and _are_own(results, block)
+            if can_stack_early and results:
+                yield from self._pieces(results, rows)
+                results, rows = [], []
+        if results:
+            yield from self._pieces(results, rows)
+
+    def _call_each(
+        self,
+        block: Selection,
+        rows: list[int],
+        tapes: dict[int, list[Draw]],
+        pending: list[updates.Update],
+        results: list[Any],
+    ) -> None:
+        options, call, first = self.options, self.batch.call, block.start - self.chunk.start
+        columns, done = block.examples(), len(results)
+
+        def one(row: int) -> None:
+            if pending:
+                updates.apply_before(pending, row)
+            results.append(call(options.func, [column[row - first] for column in columns]))
+
+        draws = self.same or (Draws() if tapes else None)
+        try:
+            loops.run(options, native.depth(), rows, one, draws, tapes.get)
+        except Exception as error:
+            row = rows[min(len(results) - done, len(rows) - 1)]
+            index = self.batch.offset + self.chunk.start + row
+            add_note(error, f"{options.name}: raised for example {index}.")
+            raise
+
+    def _pieces(
+        self, results: list[Any], rows: list[int]
+    ) -> Iterator[tuple[Piece, int | Tensor, int]]:
+        start = self.chunk.start
+        for piece, members in _stack(self.options, results, rows):
+            if len(members) == len(rows) == rows[-1] - rows[0] + 1:
+                yield piece, start + rows[0], len(rows)
+            else:
+                with native.without_transforms():
+                    listed = torch.tensor(members, device="cpu") + start
+                yield piece, listed, len(members)
+
+
+def _are_own(results: list[Any], block: Selection) -> bool:
+    """Whether no later example can change these results, as it could a tensor that all return."""
+    mapped = [leaf for leaf, dim in zip(block.leaves, block.dims) if dim is not None]
+    inputs = set(map(native.storage_id, trees.tensors_in(mapped)))
+    seen: set[int] = set()
+    for result in results:
+        storages = set(map(native.storage_id, trees.tensors_in(result))) - inputs
+        if not seen.isdisjoint(storages):
+            return False
+        seen |= storages
+    return True
 
 
 def _stack(

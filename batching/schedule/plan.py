@@ -1,49 +1,50 @@
 """What a mapped function remembers between calls, so that it pays for discovery once."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from batching.core.draws import Source
 from batching.core.errors import Place
-from batching.core.levels import Refusal, Signal, Split
+from batching.core.levels import Retry, Signal
 from batching.core.options import Options
 from batching.core.values.inputs import Batch
+from batching.watch import sites
+
+if TYPE_CHECKING:
+    from batching.schedule.chunking.auto import Estimate
 
 # What led to the loop may lie in state that we cannot see, such as `model.training`.
 _CALLS_BEFORE_RETRY = 64
 
+# A cause, its cure, and the line of the user's code.
 Reason = tuple[str, str, Place]
 # From a function to one that does the same, but lets its examples part and meet again in one run.
 Rejoin = Callable[[Callable[..., Any]], Callable[..., Any] | None]
 
 
 class Plan:
-    watch = False
-    # Whether the function differentiates inside the map, and so needs a grad level.
-    grad = False
-    # Whether it has split after drawing random numbers, and so should tape them from the start.
+    # What each `Retry` has asked for.
+    needs: frozenset[Hashable] = frozenset()
+    # Whether the function has split after a random draw, and so should tape its draws.
     tape = False
-    # Whether its code may seed a generator, or put one back to an earlier state.
-    seeds = restores = False
-    # The places that make a tensor which an example is later written into.
-    sites: frozenset[Any] = frozenset()
-    # How many hooks the process had made when we last looked for those of the function.
-    hooks_made = -1
+    rejoined: Callable[..., Any] | None = None
+    has_tried_rejoining = False
 
     def __init__(self, options: Options, rejoin: Rejoin | None = None) -> None:
         self.options = options
-        self.rejoined: Callable[..., Any] | None = None
         self.rejoin = rejoin
-        self.warned: set[Any] = set()
-        self.loops: dict[Any, tuple[Reason, int]] = {}
-        self.estimates: dict[Any, Any] = {}
+        self.warned: set[tuple[Place, str]] = set()
+        self.loops: dict[Hashable, tuple[Reason, int]] = {}
+        self.estimates: dict[Hashable, dict[tuple[int, ...], Estimate]] = {}
+        self.outside_generators: dict[Hashable, Source] = {}
         # Whether a run of all the examples is the result as it stands.
         self.in_one_piece = (
             options.chunk_size is None
             and options.reduce is None
             and options.ragged != "list"
-            and options.randomness != "same"
             and not options.progress
         )
         # Whether a call on bare tensors may take the shortcut. It ends with the first lesson.
@@ -60,28 +61,29 @@ class Plan:
         """What a vectorised run calls: the function itself, until its examples first disagree."""
         return self.rejoined or self.options.func
 
+    def blank(self, options: Options | None = None) -> "Plan":
+        """A plan for the same function that has learned nothing, but repeats no warning."""
+        plan = Plan(options or self.options, self.rejoin)
+        plan.warned = self.warned
+        return plan
+
     def learn(self, signal: Signal) -> bool:
-        """Take on what may cure a signal. False if there is nothing left to try."""
-        if self.rejoin is not None and signal.level.run.questions:
-            rejoined, self.rejoin = self.rejoin(self.options.func), None
-            if rejoined is not None:
-                self.rejoined, self.is_plain = rejoined, False
-                return True
-        remedy = signal.remedy if isinstance(signal, Refusal) else None
-        if isinstance(signal, Split) and signal.avoidable:
-            remedy = "watch"
-        if remedy == "grad" and not self.grad:
-            self.watch = self.grad = True
-            self.is_plain = False
-            return True
-        if remedy == "watch" and not signal.level.run.watched:
-            self.watch, self.is_plain = True, False
-            return True
-        site = signal.level.run.made.get(signal.target) if isinstance(signal, Refusal) else None
-        if site is None or site in signal.level.run.sites:
+        """Take on what may let the same examples run together. False if there is nothing to try."""
+        if not isinstance(signal, Retry):
+            return signal.level.run.questions > 0 and self.start_rejoining()
+        if signal.need in signal.level.run.needs:
             return False
-        self.sites |= {site}
+        if signal.need is not None:
+            self.needs |= {sites.widened(signal.need, self.needs)}
+            self.is_plain = False
         return True
+
+    def start_rejoining(self) -> bool:
+        if self.rejoin is None or self.has_tried_rejoining:
+            return False
+        self.rejoined, self.has_tried_rejoining = self.rejoin(self.options.func), True
+        self.is_plain = self.is_plain and self.rejoined is None
+        return self.rejoined is not None
 
     def remember_loop(self, batch: Batch, reason: Reason) -> None:
         if len(self.loops) > 64:
@@ -97,13 +99,15 @@ class Plan:
         return reason
 
 
-def _signature(batch: Batch) -> Any:
+def _signature(batch: Batch) -> Hashable:
     """What a function may decide on without looking at the data, as far as the call shows it."""
     values = (*batch.leaves, *batch.kwargs.values())
     return torch.is_grad_enabled(), tuple(batch.kwargs), tuple(map(mark, values))
 
 
-def mark(value: Any) -> Any:
+def mark(value: object) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.layout, value.requires_grad
+    if isinstance(value, FunctionType):
+        return value.__code__
     return value if value is None or isinstance(value, (int, str)) else type(value)

@@ -1,115 +1,99 @@
-"""Runs the function once for a selection: open a level, attach, call, detach."""
+"""Runs the function once for a selection, and returns the outcome."""
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from batching.core import levels, seeding
 from batching.core.internals import native
-from batching.core.levels import Level, Signal, state
+from batching.core.levels import Level, Need, Refusal, Signal, Split, state
 from batching.core.values import outputs
 from batching.core.values.inputs import Batch
 from batching.core.values.outputs import Piece
 from batching.core.values.selections import Selection
 from batching.schedule.plan import Plan
-from batching.watch import refusals, watcher
+from batching.watch.sites import Kind
+from batching.watch.watcher import Watcher
 
-# On an accelerator, autograd runs backward passes on threads that would not see our levels.
-_HAS_DEVICE_THREADS = torch.accelerator.current_accelerator() is not None
 _HELD_BY_LIST = max(map(sys.getrefcount, [object()]))
 _NO_LEVEL = 63
 
 
+class Done(NamedTuple):
+    piece: Piece
+
+
+# Done, or a Split, a Retry or a Refusal.
+Outcome = Done | Signal
+
+
 def new_level(plan: Plan, size: int) -> Level:
     level = Level(native.depth() + 1, size, plan.options, state.top)
-    level.run.scheduled, level.run.warned = True, plan.warned
+    run = level.run
+    run.scheduled, run.warned, run.needs = True, plan.warned, plan.needs
     return level
 
 
-def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Piece | None:
-    """The selection's piece. None if it must run another way: `level.run.signal` then says why."""
-    number, attach, dims = level.number, native.attach, selection.dims
-    level.run.inputs = given = selection.leaves
-    if plan.watch:
+def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Outcome:
+    number, attach, dims, given = level.number, native.attach, selection.dims, selection.leaves
+    if selection.rows is None:
+        level.run.inputs = given
+    if Need.OWN_VIEWS in level.run.needs:
         given = [x if dim is None else x.view_as(x) for x, dim in zip(given, dims)]
     leaves = [x if dim is None else attach(x, dim, number) for x, dim in zip(given, dims)]
+    return conclude(level, [call(plan, level, batch.call, (plan.func, leaves))], leaves, dims)
+
+
+def call(plan: Plan, level: Level, function: Callable[..., Any], args: Any) -> Any:
+    """Open the level and make a call under its watcher. A signal that ends it stays on the run."""
+    run, watcher, result = level.run, Watcher(level), None
     try:
-        if plan.watch:
-            result = call_at(level, watcher.call, (plan, batch, leaves, level))
-        else:
-            result = call_at(level, batch.call, (plan.func, leaves))
-    except (Signal, Exception) as error:
-        if not is_signal(error, plan, level):
+        result = levels.opened(level, watcher.call, function, args)
+        run.signal = watcher.outcome(None)
+    except Signal as signal:
+        if signal.level is not level:
+            if isinstance(signal, Split):
+                plan.start_rejoining()
             raise
-    if level.run.copies is not None:
-        level.run.copies.close()
-    if level.run.signal is not None:
-        return None
-    piece = finish(level, result)
-    del result
-    if plan.options.owner == "vmap":
-        retire_kept(leaves, dims)
-    return piece
+        run.signal = run.signal or signal
+    except Exception as error:
+        if (outcome := watcher.outcome(error)) is None:
+            raise
+        run.signal = outcome
+    finally:
+        if run.copies is not None:
+            run.copies.close()
+        witness = None if level.draws is None else level.draws.witness
+        if witness is not None and witness.close() and run.signal is None:
+            run.signal = Refusal(level, seeding.CAUSE, seeding.CURE)
+    return result
 
 
-def call_at(level: Level, function: Callable[..., Any], args: Any) -> Any:
-    """Open a level, make a call, and close the level whatever happens."""
-    if _HAS_DEVICE_THREADS and torch.autograd.is_multithreading_enabled():
-        try:
-            torch._C._set_multithreading_enabled(False)
-            return call_at(level, function, args)
-        finally:
-            torch._C._set_multithreading_enabled(True)
-    hooks_allowed = native.hooks_refusal() is None
-    below = level.number - 1
-    # Ctrl-C can land after any call, so each `finally` ends with its only one. It can also land
-    # inside `close_to`, and in Python 3.10 as a `finally` begins. So everything comes twice.
+def conclude(
+    level: Level, result: list[Any], leaves: list[Any], dims: Sequence[int | None]
+) -> Outcome:
+    """The outcome of a call. Its result comes in a list to be emptied, so that we alone hold it."""
+    run = level.run
+    if run.signal is not None:
+        # Its traceback holds the tensors of the whole run.
+        run.signal.__traceback__ = run.signal.__context__ = None
+        return run.signal
+    piece = outputs.read(level.options, result.pop())
     try:
-        try:
-            try:
-                state.top = level
-                native.open_vmap(level.size, level.options.randomness)
-                if hooks_allowed:
-                    native.refuse_hooks(refusals.HOOKS_MESSAGE, False)
-                return function(*args)
-            finally:
-                state.top = level.parent
-                native.close_to(below)
-        except BaseException as error:
-            state.top = level.parent
-            # Closing fails if Ctrl-C caught a rule that had stepped out of several levels.
-            if native.depth() < below and isinstance(error.__context__, KeyboardInterrupt):
-                raise error.__context__ from None
-            native.close_to(min(below, native.depth()))
+        outputs.detach(level.options, piece, level.number, level.size)
+    except outputs.NotShared:
+        if not any(isinstance(need, Kind) for need in run.needs):
             raise
-        finally:
-            if hooks_allowed:
-                native.allow_hooks()
-    except KeyboardInterrupt:
-        if hooks_allowed:
-            native.allow_hooks()
-        raise
-
-
-def is_signal(error: BaseException, plan: Plan, level: Level) -> bool:
-    """Whether an error only asks for another run of this level."""
-    if isinstance(error, Signal) and error.level is not level:
-        return False
-    if level.run.signal is None and isinstance(error, Exception):
-        level.run.signal = refusals.recognise(error, level, plan.grad)
-    if level.run.signal is None:
-        return False
-    # Its traceback holds the tensors of the whole run.
-    level.run.signal.__traceback__ = level.run.signal.__context__ = None
-    return True
-
-
-def finish(level: Level, result: Any) -> Piece:
-    piece = outputs.read(level.options, result)
-    outputs.detach(level.options, piece, level.number, level.size)
-    return piece
+        cause = "the function writes examples into many new tensors, and returns one as shared"
+        run.signal = Refusal(level, cause, "Make the shared one outside the function.")
+        return run.signal
+    if leaves and not run.keeps_examples and max(map(sys.getrefcount, leaves)) > _HELD_BY_LIST:
+        for leaf, dim in zip(leaves, dims):
+            if dim is not None:
+                retire(leaf)
+    return Done(piece)
 
 
 def retire(example: Tensor) -> None:
@@ -118,10 +102,3 @@ def retire(example: Tensor) -> None:
     It would otherwise pass for one of the next map with the same number. Now using it fails.
     """
     native.relabel(example, _NO_LEVEL)
-
-
-def retire_kept(leaves: list[Any], dims: list[int | None]) -> None:
-    if leaves and max(map(sys.getrefcount, leaves)) > _HELD_BY_LIST:
-        for leaf, dim in zip(leaves, dims):
-            if dim is not None:
-                retire(leaf)

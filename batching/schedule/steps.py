@@ -1,76 +1,57 @@
-"""Takes one chunk through the steps: direct, watched, split, loop."""
+"""The scheduler: runs each chunk of a call, and acts on the outcome until every example is done."""
 
 import copy
 from collections import Counter, deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from batching.core import fallbacks, updates
+from batching.core import fallbacks, questions, updates
 from batching.core.draws import Draw, Draws, tape_for
 from batching.core.errors import user_place
 from batching.core.internals import native
-from batching.core.levels import Level, Split, state
-from batching.core.values import trees
+from batching.core.levels import Level, Retry, Signal, Split, state
+from batching.core.seeding import Probes, Witness
 from batching.core.values.inputs import Batch, overrides_functions
 from batching.core.values.outputs import Piece
-from batching.core.values.selections import IN_GROUPS, Selection, as_list, versions
-from batching.schedule import loop, runner
-from batching.schedule.budget import Budget, Waiting
+from batching.core.values.selections import Selection, as_list
+from batching.schedule import arguments, budget, loop, runner
+from batching.schedule.arguments import Changes
 from batching.schedule.plan import Plan, Reason
+from batching.schedule.runner import Done, Outcome
 
 # A piece, the examples it holds (the first of a consecutive run, or all of them), and how many.
 Result = tuple[Piece, int | Tensor, int]
 
 
-def run(plan: Plan, batch: Batch, chunk: Selection, same: Draws | None) -> list[Result]:
-    """The pieces of a chunk. `same` has the random state that all runs of the call start from."""
-    if batch.irregular or plan.loops or state.only_loops:
-        return _Steps(plan, batch, chunk, same).start()
-    before = versions((*chunk.leaves, *batch.kwargs.values()) if batch.kwargs else chunk.leaves)
-    level = _level(plan, chunk, same, None)
-    piece = runner.run(plan, batch, chunk, level)
-    return conclude(plan, batch, chunk, same, level, piece, before)
+class Schedule:
+    """One call. Its chunks share a budget, and under "same" the random state to start from."""
 
+    def __init__(self, plan: Plan, batch: Batch) -> None:
+        self.plan = plan
+        self.batch = batch
+        self.budget = budget.Budget()
+        self.same = Draws() if plan.options.randomness == "same" else None
+        self.probes = Probes(plan.outside_generators)
+        self.loop_reason = plan.recall_loop(batch) if plan.loops else None
+        # Whether something may have happened that must not happen twice.
+        self.has_effects = False
 
-def conclude(
-    plan: Plan,
-    batch: Batch,
-    chunk: Selection,
-    same: Draws | None,
-    level: Level,
-    piece: Piece | None,
-    before: list[int],
-) -> list[Result]:
-    """Go on from a chunk's first run. `before` has the versions that its arguments had."""
-    if piece is None:
-        return _Steps(plan, batch, chunk, same).resume(level, before)
-    if level.run.updates:
-        updates.apply(list(level.run.updates))
-    return [(piece, chunk.start, chunk.size)]
+    def run(self, chunk: Selection) -> list[Result]:
+        groups = _Groups(self, chunk)
+        groups.start()
+        return groups.finish()
 
+    def resume(self, level: Level, outcome: Outcome, changes: Changes) -> list[Result]:
+        """Go on from a first run of the whole batch that the caller has made."""
+        groups = _Groups(self, self.batch)
+        groups.act(groups.whole, level, outcome, changes)
+        return groups.finish()
 
-def _level(plan: Plan, selection: Selection, same: Draws | None, tape: list[Draw] | None) -> Level:
-    level = runner.new_level(plan, selection.size)
-    level.partial = selection.partial
-    if same is not None:
-        same.rewind()
-        level.draws = same
-    elif plan.options.randomness == "different":
-        level.draws = Draws([] if tape is None and (plan.tape or _outer_tape()) else tape)
-        level.draws.seeds, level.draws.restores = plan.seeds, plan.restores
-    if state.events is not None:
-        fallbacks.record("run", level)
-    return level
-
-
-def _outer_tape() -> bool:
-    """Rewinding a generator would put the same draw on an outer level's tape twice."""
-    level = state.top
-    while level is not None and (level.draws is None or level.draws.tape is None):
-        level = level.parent
-    return level is not None
+    def close(self) -> None:
+        if self.same is not None:
+            self.same.fast_forward()
 
 
 class _Group(NamedTuple):
@@ -80,63 +61,45 @@ class _Group(NamedTuple):
     questions: int
 
 
-class _Steps:
-    def __init__(self, plan: Plan, batch: Batch, chunk: Selection, same: Draws | None) -> None:
-        self.plan = plan
-        self.batch = batch
+class _Groups:
+    """The examples of one chunk. They wait in a queue, so no number of paths fills the stack."""
+
+    def __init__(self, schedule: Schedule, chunk: Selection) -> None:
+        self.schedule, self.plan, self.batch = schedule, schedule.plan, schedule.batch
         self.chunk = chunk
-        self.same = same
+        self.whole = _Group(None, chunk.size, None, 0)
         self.queue: deque[_Group] = deque()
-        self.waiting = Waiting()
-        self.budget = Budget()
+        self.waiting = budget.Waiting()
         self.looped: list[_Group] = []
         self.results: list[Result] = []
         self.updates: list[updates.Update] = []
-        self.last_split: Reason | None = None
-        self.whole = _Group(None, chunk.size, None, 0)
+        self.last_signal: Reason | None = None
+        schedule.budget.start_chunk(chunk.size)
 
-    def start(self) -> list[Result]:
-        """Begin without the direct run, where the inputs or an earlier call rule it out."""
-        mapped = [x for x, dim in zip(self.chunk.leaves, self.chunk.dims) if dim is not None]
-        nested = [leaf for leaf in mapped if isinstance(leaf, tuple)]
-        reason = self.plan.recall_loop(self.batch)
-        if any(leaf and leaf[0].layout != torch.strided for leaf in nested):
-            reason = "a mapped input is sparse", "Pass it as a dense tensor.", user_place()
-        if any(leaf and overrides_functions(leaf[0]) for leaf in nested):
-            cause = "a mapped input is of a class with its own __torch_function__"
-            reason = cause, "Pass it as a plain tensor.", user_place()
+    def start(self) -> None:
+        leaves = zip(self.chunk.leaves, self.chunk.dims) if self.batch.irregular else ()
+        unbound = [leaf for leaf, dim in leaves if dim is not None and isinstance(leaf, tuple)]
         if state.only_loops and (state.top is None or self.plan.options.axis_name is None):
             self.looped.append(self.whole)
-        elif reason is not None:
+        elif (reason := _obstacle(unbound) or self.schedule.loop_reason) is not None:
             self._send_to_loop([self.whole], reason)
-        elif nested:
-            known: dict[Any, int] = {}
-            shapes = zip(*([example.shape for example in leaf] for leaf in nested))
-            with native.without_transforms():
-                labels = torch.tensor([known.setdefault(shape, len(known)) for shape in shapes])
-            reason = "the examples of a nested tensor differ in length", "Pad them.", user_place()
-            self._split(self.whole, labels, [], 0, reason)
+        elif unbound:
+            self.last_signal = (
+                "the examples of a nested tensor differ in length",
+                "Pad them.",
+                user_place(),
+            )
+            shapes = list(zip(*([example.shape for example in leaf] for leaf in unbound)))
+            self._split(self.whole, questions.labels_of(shapes), [], 0)
         else:
-            self._wait(self.whole)
-        return self._finish()
+            self._run(self.whole)
 
-    def resume(self, level: Level, before: list[int]) -> list[Result]:
-        """Go on from a direct run that ended in a signal."""
-        self._check_unchanged(level, before, whole=True)
-        self._answer(self.whole, level)
-        return self._finish()
-
-    def _wait(self, group: _Group) -> None:
-        self.queue.append(group)
-        self.waiting.count(group.size, group.questions, 1)
-
-    def _finish(self) -> list[Result]:
-        while self.queue:
-            self._give_way()
-            if self.queue:
-                group = self.queue.popleft()
-                self.waiting.count(group.size, group.questions, -1)
-                self._run(group)
+    def finish(self) -> list[Result]:
+        while self._give_way():
+            group = self.queue.popleft()
+            self.waiting.count(group.size, group.questions, -1)
+            self._run(group)
+        self.schedule.has_effects |= bool(self.looped or self.updates)
         if self.looped:
             self._loop()
         if self.updates:
@@ -146,55 +109,80 @@ class _Steps:
     def _run(self, group: _Group) -> None:
         chunk, batch = self.chunk, self.batch
         selection = chunk if group.rows is None else chunk.take(group.rows)
-        before = versions((*chunk.leaves, *batch.kwargs.values()))
-        copies = versions(selection.leaves)
-        level = _level(self.plan, selection, self.same, group.tape)
-        piece = runner.run(self.plan, batch, selection, level)
-        if piece is None or self.queue or self.results or self.looped:
-            self._check_unchanged(level, before, whole=group.rows is None)
-        if piece is None:
-            return self._answer(group, level)
-        self.budget.charge(group.size, level.run.questions, finished=True)
-        if group.rows is None:
-            self.updates += level.run.updates
-            self.results.append((piece, chunk.start, chunk.size))
-            return
-        self._write_back(selection, copies, level)
-        with native.without_transforms():
-            self.updates += [
-                each._replace(rows=group.rows[each.rows]) for each in level.run.updates
-            ]
-            self.results.append((piece, group.rows + chunk.start, group.size))
+        changes = Changes([*chunk.leaves, *batch.kwargs.values()])
+        own_changes = None if group.rows is None else Changes(selection.leaves)
+        level = self._level(selection, group.tape, changes)
+        outcome = runner.run(self.plan, batch, selection, level)
+        self.act(group, level, outcome, changes)
+        if isinstance(outcome, Done) and own_changes is not None and group.rows is not None:
+            arguments.write_back(chunk, selection, group.rows, own_changes.made_by(level))
 
-    def _answer(self, group: _Group, level: Level) -> None:
-        """Act on the signal that ended a run."""
-        signal, draws = level.run.signal, level.draws
-        assert signal is not None
-        reason = signal.cause, signal.cure, signal.place
-        self.budget.charge(group.size, level.run.questions, finished=False)
-        again = self.plan.learn(signal)
-        if again:
-            fallbacks.record("watched", level, *reason)
-        tape = None if draws is None or draws is self.same else draws.tape
-        if draws is not None and draws is not self.same and draws.count and tape is None:
-            draws.rewind()
-            if level.run.questions and not again:
-                # What ended the run may depend on the draws, so each example has to keep its own.
-                self.plan.tape = again = True
+    def _level(self, selection: Selection, tape: list[Draw] | None, changes: Changes) -> Level:
+        level, same = runner.new_level(self.plan, selection.size), self.schedule.same
+        level.partial = selection.partial
+        if same is not None:
+            same.rewind()
+            level.draws = same
+        elif level.options.randomness == "different":
+            level.draws = Draws([] if tape is None and (self.plan.tape or _outer_tape()) else tape)
+            if self.batch.size > 1:
+                probes = self.schedule.probes
+                level.draws.witness = Witness(level, probes, lambda: not changes.made_by(level))
+        fallbacks.record("run", level)
+        return level
+
+    def act(self, group: _Group, level: Level, outcome: Outcome, changes: Changes) -> None:
+        is_done = isinstance(outcome, Done)
+        self.schedule.budget.charge(group.size, level.run.questions, is_done)
+        if not is_done or self.queue or self.results or self.looped:
+            arguments.forbid_changes(self.batch, changes, level)
+        if isinstance(outcome, Done):
+            return self._keep(group, level, outcome.piece)
+        reason = self.last_signal = outcome.cause, outcome.cure, outcome.place
+        again, tape = self._prepare_again(outcome)
         if again:
             self._wait(group._replace(tape=tape))
-        elif isinstance(signal, Split):
+        elif isinstance(outcome, Split):
             fallbacks.record("split", level, *reason)
-            self._split(group, signal.labels, tape or [], level.run.questions, reason)
+            self._split(group, outcome.labels, tape or [], level.run.questions)
         else:
             self._send_to_loop([group._replace(tape=tape)], reason)
             if group.rows is None:
                 self.plan.remember_loop(self.batch, reason)
+                self.schedule.loop_reason = reason
 
-    def _split(
-        self, group: _Group, labels: Tensor, tape: list[Draw], asked: int, reason: Reason
-    ) -> None:
-        self.last_split = reason
+    def _keep(self, group: _Group, level: Level, piece: Piece) -> None:
+        for effect in level.run.when_done:
+            self.schedule.has_effects = True
+            effect()
+        if group.rows is None:
+            self.updates += level.run.updates
+            self.results.append((piece, self.chunk.start, group.size))
+            return
+        with native.without_transforms():
+            self.updates += [x._replace(rows=group.rows[x.rows]) for x in level.run.updates]
+            self.results.append((piece, group.rows + self.chunk.start, group.size))
+
+    def _prepare_again(self, signal: Signal) -> tuple[bool, list[Draw] | None]:
+        """Whether the same examples are to run together again, and the draws that they keep."""
+        level, again = signal.level, self.plan.learn(signal)
+        if again and isinstance(signal, Retry):
+            fallbacks.record("watched", level, signal.cause, signal.cure, signal.place)
+        draws = level.draws
+        if draws is None or draws is self.schedule.same:
+            return again, None
+        if draws.count and draws.tape is None:
+            draws.rewind()
+            if level.run.questions and not again:
+                # What ended the run may depend on the draws, so each example has to keep its own.
+                self.plan.tape = again = True
+        return again, draws.tape
+
+    def _wait(self, group: _Group) -> None:
+        self.queue.append(group)
+        self.waiting.count(group.size, group.questions, 1)
+
+    def _split(self, group: _Group, labels: Tensor, tape: list[Draw], asked: int) -> None:
         with native.without_transforms():
             ordered, order = labels.sort(stable=True)
             sizes = torch.unique_consecutive(ordered, return_counts=True)[1].tolist()
@@ -202,30 +190,31 @@ class _Steps:
         outlook, tally = copy.copy(self.waiting), Counter(sizes)
         for size, times in tally.items():
             outlook.count(size, asked, times)
-        hopeless = self.budget.verdict(outlook) != "none"
-        if hopeless and all(self.budget.too_small(size, asked) for size in tally):
+        hopeless = self.schedule.budget.verdict(outlook) != "none"
+        if hopeless and all(budget.is_too_small(size, asked) for size in tally):
             return self._send_to_loop([group._replace(tape=tape)], self._stopped_paying())
         with native.without_transforms():
             parts = zip(order.split_with_sizes(sizes), members.split_with_sizes(sizes), sizes)
         for local, rows, size in parts:
             self._wait(_Group(rows, size, tape_for(tape, local), asked))
 
-    def _give_way(self) -> None:
-        verdict = self.budget.verdict(self.waiting)
-        if verdict == "none":
-            return
-        groups, self.queue, self.waiting = self.queue, deque(), Waiting()
-        losers = []
-        for group in groups:
-            if verdict == "all" or self.budget.too_small(group.size, group.questions):
-                losers.append(group)
-            else:
-                self._wait(group)
-        if losers:
-            self._send_to_loop(losers, self._stopped_paying())
+    def _give_way(self) -> bool:
+        """Loop the groups for which a run no longer pays. Returns whether any still waits."""
+        if self.queue and (verdict := self.schedule.budget.verdict(self.waiting)) != "none":
+            groups, self.queue, self.waiting = self.queue, deque(), budget.Waiting()
+            losers = []
+            for group in groups:
+                if verdict == "all" or budget.is_too_small(group.size, group.questions):
+                    losers.append(group)
+                else:
+                    self._wait(group)
+            if losers:
+                self._send_to_loop(losers, self._stopped_paying())
+        return bool(self.queue)
 
     def _stopped_paying(self) -> Reason:
-        cause, cure, place = self.last_split or ("it runs again and again", "", user_place())
+        assert self.last_signal is not None
+        cause, cure, place = self.last_signal
         return f"the examples take too many different paths: {cause}", cure, place
 
     def _send_to_loop(self, groups: list[_Group], reason: Reason) -> None:
@@ -234,54 +223,32 @@ class _Steps:
         self.looped += groups
 
     def _loop(self) -> None:
-        chunk, options = self.chunk, self.plan.options
-        rows, tapes = [], {}
+        is_whole = sum(group.size for group in self.looped) == self.chunk.size
+        rows, tapes = set(), {}
         for group in self.looped:
-            members = list(range(group.size)) if group.rows is None else as_list(group.rows)
-            rows += members
+            if is_whole and not group.tape:
+                continue
+            members = range(group.size) if group.rows is None else as_list(group.rows)
+            rows.update(members)
             if group.tape:
                 tapes.update({row: tape_for(group.tape, n) for n, row in enumerate(members)})
-        rows.sort()
-        looped = loop.run(options, self.batch, chunk, rows, self.same, tapes, self.updates)
-        for piece, members in looped:
-            if len(members) == chunk.size:
-                self.results.append((piece, chunk.start, chunk.size))
-            else:
-                with native.without_transforms():
-                    self.results.append((piece, torch.tensor(members) + chunk.start, len(members)))
-
-    def _check_unchanged(self, level: Level, before: list[int], whole: bool) -> None:
-        chunk, batch = self.chunk, self.batch
-        values = (*chunk.leaves, *batch.kwargs.values())
-        after = versions(values)
-        if after == before and not level.run.written:
-            return
-        for n, value in enumerate(values):
-            if after[n] != before[n] or (whole and _written(value, level)):
-                name = (batch.names(level.options.func) + list(batch.kwargs))[n]
-                signal = level.run.signal
-                why = IN_GROUPS if signal is None else f"{signal.cause} at {signal.place}"
-                raise RuntimeError(
-                    f"{level.options.name}: the argument {name} was changed in place, and the "
-                    f"function has to run again, because {why}. That would change it twice. "
-                    f"Clone it first, as in `{name} = {name}.clone()`."
-                )
-
-    def _write_back(self, group: Selection, before: list[int], level: Level) -> None:
-        """Pass on to the arguments what the function changed in a group's copies of them."""
-        assert group.rows is not None
-        after = versions(group.leaves)
-        if after == before and not level.run.written:
-            return
-        for n, (own, original, dim) in enumerate(zip(group.leaves, self.chunk.leaves, group.dims)):
-            if dim is None or not (after[n] != before[n] or _written(own, level)):
-                continue
-            if isinstance(original, tuple):
-                for row, example in zip(as_list(group.rows), own.unbind(dim)):
-                    original[row].copy_(example)
-            else:
-                original.index_copy_(dim, group.rows.to(original.device), own)
+        looped = loop.Loop(self.plan.options, self.batch, self.chunk, self.schedule.same)
+        self.results += looped.run(None if is_whole else rows, tapes, self.updates)
 
 
-def _written(value: Any, level: Level) -> bool:
-    return any(native.storage_id(tensor) in level.run.written for tensor in trees.tensors_in(value))
+def _obstacle(unbound: list[tuple[Tensor, ...]]) -> Reason | None:
+    """Why inputs that take no mapped dim cannot run in groups either."""
+    if any(leaf and overrides_functions(leaf[0]) for leaf in unbound):
+        cause = "a mapped input is of a class with its own __torch_function__"
+        return cause, "Pass it as a plain tensor.", user_place()
+    if any(leaf and leaf[0].layout != torch.strided for leaf in unbound):
+        return "a mapped input is sparse", "Pass it as a dense tensor.", user_place()
+    return None
+
+
+def _outer_tape() -> bool:
+    """Rewinding a generator would put the same draw on an outer level's tape twice."""
+    level = state.top
+    while level is not None and (level.draws is None or level.draws.tape is None):
+        level = level.parent
+    return level is not None

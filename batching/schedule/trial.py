@@ -3,12 +3,12 @@
 import copy
 
 from batching.core.draws import Draws
-from batching.core.levels import Level, state
+from batching.core.levels import Retry, state
 from batching.core.values.inputs import Batch
-from batching.core.values.outputs import Piece
 from batching.core.values.selections import Selection
 from batching.schedule import runner
 from batching.schedule.plan import Plan
+from batching.schedule.runner import Outcome
 
 # A made-up example may never leave a `while` loop.
 MOST_QUESTIONS = 1000
@@ -17,14 +17,13 @@ MOST_QUESTIONS = 1000
 def lenient(plan: Plan) -> Plan:
     options = copy.copy(plan.options)
     options.fallback = "allow"
-    result = Plan(options)
-    result.watch, result.grad, result.sites = plan.watch, plan.grad, plan.sites
-    result.is_plain = False
+    result = Plan(options, plan.rejoin)
+    result.needs, result.is_plain = plan.needs, False
     return result
 
 
-def run(plan: Plan, batch: Batch, selection: Selection) -> tuple[Piece | None, Level]:
-    """The piece, unless the run needs a split or the loop, and the level of the last try."""
+def run(plan: Plan, batch: Batch, selection: Selection) -> Outcome:
+    """The outcome of the first run that is no `Retry`."""
     events = state.events
     while True:
         level = runner.new_level(plan, selection.size)
@@ -32,9 +31,9 @@ def run(plan: Plan, batch: Batch, selection: Selection) -> tuple[Piece | None, L
         level.draws = draws = Draws()
         try:
             state.events = None
-            piece = runner.run(plan, batch, selection, level)
+            outcome = runner.run(plan, batch, selection, level)
         finally:
             state.events = events
             draws.rewind()
-        if level.run.signal is None or not plan.learn(level.run.signal):
-            return piece, level
+        if not (isinstance(outcome, Retry) and outcome.need is not None and plan.learn(outcome)):
+            return outcome

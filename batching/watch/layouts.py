@@ -1,4 +1,4 @@
-"""For the watched run: tensor methods whose look at the layout the mapped dim would upset."""
+"""Tensor methods whose look at the layout the mapped dim would upset."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from batching.core import levels
 from batching.core.internals import native
 from batching.core.levels import Level
 from batching.rules.aliasing import copies
+from batching.rules.arguments import tensors_of
 
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
@@ -17,7 +18,7 @@ def is_contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) ->
     x, rank = args[0], _RANKS.get(kwargs.get("memory_format"))  # type: ignore[arg-type]
     if rank is None or not native.is_mapped(x):
         return NotImplemented
-    return x.ndim == rank and _example_of(x).is_contiguous(**kwargs)
+    return x.ndim == rank and example_of(x).is_contiguous(**kwargs)
 
 
 def contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -29,7 +30,7 @@ def contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> An
 
 def reshape(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The strides decide between a view and a copy, and ours may not be those of one example."""
-    x = args[0] if args else kwargs["input"]
+    x = args[0] if args else next(tensors_of(kwargs.values()))
     record = found[1] if (found := copies.find(x)) else None
     is_broken = copies.breaks_layout(level, x)
     if record is None and not is_broken:
@@ -38,7 +39,7 @@ def reshape(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_view = native.storage_id(result) == native.storage_id(x)
     if record is not None and record.model is not None:
         source, key = record.model
-        example = _example_of(source)
+        example = example_of(source)
         with native.without_transforms():
             example = example[key]
         if x is record.whole():
@@ -46,7 +47,7 @@ def reshape(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 return result.clone() if is_view else result
         elif is_view and not example.is_contiguous():
             record.unlink()
-    if is_broken and not is_view and _is_view(func, _example_of(x), result.shape):
+    if is_broken and not is_view and _is_view(func, example_of(x), result.shape):
         copies.note(level, x, result, copies.LAYOUT)
     return result
 
@@ -63,19 +64,27 @@ def view(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     x = args[0]
     try:
         return func(*args, **kwargs)
-    except RuntimeError as error:
+    except RuntimeError:
         found = (levels.find(native.level_of(layer)) for layer in native.layers(x))
         owner = next(filter(None, found), None)
-        if "view size is not compatible" not in str(error) or owner is None:
+        given = [*args[1:], *kwargs.values()]
+        if owner is None or not given or isinstance(given[0], torch.dtype):
             raise
-    given = [*args[1:], *kwargs.values()]
     size = given[0].shape if func is Tensor.view_as else given[0] if len(given) == 1 else given
-    example = _example_of(x)
+    example = example_of(x)
     with native.without_transforms():
         shape = example.view(size).shape
     copy = x.reshape(shape)
     copies.note(owner, x, copy, copies.LAYOUT)
     return copy
+
+
+def as_strided(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The strides that a user gives count on an example without gaps."""
+    if copies.breaks_layout(level, next(tensors_of((*args, *kwargs.values())))):
+        cause = "as_strided reads a tensor that has the mapped dim between its own in memory"
+        levels.refuse(cause, "Call .contiguous() first.", level=level)
+    return NotImplemented
 
 
 def squeeze(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -86,7 +95,7 @@ def squeeze(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return NotImplemented
 
 
-def _example_of(x: Tensor) -> Tensor:
+def example_of(x: Tensor) -> Tensor:
     """A meta tensor with the strides of `x`, less the gaps that the dims of maps leave in them."""
     strides = list(x.stride())
     gaps = [
@@ -98,4 +107,4 @@ def _example_of(x: Tensor) -> Tensor:
         if step and count:
             strides = [s // count if s % (step * count) == 0 else s for s in strides]
     with native.without_transforms():
-        return torch.empty_strided(x.shape, strides, device="meta")
+        return torch.empty_strided(x.shape, strides, dtype=x.dtype, device="meta")

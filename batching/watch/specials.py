@@ -1,6 +1,5 @@
-"""The calls that a watched run makes in another way. Each may return NotImplemented."""
+"""The calls that the watcher makes in another way. Each may return NotImplemented."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,23 +7,34 @@ import torch
 from torch import Tensor
 
 from batching.core import levels, questions
-from batching.core.internals import modes, native
+from batching.core.internals import native
 from batching.core.levels import Level
+from batching.rules import counters, registry
 from batching.rules.aliasing import picks
 from batching.rules.arguments import tensors_of
 from batching.watch import layouts
-from batching.watch.autograd import functions
+from batching.watch.autograd import calls
+from batching.watch.refusals import PER_EXAMPLE
+
+
+def _operators(*names: str) -> set[Any]:
+    """The ways to call these through torch.ops."""
+    return {*(getattr(torch.ops.aten, name) for name in names), *registry.overloads(names)}
+
 
 _MAKERS = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, Tensor.new_tensor: 1}
 _FILLERS = {torch.full: 1, torch.full_like: 1, Tensor.new_full: 2}
 _RESHAPERS = {torch.reshape, torch.flatten, torch.ravel}
 _RESHAPERS |= {Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel}
+_RESHAPERS |= _operators("reshape", "reshape_as", "flatten", "ravel")
 _MEMORY_READERS = {Tensor.numpy, Tensor.__array__, Tensor.tolist}
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _IS_LEAF = Tensor.is_leaf.__get__  # type: ignore[attr-defined]
-_HOOK_SETTERS = ("torch.utils.hooks", "torch.nn.modules.module")
+_STRIDERS = {torch.as_strided, torch.as_strided_, torch.as_strided_copy, torch.as_strided_scatter}
+_STRIDERS |= {Tensor.as_strided, Tensor.as_strided_, Tensor.as_strided_scatter}
+_STRIDERS |= _operators("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 
 
 def _make_tensor(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -75,13 +85,18 @@ def _ask_autograd(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) ->
         tensor = native.unwrapped(tensor)
     if tensor is args[0] or not tensor.requires_grad:
         return NotImplemented
-    asker = modes.caller(sys._getframe(2)).f_globals.get("__name__")
-    if asker in _HOOK_SETTERS and torch.is_grad_enabled():
-        cause = "a module has backward hooks, which expect the gradient of one example"
-        levels.refuse(cause, "Remove the hooks, or use torch.no_grad().", level=level)
-    if func == _GRAD_FN and asker not in _HOOK_SETTERS:
-        levels.refuse("the grad_fn of a mapped tensor is read", "Use requires_grad.", level=level)
-    return NotImplemented if func == _GRAD_FN else func == _REQUIRES_GRAD
+    if func == _GRAD_FN:
+        cause = "the grad_fn of a mapped tensor is read, as by a module with backward hooks"
+        levels.refuse(cause, "Remove the hooks, or use requires_grad.", level=level)
+    return func == _REQUIRES_GRAD
+
+
+def _register_hook(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In a loop, each example has its own such tensor, and its own gradient for the hook."""
+    if not native.is_wrapped(args[0]) and native.storage_id(args[0]) in level.run.made:
+        cause = "a gradient hook is put on a tensor that the function has made"
+        levels.refuse(cause, "Put the hook on a tensor outside the map.", level=level)
+    return NotImplemented
 
 
 def _to_int(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -113,17 +128,14 @@ def _read_memory(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> 
     if not native.is_wrapped(tensor):
         return NotImplemented
     cause = f"Python reads a mapped tensor with {'.tolist()' if func is Tensor.tolist else 'NumPy'}"
-    cure = "Move that part into batching.per_example, so that the rest stays vectorised."
+    cure = PER_EXAMPLE
     exact = not (tensor.is_floating_point() or tensor.is_complex())
     if func is Tensor.tolist and (exact or not native.is_mapped(tensor)):
         answer = questions.agree(tensor, cause, cure)
         with native.without_transforms():
             return answer.tolist()
+    level.run.questions += func is Tensor.tolist
     levels.refuse(cause, cure, level=level)
-
-
-def _apply_function(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return func(functions.with_vmap_rule(args[0], level.options), *args[1:], **kwargs)
 
 
 SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
@@ -141,5 +153,9 @@ SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys(_RESHAPERS, layouts.reshape),
     Tensor.view: layouts.view,
     Tensor.view_as: layouts.view,
-    native.apply_function: _apply_function,
+    **dict.fromkeys(_STRIDERS, layouts.as_strided),
+    Tensor.register_hook: _register_hook,
+    Tensor.add_: counters.note_step,
+    Tensor.__float__: counters.note_read,
+    **calls.SPECIAL,
 }

@@ -1,137 +1,140 @@
-"""The watched run: a TorchFunctionMode for what the dispatcher cannot see."""
+"""The mode under which a function runs. It meets each PyTorch call, whatever the code calls it."""
 
-import sys
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.errors import FallbackError, describe
 from batching.core.internals import dispatcher, modes, native
-from batching.core.levels import Level, Refusal
+from batching.core.internals.dispatcher import count_dispatch_modes
+from batching.core.internals.native import level_of, saved_tensor_hooks
+from batching.core.levels import Level, Need, Signal
 from batching.core.values import trees
-from batching.core.values.inputs import Batch
-from batching.rules.aliasing import copies
 from batching.rules.arguments import tensors_of
-from batching.schedule.plan import Plan
-from batching.watch import refusals
+from batching.rules.operators import scalars
+from batching.watch.autograd import calls
 from batching.watch.autograd.inner_grad import GradLevel
+from batching.watch.failures import Failures
+from batching.watch.sites import Sites
 from batching.watch.specials import SPECIAL
 
-# These may return the memory of an object that lives outside the function.
-_BORROWERS = {torch.as_tensor, torch.asarray, torch.from_numpy, torch.frombuffer}
 
-
-def call(plan: Plan, batch: Batch, leaves: list[Any], level: Level) -> Any:
-    """Call the function under the watcher. The level is open, and its owner closes all above it."""
-    level.run.watched, level.run.sites = True, plan.sites
-    grad = GradLevel(level) if plan.grad else None
-    watcher = _Watcher(level, grad)
-    level.run.made = watcher.made
-    try:
-        if grad is None:
-            result = modes.call_under(watcher, batch.call, plan.func, leaves)
-        else:
-            result = grad.call(modes.call_under, watcher, batch.call, plan.func, leaves)
-        if level.run.copies is not None:
-            level.run.copies.after_call()
-            level.run.copies.before_read((leaves, trees.tensors_in(result)))
-    finally:
-        watcher.is_over = True
-    if watcher.caught is not None:
-        levels.send(watcher.caught)
-    return result
-
-
-class _Watcher(torch.overrides.TorchFunctionMode):
+class Watcher(modes.Mode):
     # After Ctrl-C, PyTorch may put a mode back on the stack once its run has ended.
     is_over = False
+    grad: GradLevel | None = None
+    sites: Sites | None = None
+    failures: Failures | None = None
+    # Whether the whole call is traced, by make_fx.
+    is_in_graph = False
 
-    def __init__(self, level: Level, grad: GradLevel | None) -> None:
-        super().__init__()
+    def __init__(self, level: Level) -> None:
         self.level = level
-        self.grad = grad
-        self.is_in_graph = dispatcher.records_graph()
-        self.made: dict[int | None, Any] = {}
-        # For an error from a call on mapped tensors. If the function returns, it has caught that.
-        self.caught: Refusal | None = None
+        self.hooks = saved_tensor_hooks(False)
+        level.run.watched = True
+        if count_dispatch_modes():
+            self.is_in_graph = dispatcher.records_graph()
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self.is_over or native.depth() < self.level.number or dispatcher.inside_kernel():
+    def call(self, function: Callable[..., Any], args: Any) -> Any:
+        """Make the call that is the run. The level is open, and its owner closes all above it."""
+        needs = self.level.run.needs
+        try:
+            if needs and Need.GRAD_LEVEL in needs:
+                self.grad = GradLevel(self.level)
+                result = self.grad.call(modes.call_under, self, function, *args)
+            else:
+                result = modes.call_under(self, function, *args)
+            if self.level.run.copies is not None:
+                self.level.run.copies.settle((args, trees.tensors_in(result)))
+            return result
+        finally:
+            self.is_over = True
+
+    def outcome(self, error: Exception | None) -> Signal | None:
+        """What has to follow the run, which has returned or raised this error."""
+        if self.level.run.signal is not None or (error is None and self.failures is None):
+            return self.level.run.signal
+        return self._failures().outcome(error)
+
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        level = self.level
+        run = level.run
+        asked = run.questions
+        try:
+            if (
+                func in SPECIAL
+                or run.copies is not None
+                or self.grad is not None
+                or saved_tensor_hooks(False) != self.hooks
+                or count_dispatch_modes()
+            ):
+                result = self._inspect(func, args, kwargs)
+            else:
+                result = func(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError, KeyError) as error:
+            if (result := scalars.retry_on_device(func, args, kwargs)) is not NotImplemented:
+                return result
+            if run.scheduled and run.signal is None and not self._is_bystander():
+                # A rule that asks a question has split off the examples that it rejects.
+                given = ((), {}) if run.questions > asked else (args, kwargs)
+                self._failures().note(error, func, *given)
+            raise
+        if isinstance(result, Tensor):
+            if level_of(result) == level.number:
+                return result
+            return self._note(result, func, args, kwargs)
+        if type(result) is tuple and result and isinstance(result[0], Tensor):
+            return tuple([self._note(x, func, args, kwargs) for x in result])
+        return result
+
+    def _is_bystander(self) -> bool:
+        """Whether the call is not the function's own, on the level's examples."""
+        return (
+            self.is_over
+            or self.level.run.suspended
+            or native.depth() < self.level.number
+            or dispatcher.inside_kernel()
+        )
+
+    def _inspect(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        level, run = self.level, self.level.run
+        if self.is_over or native.depth() < level.number or dispatcher.inside_kernel():
             return func(*args, **kwargs)
         if self.grad is not None:
             args, kwargs = self.grad.prepare(func, args, kwargs)
-        if self.level.run.copies is not None:
-            self.level.run.copies.before_read((*args, *kwargs.values()))
-        if self.level.run.suspended:
+        if run.copies is not None:
+            run.copies.before_read((*args, *kwargs.values()))
+        if run.suspended:
             return func(*args, **kwargs)
-        if dispatcher.records_graph() and not self.is_in_graph:
+        if saved_tensor_hooks(False) != self.hooks:
+            calls.hooks_changed(level)
+        if count_dispatch_modes() and not self.is_in_graph and dispatcher.records_graph():
             self._refuse_graph((*args, *kwargs.values()))
-        asked = self.level.run.questions
         try:
-            if func in SPECIAL:
-                result = SPECIAL[func](self.level, func, args, kwargs)
-                if result is not NotImplemented:
-                    return result
-            result = func(*args, **kwargs)
-        except (RuntimeError, IndexError, ValueError) as error:
-            # A rule that asks a question has split off the examples that it rejects.
-            agreed = self.level.run.questions > asked
-            self._note_error(error, () if agreed else (*args, *kwargs.values()))
-            raise
+            special = SPECIAL.get(func)
+            result = NotImplemented if special is None else special(level, func, args, kwargs)
+            return func(*args, **kwargs) if result is NotImplemented else result
         finally:
-            if self.level.run.copies is not None and self.level.run.signal is None:
-                self.level.run.copies.after_call()
-        if isinstance(result, Tensor):
-            return self._note(result, func, args, kwargs, 0)
-        if type(result) is tuple and result and isinstance(result[0], Tensor):
-            return tuple(self._note(x, func, args, kwargs, n) for n, x in enumerate(result))
-        return result
+            if run.copies is not None and run.signal is None:
+                run.copies.after_call()
 
     def _refuse_graph(self, values: Any) -> None:
         """The graph would hold the operators below the level, and its inputs as constants."""
-        if any(native.mapped_size(x, self.level.number) for x in tensors_of(values)):
+        if any(native.is_mapped_at(x, self.level.number) for x in tensors_of(values)):
             cause = "a mapped tensor is traced into a graph, as by make_fx or torch.func.linearize"
             levels.refuse(cause, "Trace outside the map, or use torch.func.jvp.", level=self.level)
 
-    def _note_error(self, error: Exception, values: Any) -> None:
-        level = self.level
-        if isinstance(error, FallbackError) or self.caught is not None:
-            return
-        self.caught = refusals.recognise(error, level, self.grad is not None)
-        sizes = (native.mapped_size(x, level.number) or 0 for x in tensors_of(values))
-        if self.caught is None and max(sizes, default=0) > 1:
-            cause = f"the function catches {describe(error)} that only some examples may cause"
-            self.caught = Refusal(level, cause, "Test for the cause with an `if` instead.")
+    def _failures(self) -> Failures:
+        self.failures = self.failures or Failures(self.level, self.grad is not None)
+        return self.failures
 
-    def _note(self, result: Any, func: Any, args: Any, kwargs: Any, position: int) -> Any:
-        """Remember where a new shared tensor was made, or give it a batch dim if that is known."""
-        level = self.level
-        if not isinstance(result, Tensor) or native.mapped_size(result, level.number) is not None:
-            return result
-        storage = native.storage_id(result)
-        given = tensors_of((*args, *kwargs.values()))
-        if any(native.storage_id(tensor) == storage for tensor in given):
-            return result
-        if getattr(func, "__name__", "") == "__get__" or (
-            func in _BORROWERS and not isinstance(args[0], (Tensor, list, tuple, int, float))
+    def _note(self, result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (
+            not isinstance(result, Tensor)
+            or native.is_mapped_at(result, self.level.number)
+            or self._is_bystander()
         ):
             return result
-        if (found := copies.find(result)) is not None:
-            # It stands in for a view, so it is its source that would need the batch dim.
-            self.made[storage] = self.made.get(found[1].source)
-            return result
-        caller = modes.caller(sys._getframe(2))
-        site = func, caller.f_code, caller.f_lasti, position
-        if site not in level.run.sites or result.layout != torch.strided:
-            self.made[storage] = site
-            return result
-        with native.without_transforms():
-            seed = torch.empty(level.size, device=result.device)
-        # Under nested maps, the result may be mapped at another level already.
-        anchor = native.attach(seed, 0, level.number) + result.detach().new_zeros(())
-        return anchor.new_empty(result.shape, dtype=result.dtype).copy_(result)
+        self.sites = self.sites or Sites(self.level)
+        return self.sites.note(result, func, args, kwargs)

@@ -41,7 +41,7 @@ def test_a_0d_index_acts_as_an_int(where):
 @SUBSCRIPTS
 def test_it_needs_no_split_under_grad(where):
     loss = lambda x, i: sum(y.sin().sum() for y in read_and_write(where)(x, i))
-    assert runs_of(torch.func.grad(loss), floats(20, 3, 3, 3, 3), torch.arange(20) % 5 - 2) == 2
+    assert runs_of(torch.func.grad(loss), floats(20, 3, 3, 3, 3), torch.arange(20) % 5 - 2) == 1
 
 
 def test_counting_into_a_new_tensor():

@@ -8,12 +8,14 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from batching.core.internals import native
 
 T = TypeVar("T")
 Op = OpOverload
+Packet = OpOverloadPacket
 Kernel = Callable[..., Any]
 
 _C: Any = torch._C
@@ -35,6 +37,12 @@ _libraries: dict[str, torch.library.Library] = {}
 _pending = threading.local()
 
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+if torch.backends.mps.is_built():  # PyTorch's own test leaves this device out
+
+    def any_autocast() -> bool:  # type: ignore[no-redef]
+        return bool(_C._is_any_autocast_enabled()) or torch.is_autocast_enabled("mps")
+
+
 without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
 count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
@@ -51,6 +59,52 @@ def base_name(op: Op) -> str:
 def is_mutable(op: Op) -> bool:
     """Whether the operator writes one of its arguments."""
     return bool(op._schema.is_mutable)
+
+
+def overload_of(custom: torch.library.CustomOpDef) -> Op:
+    return custom._opoverload
+
+
+def is_dispatched(op: Op) -> bool:
+    return bool(_C._dispatch_has_kernel(op.name()))
+
+
+def registrations(name: str) -> str:
+    """A text that changes whenever the operator gains or loses a kernel."""
+    return str(_C._dispatch_dump(name))
+
+
+# PyTorch announces no new operator, but each way to define one makes one of these grow.
+DEFINITIONS = (
+    torch.library._defs,
+    torch.library._impls,
+    torch._library.simple_registry.singleton._data,
+    torch.ops.loaded_libraries,
+)
+
+
+def decompositions() -> dict[Op, Kernel]:
+    from torch._decomp import decomposition_table
+
+    return {op: function for op, function in decomposition_table.items() if isinstance(op, Op)}
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first operator imports the compiler, which takes seconds
+
+
+def install_removable(name: str, key: str, kernel: Kernel) -> Callable[[], None]:
+    """Like `install`. Returns the function that takes the kernel out again."""
+    own: Any = torch.library.Library(name.partition("::")[0], "IMPL")
+    own.m.impl(name, key, kernel, True)
+    remove: Callable[[], None] = own._destroy
+    return remove
+
+
+def call_kernel(op: Op, key: str, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(getattr(_Key, key), *args, **kwargs)
 
 
 def library(namespace: str) -> torch.library.Library:

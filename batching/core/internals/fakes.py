@@ -1,5 +1,8 @@
 """Fake tensors that leave real ones untouched. Importing this is slow, so it waits for its use."""
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,7 +10,8 @@ from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from batching.core.internals import modes
+from batching.core.internals import messages, modes
+from batching.core.internals.messages import Message
 
 
 class Fakes(fake_tensor.FakeTensorMode):
@@ -44,4 +48,19 @@ def needs_data(error: Exception) -> bool:
         fake_tensor.DataDependentOutputException,
         fake_tensor.DynamicOutputShapeException,
     )
-    return isinstance(error, kinds) or "not supported for tensor subclasses" in str(error)
+    return isinstance(error, kinds) or messages.identify(error) is Message.FAKE_HAS_NO_DATA
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Fake tensors log an error before they raise it, which is noise where we expect one."""
+    logger = logging.getLogger(fake_tensor.__name__)
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    try:
+        logger.addFilter(drop)
+        yield
+    finally:
+        logger.removeFilter(drop)

@@ -1,4 +1,4 @@
-"""PyTorch's private functorch API, under our names. No other module touches it."""
+"""The stack of transforms of torch.func, and the wrappers that they put around tensors."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -13,6 +13,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C._functorch
 _VMAP = _C.TransformType.Vmap
+# The level of a wrapper whose transform has ended.
+_DEAD = -2
 
 open_vmap: Callable[[int, str], int] = _C._vmap_increment_nesting
 open_grad: Callable[[], int] = _C._grad_increment_nesting
@@ -68,6 +70,8 @@ without_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 _count_modes = torch._C._len_torch_function_stack
 
 _hooks: Any = torch._C._autograd
+# The innermost pair of saved-tensor hooks, or None. Pass it False.
+saved_tensor_hooks: Callable[[bool], Any] = _hooks._top_saved_tensors_default_hooks
 hooks_refusal: Callable[[], str | None] = _hooks._saved_tensors_hooks_get_disabled_error_message
 refuse_hooks: Callable[[str, bool], None] = _hooks._saved_tensors_hooks_disable
 allow_hooks: Callable[[], None] = _hooks._saved_tensors_hooks_enable
@@ -174,6 +178,12 @@ def needs_grad(tensor: Tensor) -> bool:
     """`requires_grad`, also where a batched wrapper hides it."""
     with without_modes() if _count_modes() else nullcontext():
         return any(layer.requires_grad for layer in layers(tensor))
+
+
+def is_mapped_at(tensor: Tensor, level: int) -> bool:
+    while (found := level_of(tensor)) > level or found == _DEAD:
+        tensor = unwrapped(tensor)
+    return found == level and is_batched(tensor)
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core.internals import dispatcher, native
+from batching.core.internals import dispatcher, native, operators
 
 _HUGE_PAGE = 2 << 20
 _LARGEST_NOTED = 31 << 20
@@ -78,5 +78,5 @@ def is_ordinary(tensor: Tensor) -> bool:
         and not (tensor.requires_grad and torch.is_grad_enabled())
         and not native.depth()
         and not dispatcher.is_tracing()
-        and torch.autograd.forward_ad._current_level < 0
+        and not operators.in_forward_ad()
     )

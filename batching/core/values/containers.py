@@ -4,10 +4,12 @@ import copy
 import dataclasses
 import sys
 from collections import UserDict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-from torch.utils import _pytree as python_pytree
+import torch
+
+from batching.core.internals import pytrees
 
 
 class Container:
@@ -22,6 +24,10 @@ class Container:
 
     def steps(self) -> list[str]:
         return [f"[{key!r}]" for key in self.keys]
+
+    def outline(self) -> tuple[type, list[Any], object]:
+        """The type, the keys, and whatever else two containers must share to be joined."""
+        return self.kind, self.keys, None
 
     def child_dim(self, dim: int) -> int:
         """The dim of each child that a dim of the container stands for."""
@@ -48,14 +54,21 @@ class Builtin(Container):
 class Registered(Container):
     """A type that only torch's Python pytree module knows."""
 
-    def __init__(self, value: Any, keys: list[Any], context: Any) -> None:
+    def __init__(self, value: Any, keys: list[Any], context: Any, is_keyed: bool = False) -> None:
         super().__init__(value, keys)
         self.context = context
+        # Whether the keys are a mapping's own, which then say all that the context does.
+        self.is_keyed = is_keyed
+
+    def outline(self) -> tuple[type, list[Any], object]:
+        return self.kind, self.keys, None if self.is_keyed else self.context
 
     def unflatten(self, children: list[Any]) -> Any:
-        return python_pytree.SUPPORTED_NODES[self.kind].unflatten_fn(children, self.context)
+        return pytrees.NODES[self.kind].unflatten_fn(children, self.context)
 
     def steps(self) -> list[str]:
+        if self.is_keyed:
+            return super().steps()
         return [f".{key}" if isinstance(key, str) else f"[{key}]" for key in self.keys]
 
 
@@ -146,13 +159,17 @@ def open_container(value: Any, dim: int | None, shift: int) -> tuple[Container, 
         is_setting = sys.modules["tensordict"].is_non_tensor
         children = [child.data if is_setting(child) else child for child in entries.values()]
         return TensorDict(value, list(entries), dim, shift), children
-    if kind in python_pytree.SUPPORTED_NODES:
-        node = python_pytree.SUPPORTED_NODES[kind]
+    if kind in pytrees.NODES:
+        node = pytrees.NODES[kind]
         children, context = node.flatten_fn(value)
         keys: list[Any] = list(range(len(children)))
         if dataclasses.is_dataclass(kind) and node.flatten_with_keys_fn is not None:
             keyed = node.flatten_with_keys_fn(value)[0]
             keys = [getattr(key, "name", n) for n, (key, _) in enumerate(keyed)]
+        if isinstance(value, Mapping):
+            named = keys_of(lambda slots: node.unflatten_fn(slots, context), len(children))
+            if named is not None:
+                return Registered(value, named, context, is_keyed=True), list(children)
         return Registered(value, keys, context), list(children)
     if dataclasses.is_dataclass(kind):
         keys = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
@@ -161,3 +178,10 @@ def open_container(value: Any, dim: int | None, shift: int) -> tuple[Container, 
         keys = list(value)
         return AnyMapping(value, keys), [value[key] for key in keys]
     return None
+
+
+def keys_of(rebuild: Callable[[list[Any]], Any], count: int) -> list[Any] | None:
+    """The key of each child of a registered mapping. Only its own functions know their order."""
+    slots = [torch.empty(0) for _ in range(count)]
+    keys = {id(slot): key for key, slot in rebuild(slots).items()}
+    return [keys[id(slot)] for slot in slots] if set(map(id, slots)) <= keys.keys() else None

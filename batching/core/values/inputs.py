@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from batching.core.errors import describe, table
+from batching.core.internals import tensors
 from batching.core.options import Options
 from batching.core.values import trees
 from batching.core.values.containers import Builtin
@@ -29,6 +30,8 @@ class Batch(Selection):
     irregular = False
     # Where this is one rank's share, the examples that come before it.
     offset = 0
+    # Whether max_memory covers what the call returns, or only its working memory.
+    limits_results = True
 
     def __init__(
         self, leaves: Any, dims: list[int | None], size: int, kwargs: dict[str, Any]
@@ -217,9 +220,7 @@ def overrides_functions(tensor: Tensor) -> bool:
     kind = type(tensor)
     if kind in trees.TENSOR_TYPES or torch.compiler.is_compiling():
         return False
-    owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
-    is_off = vars(owner)["__torch_function__"] is torch._C._disabled_torch_function_impl
-    return not (is_off or owner.__module__.partition(".")[0] == "torch")
+    return tensors.overrides_functions(kind)
 
 
 def _are_alike(leaves: list[Any], dims: list[int | None]) -> bool:

@@ -122,8 +122,12 @@ def repeat(shared: Tensor, size: int, dim: int) -> Tensor:
     return shared.unsqueeze(dim).expand(shape).clone(memory_format=torch.contiguous_format)
 
 
-def mapped_under_none(options: Options, piece: Piece, n: int) -> ValueError:
-    return ValueError(
+class NotShared(ValueError):
+    """An output that out_dims calls shared is mapped."""
+
+
+def mapped_under_none(options: Options, piece: Piece, n: int) -> NotShared:
+    return NotShared(
         f"{options.name}: out_dims is None for {piece.name(n)}, but it depends on the example. "
         f"Give it an int in out_dims, or compute it from shared values alone."
     )

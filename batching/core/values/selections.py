@@ -1,18 +1,16 @@
 """Selections: the examples that run together, cut out of the leaves of a batch."""
 
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.core.internals import native, tensors
 from batching.core.values import trees
 
 _SCALARS = frozenset((bool, int, float, str, type(None)))
-_VERSION = operator.attrgetter("_version")
 
 IN_GROUPS = "the examples take different paths, and are split into groups"
 _IN_CHUNKS = "the batch runs in chunks"
@@ -82,7 +80,7 @@ def unbind(leaf: Any, dim: int) -> Sequence[Tensor]:
         return leaf
     if leaf.layout == torch.jagged and leaf.lengths() is None:
         lengths = leaf.offsets().diff().tolist()
-        ragged_dim = leaf._ragged_idx - 1
+        ragged_dim = tensors.ragged_dim(leaf) - 1
         values = leaf.values().narrow(ragged_dim, int(leaf.offsets()[0]), sum(lengths))
         return tuple(values.split_with_sizes(lengths, ragged_dim))
     if leaf.is_nested:
@@ -120,7 +118,7 @@ def versions(values: Any) -> list[int]:
     """A number for each value that moves when a tensor in it is changed in place."""
     if not native.depth() and trees.TENSOR_TYPES.issuperset(map(type, values)):
         try:
-            return list(map(_VERSION, values))
+            return list(map(tensors.version, values))
         except RuntimeError:
             pass
     return [_version(value) for value in values]
@@ -130,6 +128,6 @@ def _version(value: Any) -> int:
     if not isinstance(value, Tensor):
         return 0 if type(value) in _SCALARS else sum(map(_version, trees.tensors_in(value)))
     try:
-        return native.plain(value)._version
+        return tensors.version(native.plain(value))
     except RuntimeError:  # a tensor made in inference mode has no counter
         return 0

@@ -8,13 +8,20 @@ from typing import Any
 
 import optree
 import torch
-import torch.utils._cxx_pytree  # fills optree's "torch" namespace, where dicts keep their order
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from batching.core.errors import describe
-from batching.core.values.containers import Builtin, Container, is_tensordict, open_container
+from batching.core.values.alignment import align as align
+from batching.core.values.containers import (
+    Builtin,
+    Container,
+    is_tensordict,
+    keys_of,
+    open_container,
+)
 
+# PyTorch registers its containers here, and dicts keep their order.
 _NAMESPACE = "torch"
 TENSOR_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _SETTINGS = (type(None), bool, int, float, str)
@@ -156,8 +163,9 @@ def _open_one_level(value: Any, shift: int) -> tuple[Any, list[Any], list[Any]]:
         children, spec = _flatten(value, lambda child: child is not value)
         if not spec.is_leaf():
             # A ModelOutput is registered without its keys.
-            named = isinstance(value, Mapping) and len(value) == len(children)
-            return spec, list(value) if named else spec.entries(), children
+            is_registered = spec.kind == optree.PyTreeKind.CUSTOM and isinstance(value, Mapping)
+            named = keys_of(spec.unflatten, len(children)) if is_registered else None
+            return spec, named or spec.entries(), children
     opened = open_container(value, 0, shift)
     return (None, [], []) if opened is None else (opened[0], opened[0].keys, opened[1])
 
@@ -225,20 +233,3 @@ def _steps(node: Any) -> list[str]:
 def _step(entry: Any) -> str:
     field = getattr(entry, "field", None)
     return f".{field}" if isinstance(field, str) else f"[{entry.entry!r}]"
-
-
-def align(tree: Tree | None, other: Tree | None) -> list[int] | None:
-    """Where each leaf of `tree` is among the leaves of `other`, or None if the two differ."""
-    if tree is None or other is None:
-        return [0] if tree is other else None
-    if tree.children is None and other.children is None and tree.node == other.node:
-        return list(range(tree.node.num_leaves))
-    ours, theirs = paths(tree), paths(other)
-    if _kind(tree) is not _kind(other) or sorted(ours) != sorted(theirs):
-        return None
-    position = {path: n for n, path in enumerate(theirs)}
-    return [position[path] for path in ours]
-
-
-def _kind(tree: Tree) -> Any:
-    return tree.node.kind if isinstance(tree.node, Container) else tree.node.type

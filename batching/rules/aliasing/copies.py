@@ -1,7 +1,7 @@
 """Copies that stand in for a view: `x[i]` for a mapped `i`, or a reshape across the mapped dim.
 
-A copy is as good as the view until one side is written and the other is read. A direct run sees no
-reads, so it ends before such a write. A watched run passes the change on, or ends at the read.
+A copy is as good as the view until one side is written and the other is read. The watcher sees each
+read, so the change is passed on then, or the run ends there. A compiled graph shows only writes.
 """
 
 import weakref
@@ -9,14 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
-import torch
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.errors import user_place
-from batching.core.internals import native
-from batching.core.levels import Level, Refusal, state
-from batching.core.values.selections import IN_GROUPS
+from batching.core.internals import native, tensors
+from batching.core.levels import Level, state
 from batching.rules.arguments import tensors_of
 
 # A cause and its cure.
@@ -34,13 +31,11 @@ class Copy:
     """The record of a copy, which lasts as long as the copy's storage."""
 
     guard: Any
-    # Where in the source the copy is from, if an assignment can put it back there.
-    origin: Any = None
-    # In a watched run: the whole copy, and the ways to pass a change to it and from it.
+    # The whole copy, and the ways to pass a change to it and from it, where those are known.
     whole: Callable[[], Tensor | None] = staticmethod(lambda: None)
     pull: Callable[[Tensor], None]
     push: Callable[[Tensor], None]
-    # For `x[i]` in a watched run: a tensor, and the key that takes such a view of it.
+    # For `x[i]`: a tensor, and the key that takes such a view of it.
     model: tuple[Tensor, Any] | None = None
 
     def __init__(self, source: Tensor, reason: Reason, is_shared: bool, holds: bool) -> None:
@@ -61,13 +56,7 @@ class Copy:
         if self.counted is None:
             return 0
         with native.without_modes():
-            return self.counted._version
-
-
-class _Written(Refusal):
-    """Withdrawn if the copy is put back where it is from, as at the end of `x[i] += 1`."""
-
-    copy: int
+            return tensors.version(self.counted)
 
 
 class Copies:
@@ -87,62 +76,30 @@ class Copies:
 
     def add(self, source: Tensor, copy: Tensor, reason: Reason, is_shared: bool) -> Copy:
         key, parent = native.storage_id(copy), native.storage_id(source)
-        # A reshape lets go of its source if it can, which saves memory and most second runs.
+        # A reshape lets go of its source if it can, which saves memory and most doubts.
         holds = reason is not LAYOUT or parent in self.records or any(self._copies_of(parent, ()))
         record = Copy(source, reason, is_shared, holds)
-
-        def forget(_: Any) -> None:
-            gone = self.records.pop(key, None)
-            self.in_step[parent].discard(key)
-            if gone is not None and not self.level.run.watched:
-                self._watch_if_behind(gone)
-
-        record.guard = weakref.ref(native.plain(copy).untyped_storage(), forget)
+        storage = native.plain(copy).untyped_storage()
+        record.guard = weakref.ref(storage, lambda _: self._forget(key, parent))
         self.records[key] = record
-        # In the first pass of torch.compile every value stays alive, though few are read again.
-        if self.level.run.scheduled or not hasattr(native.plain(copy), "fake_mode"):
-            self.in_step[parent].add(key)
-        else:
-            record.counted, record.version = None, 0
+        self.in_step[parent].add(key)
         return record
 
     def before_write(self, name: str, slots: list[int | str], args: Any, kwargs: Any) -> None:
-        """From a kernel. It ends a direct run at once, as a changed argument rules out another."""
-        level = self.level
+        """From the kernel of an operator that is about to write the arguments in `slots`."""
         if not self.records:
             return
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         value = given.get(_ASSIGNMENTS.get(name))
-        spared = self.settling, native.storage_id(value) if _fills_storage(value) else None
+        assigned = native.storage_id(value) if _fills_storage(value) else None
         for target in tensors_of(given.get(slot) for slot in slots):
-            key = native.storage_id(target)
-            record = None if key == self.settling else self.records.get(key)
-            if level.run.watched:
-                self.written += [key] * (record is not None)
-                self._leave_behind(key, spared)
-            elif (other := next(self._copies_of(key, spared), None)) is not None:
-                self._stop(other[1])
-            elif record is not None and record.source_storage() is not None:
-                if record.origin is None:
-                    self._stop(record)
-                if level.run.signal is None:
-                    level.run.signal = signal = _Written(level, *record.reason)
-                    signal.copy, signal.remedy = key, "watch"
-                elif getattr(level.run.signal, "copy", key) != key:
-                    self._stop(record)
+            self._write(native.storage_id(target), assigned)
 
-    def put_back(self, copy: Tensor, origin: Any) -> None:
-        """On another line, the source may have been read since the write."""
-        signal, key = self.level.run.signal, native.storage_id(copy)
-        if not (isinstance(signal, _Written) and signal.copy == key and key in self.records):
-            return
-        # A graph has a line for each call.
-        is_at_once = signal.place == user_place() or not self.level.run.scheduled
-        if is_at_once and self.records[key].origin == origin:
-            self.level.run.signal = None
+    def after_write(self) -> None:
+        """From that kernel, once it has written."""
 
     def before_read(self, values: Any) -> None:
-        """In a watched run, bring these values up to date."""
+        """Bring these values up to date."""
         for tensor in tensors_of(values):
             key = native.storage_id(tensor)
             if (missed := self.missed.get(key)) and missed.source_storage() is not None:
@@ -150,30 +107,44 @@ class Copies:
             if (record := self.records.get(key)) is not None and self._lags(key):
                 if (whole := record.whole()) is None:
                     levels.refuse(*record.reason, level=self.level)
-                self._settle(key, record, record.pull, whole)
+                self._pass_on(key, record, record.pull, whole)
 
     def after_call(self) -> None:
-        """In a watched run, pass on to their sources what was written into copies."""
+        """Pass on to their sources what was written into copies."""
         while self.written:
             if (record := self.records.get(key := self.written.pop())) is None:
                 continue
             if (whole := record.whole()) is not None:
-                self._settle(key, record, record.push, whole)
+                self._pass_on(key, record, record.push, whole)
                 continue
             self.missed[record.source] = record
             self._leave_behind(record.source, (key,))
             if (parent := self.records.get(record.source)) and record.held is not None:
                 parent.unlink()
                 self.written.append(record.source)
+        if not self.records and not self.missed:
+            self.level.run.copies = None
+
+    def settle(self, values: Any) -> None:
+        """Before these values leave the level."""
+        self.after_call()
+        self.before_read(values)
 
     def close(self) -> None:
-        records, self.records, self.level.run.copies = list(self.records.values()), {}, None
-        for record in () if self.level.run.watched else records:
-            self._watch_if_behind(record)
-        if not self.level.run.scheduled and self.level.run.signal is not None:
-            levels.send(self.level.run.signal)
+        self.records, self.level.run.copies = {}, None
 
-    def _settle(self, key: int, record: Copy, way: Callable[[Tensor], None], whole: Tensor) -> None:
+    def _write(self, target: int, assigned: int | None) -> None:
+        if target != self.settling and target in self.records:
+            self.written.append(target)
+        self._leave_behind(target, (self.settling, assigned))
+
+    def _forget(self, key: int, source: int) -> None:
+        self.records.pop(key, None)
+        self.in_step[source].discard(key)
+
+    def _pass_on(
+        self, key: int, record: Copy, way: Callable[[Tensor], None], whole: Tensor
+    ) -> None:
         outer, self.settling = self.settling, key
         try:
             way(whole)
@@ -200,26 +171,64 @@ class Copies:
             return True
         return record.held is not None and self._lags(record.source)
 
-    def _watch_if_behind(self, record: Copy) -> None:
-        if record.version != record.source_version():
-            self._watch(record)
 
-    def _stop(self, record: Copy) -> None:
-        """A graph that stopped half way would leave its level open, so there `close` raises."""
-        refusal = self._watch(record)
-        if self.level.run.scheduled:
-            raise refusal
+class GraphCopies(Copies):
+    """In a compiled graph, where a write that leaves a live tensor behind is an error.
 
-    def _watch(self, record: Copy) -> Refusal:
-        refusal = Refusal(self.level, *record.reason)
-        refusal.remedy = "watch"
-        if self.level.run.signal is None or isinstance(self.level.run.signal, _Written):
-            self.level.run.signal = refusal
-        return refusal
+    It is raised as the level closes, since a graph that stopped half way would leave it open.
+    """
+
+    def __init__(self, level: Level) -> None:
+        super().__init__(level)
+        self.fault: Reason | None = None
+        # Copies whose change has reached their source, but not the transforms inside the level,
+        # which lie above a kernel. An assignment, as at the end of `x[i] += 1`, shows it to them.
+        self.unassigned: dict[int, Reason] = {}
+
+    def add(self, source: Tensor, copy: Tensor, reason: Reason, is_shared: bool) -> Copy:
+        record = super().add(source, copy, reason, is_shared)
+        # In the first pass of torch.compile every value stays alive, though few are read again.
+        if tensors.is_fake(native.plain(copy)):
+            self.in_step[record.source].clear()
+            record.counted, record.version = None, 0
+            if reason is LAYOUT:
+                self.records.pop(native.storage_id(copy))
+        return record
+
+    def after_write(self) -> None:
+        while self.written:
+            record = self.records[key := self.written.pop()]
+            if (whole := record.whole()) is None:
+                self.fault = self.fault or record.reason
+            else:
+                self._pass_on(key, record, record.push, whole)
+                self.unassigned[key] = record.reason
+
+    def close(self) -> None:
+        for key, record in list(self.records.items()):
+            self._forget(key, record.source)
+        super().close()
+        if (reason := self.fault or next(iter(self.unassigned.values()), None)) is not None:
+            levels.refuse(*reason, level=self.level)
+
+    def _write(self, target: int, assigned: int | None) -> None:
+        if assigned in self.records and self.records[assigned].source == target:
+            self.unassigned.pop(assigned, None)
+        for _, record in self._copies_of(target, (self.settling, assigned)):
+            self.fault = self.fault or record.reason
+        own = None if target == self.settling else self.records.get(target)
+        if own is not None and own.source_storage() is not None:
+            self.written.append(target)
+
+    def _forget(self, key: int, source: int) -> None:
+        record = self.records.get(key)
+        if record is not None and record.version != record.source_version():
+            self.fault = self.fault or record.reason
+        super()._forget(key, source)
 
 
 def _fills_storage(value: Any) -> TypeGuard[Tensor]:
-    if not isinstance(value, Tensor) or not torch._C._has_storage(data := native.plain(value)):
+    if not isinstance(value, Tensor) or not tensors.has_storage(data := native.plain(value)):
         return False
     if type(data) is not Tensor:  # its sizes may be symbols
         return True
@@ -230,10 +239,9 @@ def note(
     level: Level | None, source: Tensor, copy: Tensor, reason: Reason, is_shared: bool = False
 ) -> Copy | None:
     """Remember a copy that stands in for a view of the source."""
-    # With no second run, a doubt is an error, and a reshape would raise too many.
-    if level is None or (reason is LAYOUT and not level.run.scheduled):
+    if level is None:
         return None
-    level.run.copies = level.run.copies or Copies(level)
+    level.run.copies = level.run.copies or (Copies if level.run.watched else GraphCopies)(level)
     record: Copy = level.run.copies.add(source, copy, reason, is_shared)
     return record
 
@@ -250,16 +258,21 @@ def find(tensor: Tensor) -> tuple[Level, Copy] | None:
 
 def breaks_layout(level: Level | None, x: Tensor) -> bool:
     """Whether the level's dim lies between the dims of `x` in memory, and would not in a loop."""
-    if level is None or not level.run.scheduled or type(data := native.plain(x)) is not Tensor:
+    if level is None or not native.is_mapped_at(x, level.number):
         return False
-    layer = next((y for y in native.layers(x) if native.level_of(y) == level.number), None)
-    if layer is None or not native.is_batched(layer) or not torch._C._has_storage(data):
+    while native.level_of(x) != level.number:
+        x = native.unwrapped(x)
+    inner, dim = native.unwrapped(x), native.batch_dim_of(x)
+    if not tensors.has_storage(data := native.plain(inner)):
         return False
-    inner, dim = native.unwrapped(layer), native.batch_dim_of(layer)
-    step, sizes = inner.stride(dim), inner.shape
-    if sizes[dim] < 2 or not any(n > 1 and 0 < step < s for n, s in zip(sizes, inner.stride())):
+    strides = inner.stride()
+    # Sizes that are symbols must not be compared, or the graph would hold for fewer of them.
+    if type(data) is not Tensor and not all(type(n) is int for n in (*strides, *inner.shape)):
+        return dim > 0
+    if (step := strides[dim]) == max(strides) or inner.shape[dim] < 2:
         return False
-    # The examples of an argument have those gaps in a loop too, but a group holds a copy of it.
+    if not any(n > 1 and 0 < step < stride for n, stride in zip(inner.shape, strides)):
+        return False
+    # The examples of an argument have those gaps in a loop too.
     storage = native.storage_id(data)
-    given = () if level.partial == IN_GROUPS else tensors_of(level.run.inputs)
-    return all(native.storage_id(leaf) != storage for leaf in given)
+    return all(native.storage_id(leaf) != storage for leaf in tensors_of(level.run.inputs))

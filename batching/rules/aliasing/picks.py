@@ -11,6 +11,7 @@ from batching.core.internals import native
 from batching.core.levels import Level, state
 from batching.core.values.selections import versions
 from batching.rules.aliasing import copies
+from batching.rules.arguments import attach_all
 
 aten = torch.ops.aten
 
@@ -20,30 +21,20 @@ _REASON = (
 )
 
 
-class _Origin:
-    """The part of a tensor that some indices select."""
+def note(level: Level | None, copy: Tensor, given: tuple[Tensor, list[Any]], dims: Any) -> None:
+    """From the rule for `x[indices]`, with those two and their dims."""
+    record = copies.note(level, given[0], copy, _REASON, is_shared=dims[0] is None)
+    if record is None or level is None or level.run.watched:
+        return
+    before = versions(given[1])
 
-    def __init__(self, x: Tensor, indices: list[Tensor | None]) -> None:
-        self.tensors = [None if each is None else native.plain(each) for each in (x, *indices)]
-        self.versions = versions(self.tensors[1:])
+    def push(whole: Tensor) -> None:
+        if versions(given[1]) != before:
+            levels.refuse(*_REASON, level=level)
+        x, indices = attach_all(given, dims, level.number)
+        aten.index_put_(x, indices, native.attach(whole, 0, level.number))
 
-    def __eq__(self, other: Any) -> bool:
-        same = list(map(_memory, self.tensors)) == list(map(_memory, other.tensors))
-        return same and self.versions == other.versions
-
-
-def _memory(x: Tensor | None) -> Any:
-    return x is not None and (native.storage_id(x), x.storage_offset(), x.shape, x.stride())
-
-
-def note(level: Level | None, copy: Tensor, x: Tensor, indices: Any, is_shared: bool) -> None:
-    if (record := copies.note(level, x, copy, _REASON, is_shared)) is not None:
-        record.origin = _Origin(x, indices)
-
-
-def note_assignment(level: Level | None, value: Tensor, x: Tensor, indices: Any) -> None:
-    if level is not None and level.run.copies is not None and level.run.signal is not None:
-        level.run.copies.put_back(value, _Origin(x, indices))
+    record.whole, record.push = weakref.ref(copy), push
 
 
 def _link(copy: Tensor, view: Tensor, indices: list[Tensor | None]) -> None:
@@ -89,14 +80,16 @@ def _dims_taken(entry: Any) -> int | None:
 
 
 def subscript(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """In a watched run, `x[key]` and `x[key] = value` without asking for an int.
+    """`x[key]` and `x[key] = value` without asking for an int.
 
     PyTorch asks for one if the index is under `grad`, and in release 2.11 always.
     """
     x, key, *given = args
     key = key if type(key) is tuple else (key,)
+    if not any(map(_is_pick, key)):
+        return NotImplemented
     taken: list[Any] = [_dims_taken(entry) for entry in key]
-    if not any(map(_is_pick, key)) or None in taken or sum(taken) > x.ndim:
+    if None in taken or sum(taken) > x.ndim:
         return NotImplemented
     slices: list[Any] = []
     indices: list[Tensor | None] = []
@@ -119,6 +112,8 @@ def subscript(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
         value = torch.full((), value, dtype=x.dtype, device=x.device)
     if not isinstance(value, Tensor):
         return NotImplemented
+    if native.storage_id(value) == native.storage_id(x):
+        value = value.clone()  # rows that an int picks may overlap, but not those of an index
     while value.shape[:1] == (1,):
         value = value[0]
     aten.index_put_(view, indices, value)

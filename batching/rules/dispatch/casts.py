@@ -35,17 +35,17 @@ def run(op: Op, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @cache
 def _is_opaque(op: Op) -> bool:
     """Whether a plain call casts nothing, not even inside."""
-    if op.namespace != "aten" or op._opname == "linalg_pinv":
+    if op.namespace != "aten" or dispatcher.base_name(op) == "linalg_pinv":
         return False
     # mv is made of addmv_, and autocast leaves operators that write alone.
-    if op._schema.is_mutable or op._opname == "mv":
+    if dispatcher.is_mutable(op) or dispatcher.base_name(op) == "mv":
         return True
     keys = (dispatcher.COMPOSITE, "CompositeExplicitAutograd")
     return not any(dispatcher.has_kernel(op.name(), key) for key in keys)
 
 
 def _without_autocast(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    with torch._C._DisableAutocast():
+    with dispatcher.without_autocast():
         return op(*args, **kwargs)
 
 

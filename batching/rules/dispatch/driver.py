@@ -39,7 +39,15 @@ class Gate:
         if state.top is None:
             return self._defer(keys, args, kwargs)
         if signature.writes and (level := levels.current()) and level.run.copies is not None:
-            level.run.copies.before_write(self.name, signature.writes, args, kwargs)
+            copies = level.run.copies
+            copies.before_write(self.name, signature.writes, args, kwargs)
+            result = self._choose(keys, args, kwargs)
+            copies.after_write()
+            return result
+        return self._choose(keys, args, kwargs)
+
+    def _choose(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        signature = self.signature
         if self.may_pass and self._passes(ready := signature.with_tensors(args), kwargs):
             return self.previous(keys, *ready, **kwargs)
         if self.is_early:

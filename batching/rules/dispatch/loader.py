@@ -4,30 +4,25 @@ import importlib
 import pkgutil
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from batching.core.internals import dispatcher, native
+from batching.core.internals import dispatcher, modes, native
 from batching.core.internals.dispatcher import BATCHED, BATCHED_DEFAULT, FRONT, MODE
 
 _lock = threading.RLock()
 _gates: dict[tuple[str, str], Any] = {}
 # Operators that need no second look.
 _settled: set[str] = set()
-# For each custom operator with a user's rule: the library of its gate, and all its registrations.
-_on_top: dict[str, tuple[Any, str]] = {}
-_defined = torch.library._defs
-_implemented = torch.library._impls
-_described = torch._library.simple_registry.singleton._data
-_libraries = torch.ops.loaded_libraries
+# For each custom operator with a user's rule: how to remove its gate, and its registrations.
+_on_top: dict[str, tuple[Callable[[], None] | None, str]] = {}
+_defined, _implemented, _described, _libraries = dispatcher.DEFINITIONS
 _modules = sys.modules
 _stamp: tuple[int, ...] = ()
 
 
 def load() -> None:
     """Make sure that every operator has its gate. Cheap when nothing has changed."""
-    # PyTorch announces no new operator, but each way to define one changes one of these.
     stamp = len(_defined), len(_implemented), len(_described), len(_libraries), len(_modules)
     if stamp != _stamp:
         _refresh(stamp)
@@ -64,6 +59,7 @@ def _first_load() -> None:
     # torch.vmap adds these kernels on its first call, and they must not land on top of ours.
     native.load_decompositions()
     markers.define()
+    modes.hide_from_layers()
     for name in [*registry.handlers, *registry.autocast_gates]:
         _install(name)
     # A loop switches MODE on without a level, which the native kernels there do not expect.
@@ -137,15 +133,14 @@ def _keep_on_top(name: str) -> None:
     """A custom operator may have been defined anew, or given a rule by PyTorch, since last time."""
     from batching.rules.dispatch.driver import Gate
 
-    library, registrations = _on_top.get(name, (None, None))
-    if registrations == torch._C._dispatch_dump(name):
+    remove, registrations = _on_top.get(name, (None, None))
+    if registrations == dispatcher.registrations(name):
         return
-    if library is not None:
-        library._destroy()
-    library = torch.library.Library(name.partition("::")[0], "IMPL")
+    if remove is not None:
+        remove()
+    remove = None
     if _schema(name) is not None and _is_native(name, BATCHED):
-        kernels: Any = library.m
-        kernels.impl(name, BATCHED, Gate(name, BATCHED, is_native=True), True)
+        remove = dispatcher.install_removable(name, BATCHED, Gate(name, BATCHED, is_native=True))
     elif _schema(name) is not None:
         _install_at(name, BATCHED_DEFAULT)
-    _on_top[name] = library, torch._C._dispatch_dump(name)
+    _on_top[name] = remove, dispatcher.registrations(name)

@@ -4,25 +4,21 @@ from typing import Any
 
 import torch
 
+from batching.core import levels
 from batching.core.internals import dispatcher, native
 from batching.core.levels import Level, state
 from batching.core.options import Options
 
 
-def adopt(options: Options) -> None:
-    """Make the innermost vmap level ours. `release` undoes it."""
-    state.top = Level(native.depth(), native.innermost_size(), options, state.top)
-
-
-def release() -> None:
-    if state.top is not None:
-        state.top = state.top.parent
+def adopted(options: Options) -> Level:
+    """A level of ours for the innermost vmap, which PyTorch has opened."""
+    return Level(native.depth(), native.innermost_size(), options, state.top)
 
 
 def _drop_stale(opening: int = 0) -> None:
     """A graph or a trace that stopped half way has left its mark behind."""
     while (top := state.top) and not top.run.scheduled and top.number > native.depth() - opening:
-        release()
+        levels.pop(top)
 
 
 def _enter(name: str, fallback: str) -> None:
@@ -32,13 +28,14 @@ def _enter(name: str, fallback: str) -> None:
 
     stand_in.__name__ = name
     randomness = native.innermost_randomness()
-    adopt(Options(stand_in, randomness=randomness, fallback=fallback))
+    levels.push(adopted(Options(stand_in, randomness=randomness, fallback=fallback)))
 
 
 def _leave() -> None:
-    top = state.top
-    release()
-    if top is not None and top.run.copies is not None:
+    if (top := state.top) is None:
+        return
+    levels.pop(top)
+    if top.run.copies is not None:
         try:
             top.run.copies.close()
         except RuntimeError:

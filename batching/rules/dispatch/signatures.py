@@ -18,7 +18,7 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 class Signature:
     def __init__(self, op: Op) -> None:
         self.op = op
-        schema = op._schema.arguments
+        schema = dispatcher.schema(op).arguments
         positional = [argument for argument in schema if not argument.kwarg_only]
         self.defaults = tuple(argument.default_value for argument in positional)
         self.tensor_slots = [
@@ -63,7 +63,7 @@ def _as_tensor(number: Any, other: Tensor | None, writes: bool) -> Tensor:
         # Half-precision kernels read the number at its full precision.
         narrow = dtype if (writes or other.ndim) and promoted == other.dtype else promoted
     # A dispatch mode makes tensors of its own kind, and the cache takes -0.0 for 0.0.
-    fresh = torch._C._len_torch_dispatch_stack() or type(number) is complex
+    fresh = dispatcher.count_dispatch_modes() or type(number) is complex
     fresh = fresh or (number == 0 and math.copysign(1, number) < 0)
     return (_constant.__wrapped__ if fresh else _constant)(number, dtype, narrow)
 

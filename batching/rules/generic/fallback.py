@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import fallbacks, levels, questions
-from batching.core.draws import Draws, restore
+from batching.core import fallbacks, levels, loops, questions
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
 from batching.core.levels import Level, state
@@ -22,7 +21,7 @@ def run(op: Op, args: Any, kwargs: dict[str, Any], cause: str | None = None) -> 
     number = native.depth()
     cause = cause or f"{op.name()} has no batching rule"
     info = arguments.info_for(op, (*args, *kwargs.values()), number)
-    returns = [value.alias_info for value in op._schema.returns]
+    returns = [value.alias_info for value in dispatcher.schema(op).returns]
     is_view = any(alias and not alias.is_write for alias in returns)
     if info.batch_size == 0 or is_view or torch.Tag.inplace_view in op.tags:
         levels.refuse(cause, _CURE)
@@ -43,30 +42,19 @@ def run(op: Op, args: Any, kwargs: dict[str, Any], cause: str | None = None) -> 
 
 def _call_each(info: Info, values: list[Any], dims: list[Any], keywords: list[str]) -> list[Any]:
     split = len(values) - len(keywords)
-    writes = info.op._schema.is_mutable
+    writes = dispatcher.is_mutable(info.op)
     rows = _examples(values, dims, info.batch_size, writes)
-    parent = state.top
-    level = Level(native.depth(), 1, Options(info.op, randomness=info.randomness), parent)
-    level.vectorised = False
-    level.draws = draws = Draws()
-    results, shapes = [], [x.shape for x in arguments.tensors_of(rows[0])]
-    try:
-        state.top = level
-        with dispatcher.mode_included():
-            for row in rows:
-                if info.randomness == "same":
-                    restore(draws.starts)
-                results.append(info.op(*row[:split], **dict(zip(keywords, row[split:]))))
-    finally:
-        state.top = parent
+    shapes = [x.shape for x in arguments.tensors_of(rows[0])]
+    # A level of torch.vmap has no record of ours, so one stands in for it.
+    options = Options(info.op, randomness=info.randomness)
+    level = info.level or Level(native.depth() + 1, info.batch_size, options, None)
+
+    def call(row: int) -> Any:
+        return info.op(*rows[row][:split], **dict(zip(keywords, rows[row][split:])))
+
+    results = loops.each_example(level, native.depth(), call, info.batch_size)
     if writes and shapes != [x.shape for x in arguments.tensors_of(rows[0])]:
         levels.refuse(f"{info.op.name()} resizes an argument", _CURE, level=info.level)
-    if draws.count and info.level is not None and (outer := info.level.draws) is not None:
-        outer.starts = {**draws.starts, **outer.starts}
-        outer.count += 1
-        if isinstance(results[0], Tensor) and len({result.shape for result in results}) == 1:
-            family, level = info.op.name(), info.level
-            return list(outer.settle(family, torch.stack(results), level.rows, level.full_size))
     return results
 
 
@@ -79,7 +67,7 @@ def _examples(value: Any, dim: Any, size: int, writes: bool) -> Any:
 
 
 def _written(op: Op, alias: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    for n, argument in enumerate(op._schema.arguments):
+    for n, argument in enumerate(dispatcher.schema(op).arguments):
         if argument.alias_info and argument.alias_info.before_set == alias.before_set:
             return kwargs[argument.name] if argument.kwarg_only else args[n]
     raise AssertionError(f"{op.name()} returns an alias of no argument")
@@ -102,11 +90,8 @@ def _join(info: Info, column: list[Any], number: int) -> Any:
 
 def _agree(info: Info, answers: list[Any], number: int) -> None:
     if any(answer != answers[0] for answer in answers):
-        known: dict[Any, int] = {}
-        with native.without_transforms():
-            labels = torch.tensor([known.setdefault(answer, len(known)) for answer in answers])
         questions.agree(
-            native.attach(labels, 0, number),
+            native.attach(questions.labels_of(answers), 0, number),
             f"the size or the answer that {info.op.name()} gives depends on the example",
             _CURE,
         )

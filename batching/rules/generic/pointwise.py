@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.internals import dispatcher
 from batching.core.internals.dispatcher import Op
 from batching.rules import arguments
 from batching.rules.registry import Info
@@ -19,12 +20,17 @@ _UNTAGGED = {
 
 
 def applies(op: Op) -> bool:
-    returns = op._schema.returns
+    returns = dispatcher.schema(op).returns
     return (
-        (torch.Tag.pointwise in op.tags or (op.namespace == "aten" and op._opname in _UNTAGGED))
-        and not op._schema.is_mutable
+        (
+            torch.Tag.pointwise in op.tags
+            or (op.namespace == "aten" and dispatcher.base_name(op) in _UNTAGGED)
+        )
+        and not dispatcher.is_mutable(op)
         and all(isinstance(value.type, torch.TensorType) for value in returns)
-        and not any(isinstance(value.type, torch.ListType) for value in op._schema.arguments)
+        and not any(
+            isinstance(value.type, torch.ListType) for value in dispatcher.schema(op).arguments
+        )
     )
 
 

@@ -67,9 +67,7 @@ _OWN: dict[str, Callable[..., Any]] = {
 @cache
 def known() -> Table:
     """Every decomposition that we know of, also for operators that need none."""
-    from torch._decomp import decomposition_table
-
-    table = {op: function for op, function in decomposition_table.items() if isinstance(op, Op)}
+    table = dispatcher.decompositions()
     for name, function in _OWN.items():
         table.update(dict.fromkeys(registry.overloads(name), function))
     return table
@@ -83,8 +81,8 @@ def defaults() -> Table:
         op: function
         for op, function in known().items()
         if op.namespace == "aten"
-        and registry.is_dispatched(op)
-        and not (op._schema.is_mutable or op in unfaithful)
+        and dispatcher.is_dispatched(op)
+        and not (dispatcher.is_mutable(op) or op in unfaithful)
         and torch.Tag.nondeterministic_seeded not in op.tags
         and not dispatcher.has_kernel(op.name(), dispatcher.BATCHED)
     }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
 from batching.rules import registry
 
@@ -18,7 +18,7 @@ _COMPUTE_AS_OUT = {"sum", "nansum", "prod", "mean", "nanmean", "cumsum", "cumpro
 @cache
 def functional(op: Op) -> Op | None:
     """The overload that returns what this one writes, if there is one."""
-    name = op._opname
+    name = dispatcher.base_name(op)
     if not registry.has_out(op):
         if not _writes_only_first(op):
             return None
@@ -28,19 +28,19 @@ def functional(op: Op) -> Op | None:
     candidates = [] if packet is None else registry.overloads(packet)
     for ignored in (set(), _TENSOR_OPTIONS):
         for candidate in candidates:
-            if not candidate._schema.is_mutable and _inputs(candidate, ignored) == wanted:
+            if not dispatcher.is_mutable(candidate) and _inputs(candidate, ignored) == wanted:
                 return candidate
     return None
 
 
 def _writes_only_first(op: Op) -> bool:
     """Only in ATen does a name say what an operator computes."""
-    arguments = op._schema.arguments
+    arguments = dispatcher.schema(op).arguments
     written = [bool(x.alias_info and x.alias_info.is_write) for x in arguments]
     return (
         op.namespace == "aten"
-        and op._opname.endswith("_")
-        and op._opname != "set_"
+        and dispatcher.base_name(op).endswith("_")
+        and dispatcher.base_name(op) != "set_"
         and torch.Tag.inplace_view not in op.tags
         and written == [True] + [False] * (len(arguments) - 1)
         and isinstance(arguments[0].type, torch.TensorType)
@@ -50,7 +50,7 @@ def _writes_only_first(op: Op) -> bool:
 def _inputs(op: Op, ignored: set[str]) -> list[tuple[str, str]]:
     return [
         (str(x.type), x.name if x.kwarg_only else "")
-        for x in op._schema.arguments
+        for x in dispatcher.schema(op).arguments
         if not x.is_out and not (x.kwarg_only and x.name in ignored)
     ]
 
@@ -87,13 +87,13 @@ def _needs_grad(value: Any) -> bool:
 
 
 def to_out(op: Op, twin: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    names = [argument.name for argument in op._schema.arguments if argument.is_out]
+    names = [argument.name for argument in dispatcher.schema(op).arguments if argument.is_out]
     outs = [kwargs[name] for name in names]
     kwargs = {name: value for name, value in kwargs.items() if name not in names}
-    keywords = {x.name for x in twin._schema.arguments if x.kwarg_only}
-    if "device" in keywords and op._opname != "_to_copy":
+    keywords = {x.name for x in dispatcher.schema(twin).arguments if x.kwarg_only}
+    if "device" in keywords and dispatcher.base_name(op) != "_to_copy":
         kwargs = {"dtype": outs[0].dtype, "device": outs[0].device, **kwargs}
-    elif op._opname in _COMPUTE_AS_OUT and kwargs.get("dtype") is None:
+    elif dispatcher.base_name(op) in _COMPUTE_AS_OUT and kwargs.get("dtype") is None:
         kwargs["dtype"] = outs[0].dtype
     results = twin(*args, **kwargs)
     for out, result in zip(outs, [results] if len(outs) == 1 else results, strict=True):
@@ -102,7 +102,7 @@ def to_out(op: Op, twin: Op, args: Any, kwargs: dict[str, Any]) -> Any:
             _write(
                 op, target if target.shape == value.shape else target.resize_(value.shape), value
             )
-    if not op._schema.returns:
+    if not dispatcher.schema(op).returns:
         return None
     return outs[0] if len(outs) == 1 else tuple(outs)
 

@@ -1,6 +1,5 @@
 """The rules that need no knowledge of the operator, tried when it has no kernel of its own."""
 
-import re
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,20 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core.errors import FallbackError
-from batching.core.internals import dispatcher, native
+from batching.core.errors import CannotRunAgain, FallbackError
+from batching.core.internals import dispatcher, messages, native
 from batching.core.internals.dispatcher import Op
-from batching.core.levels import Refusal
+from batching.core.internals.messages import Message
+from batching.core.levels import Refusal, Retry
 from batching.rules import arguments, registry
 from batching.rules.generic import fallback, pointwise, table, twins
 
 Way = Callable[[Op, Any, dict[str, Any]], Any]
 
 # What PyTorch says when an operator's definition does something that no batch allows.
-_CANNOT_BATCH = re.compile(
-    r"Cannot access (data pointer|storage)|^vmap: (?!called random)|^Under torch\.vmap|^NYI: "
-    r"|INTERNAL ASSERT FAILED at \S*/functorch/|That needs another run of the function"
-)
+_CANNOT_BATCH = (Message.NO_MEMORY, Message.MEMORY_FORMAT, Message.CANNOT_BATCH)
 _EXPLICIT_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
@@ -37,19 +34,19 @@ def ways_for(op: Op) -> list[Way]:
     """The generic rules that may run an operator, best first."""
     ways: list[Way] = []
     composite = dispatcher.has_kernel(op.name(), dispatcher.COMPOSITE)
-    if op._schema.is_mutable and (twin := twins.functional(op)) is not None:
+    if dispatcher.is_mutable(op) and (twin := twins.functional(op)) is not None:
         if pointwise.applies(twin) and not registry.has_out(op):
             ways.append(pointwise.run_in_place)
         ways.append(twins.run)
     if composite:
         # An in-place composite may spare the copy that its twin needs.
-        ways.insert(0 if op._opname.endswith("_") else len(ways), _composite)
-        if not op._schema.is_mutable and not op.is_view:
+        ways.insert(0 if dispatcher.base_name(op).endswith("_") else len(ways), _composite)
+        if not dispatcher.is_mutable(op) and not op.is_view:
             ways.append(_composite_all_mapped)
     if pointwise.applies(op):
         ways.append(pointwise.run)
     if op.namespace == "aten" and (
-        torch.Tag.view_copy in op.tags or op._opname.startswith("_foreach_")
+        torch.Tag.view_copy in op.tags or dispatcher.base_name(op).startswith("_foreach_")
     ):
         ways.append(_portable_definition)
     if op.namespace == "prims" and hasattr(op, "impl_aten"):
@@ -82,15 +79,19 @@ def once(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
 def attempt(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     """Like `once`, and NotImplemented too if this way cannot be taken with a batch."""
     # An operator that writes may have written a part by then.
-    if op._schema.is_mutable:
+    if dispatcher.is_mutable(op):
         return once(way, op, args, kwargs)
     try:
         return once(way, op, args, kwargs)
-    except Refusal as refusal:
-        if refusal.level.run.signal is refusal:
-            refusal.level.run.signal = None
+    except (Refusal, Retry) as signal:
+        if isinstance(signal, Retry) and signal.need is None:
+            raise
+        if signal.level.run.signal is signal:
+            signal.level.run.signal = None
+    except CannotRunAgain:
+        pass
     except RuntimeError as error:
-        if isinstance(error, FallbackError) or not _CANNOT_BATCH.search(str(error)):
+        if isinstance(error, FallbackError) or messages.identify(error) not in _CANNOT_BATCH:
             raise
     return NotImplemented
 
@@ -114,7 +115,7 @@ def _portable_definition(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     """A view and a clone for `*_copy`; one operator for each tensor of a list for `_foreach_*`."""
     for key in _EXPLICIT_KEYS:
         if dispatcher.has_kernel(op.name(), key):
-            return op._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+            return dispatcher.call_kernel(op, key, *args, **kwargs)
     return NotImplemented
 
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from batching.core import levels
-from batching.core.internals import native
+from batching.core.internals import native, tensors
 from batching.rules.arguments import tensors_of
 
 
@@ -22,7 +21,7 @@ def _can_split() -> bool:
 
 def _is_rehearsal(*values: Any) -> bool:
     """Both functions have torch.compile capture their branches on fake tensors first."""
-    return any(isinstance(native.plain(tensor), FakeTensor) for tensor in tensors_of(values))
+    return any(tensors.is_fake(native.plain(tensor)) for tensor in tensors_of(values))
 
 
 def _cond(defer: Callable[[], Any], pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:

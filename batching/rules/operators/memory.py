@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.errors import names_in_use
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
+from batching.core.levels import Need
 from batching.rules import arguments, registry
 from batching.rules.aliasing import copies
 from batching.rules.arguments import batch_first
@@ -68,7 +68,7 @@ def view_as_complex(x: Tensor) -> Any:
 
 
 def _may_stand_for_a_view(x: Tensor, *, memory_format: Any = None) -> bool:
-    """`reshape` and `contiguous` copy in this way. A watched run sees those calls themselves."""
+    """`reshape` and `contiguous` copy in this way. Outside a graph, the watcher sees them."""
     level = levels.current() if memory_format is torch.contiguous_format else None
     return level is not None and not level.run.watched and copies.breaks_layout(level, x)
 
@@ -78,18 +78,6 @@ def clone(info: Info, in_dims: Any, x: Tensor, *, memory_format: Any) -> Any:
     copy = x.movedim(in_dims[0], 0).clone(memory_format=memory_format)
     copies.note(info.level, x, copy, copies.LAYOUT)
     return copy, 0
-
-
-def _has_strides_for_a_loop(x: Tensor, *layout: Any) -> bool:
-    """PyTorch's own callers start from `x.stride()`. A user may count on a dense example."""
-    is_broken = copies.breaks_layout(levels.current(), x)
-    return is_broken and names_in_use({"as_strided", "as_strided_"})
-
-
-@decomposition("as_strided", when=_has_strides_for_a_loop)
-def as_strided(x: Tensor, *layout: Any) -> Any:
-    cause = "as_strided reads a tensor that has the mapped dim between its own in memory"
-    levels.refuse(cause, "Call .contiguous() first.")
 
 
 def _relayout(x: Tensor, change: Any) -> Tensor:
@@ -110,10 +98,10 @@ def _is_input(x: Tensor, *args: Any) -> bool:
 
 @decomposition("squeeze_", "unsqueeze_", "transpose_", "t_", when=_is_input)
 def _protect_input(x: Tensor, *args: Any) -> Any:
-    """The loop reshapes its own view of an argument. A watched run has such a view too."""
+    """The loop reshapes its own view of an argument, so the next run gets such a view too."""
     if _is_input(x):
         cause = "the shape of an argument is changed in place"
-        levels.refuse(cause, "Use the operator that is not in place.", remedy="watch")
+        levels.retry(cause, "Use the operator that is not in place.", Need.OWN_VIEWS)
     return NotImplemented
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core import levels
+from batching.core import levels, seeding
 from batching.core.errors import user_place
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
@@ -60,10 +60,8 @@ def _note(level: Level | None, args: Sequence[object], kwargs: Mapping[str, Any]
         state.before_draw(generator, torch.device(device))
     if level is None or level.draws is None:
         return
-    has_company = max(level.size, level.full_size) > 1
-    if has_company and level.draws.would_repeat(generator, torch.device(device)):
-        cause = "the function sets the random state, so the examples may draw alike"
-        levels.refuse(cause, 'Seed before the call, or use randomness="same".', level=level)
+    if level.draws.would_repeat(generator, torch.device(device)):
+        levels.refuse(seeding.CAUSE, seeding.CURE, level=level)
     level.draws.note(generator, torch.device(device))
 
 

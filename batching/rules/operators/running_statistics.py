@@ -1,20 +1,17 @@
 """The running statistics of batch and instance norm, which move as they would in the loop."""
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from batching.core import levels, updates
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
+from batching.rules import counters
 from batching.rules.registry import decomposition, kernel
 
 aten = torch.ops.aten
-
-_CURE = "Give the layer a momentum, or make it with track_running_stats=False."
 
 
 @kernel("batch_norm", "_batch_norm_impl_index")
@@ -31,7 +28,7 @@ def batch_norm(op: Op, keys: Any, x: Tensor, weight: Any, bias: Any, *rest: Any)
     mean, variance, training, momentum, eps = rest
     if not dispatcher.at_vmap_level():
         return NotImplemented
-    if op._opname == "_native_batch_norm_legit":
+    if dispatcher.base_name(op) == "_native_batch_norm_legit":
         return aten.native_batch_norm(x, weight, bias, *rest)
     if mean is None or variance is None:
         return NotImplemented
@@ -39,7 +36,7 @@ def batch_norm(op: Op, keys: Any, x: Tensor, weight: Any, bias: Any, *rest: Any)
         _check_current(mean)
         return NotImplemented
     _check_sizes(x, mean, variance)
-    counter = _take_back_count(mean)
+    counter = counters.take_back()
     results = op(x, weight, bias, None, None, True, momentum, eps)
     inverse_deviation, count = results[2].detach(), x.numel() // x.shape[1]
     if eps > 0 and count > 1 and inverse_deviation.element_size() >= 4:
@@ -96,35 +93,3 @@ def _check_current(mean: Tensor) -> None:
     if (level := updates.is_pending(mean)) is not None:
         cause = "a norm uses running statistics that earlier examples move"
         levels.refuse(cause, "Train and evaluate in separate maps.", level=level)
-
-
-def _take_back_count(mean: Tensor) -> Tensor | None:
-    """If a module has just counted one batch for all examples, undo that and give its counter."""
-    module = _counting_module(mean)
-    if module is None or (counter := module.num_batches_tracked) is None:
-        return None
-    sharing = [n for n in native.open_vmaps() if native.mapped_size(counter, n) is None]
-    if not sharing:
-        return None
-    plain = native.plain(counter)
-    version = None if plain.is_inference() else plain._version
-    with native.without_transforms():
-        plain.sub_(1)
-    if version:
-        torch._C._autograd._unsafe_set_version_counter((plain,), (version - 1,))
-    if module.momentum is None:
-        cause = "a batch norm with momentum=None weighs each example by its place in the batch"
-        levels.refuse(cause, _CURE, level=levels.find(sharing[0]))
-    return counter
-
-
-def _counting_module(mean: Tensor) -> Any:
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if "num_batches_tracked" in frame.f_code.co_names:
-            module = frame.f_locals.get("self")
-            if isinstance(module, _BatchNorm) and module.running_mean is not None:
-                owns = native.storage_id(module.running_mean) == native.storage_id(mean)
-                return module if owns and module.training and module.track_running_stats else None
-        frame = frame.f_back
-    return None

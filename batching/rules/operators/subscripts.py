@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.internals import native
+from batching.core.internals import dispatcher, native
 from batching.rules.aliasing import picks
 from batching.rules.arguments import batch_first, example_shape
 from batching.rules.operators.checks import checked_rule, is_index
@@ -128,7 +128,7 @@ def index(info: Info, in_dims: Any, x: Tensor, indices: Indices) -> Any:
         indices, start = subscript.over_batch(x)
         result = info.op(x, indices)
     if subscript.rank == 0 and subscript.is_mapped:
-        picks.note(info.level, result, *given, in_dims[0] is None)
+        picks.note(info.level, result, given, in_dims)
     return _moved(result, subscript.rank, start + 1, subscript.start + 1), 0
 
 
@@ -144,12 +144,10 @@ def index_put(
     accumulate: bool,
     unsafe: bool = False,
 ) -> Any:
-    size, in_place = info.batch_size, info.op._schema.is_mutable
+    size, in_place = info.batch_size, dispatcher.is_mutable(info.op)
     _refuse_scalar_masks(info, indices, in_dims[1])
     if not _fits(example_shape(x, in_dims[0]), indices, in_dims[1]):
         return NotImplemented
-    if in_place:
-        picks.note_assignment(info.level, values, x, indices)
     target = batch_first(x, in_dims[0], size)
     values = batch_first(values.to(x.device), in_dims[2], size)
     result = _put_through_mask(target, indices, in_dims[1], values, accumulate)

@@ -1,17 +1,16 @@
 """The fast paths of `nn.MultiheadAttention`, `nn.TransformerEncoderLayer` and their encoder.
 
-The modules take these paths when no tensor requires grad, which a mapped tensor does not show. So
-where one does, the loop takes the ordinary path, and we give that path's results: they differ in
-float masks and at masked positions.
+They differ from the ordinary path in float masks and at masked positions. The modules take them
+when no tensor requires grad, which a mapped tensor does not show in a compiled graph. So where one
+does, we give the results of the ordinary path, as the loop would.
 """
 
 import math
-import sys
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from batching.core import levels, questions
 from batching.core.internals import native
@@ -63,20 +62,35 @@ def multi_head_attention(*args: Any) -> Any:
 class _Padded(NamedTuple):
     """The mark on a padded tensor that stands in for the encoder's nested one."""
 
-    padding: Tensor
+    present: Tensor
     # False if the loop would not have nested it, and so computes the padded positions too.
     nested: bool
+
+    def padding(self) -> Tensor:
+        if not self.nested:
+            return ~self.present
+        positions = torch.arange(self.present.shape[1], device=self.present.device)
+        return positions >= self.present.sum(1, keepdim=True)
 
 
 _MARK = "_batching_padded"
 
 
-@decomposition("_transformer_encoder_layer_fwd")
+def _is_marked_or_mapped(x: Tensor, *args: Any) -> bool:
+    return hasattr(x, _MARK) or mapped_anywhere(x, args)
+
+
+@decomposition("_transformer_encoder_layer_fwd", when=_is_marked_or_mapped, front=True)
 def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     attention, (gelu, norm_first, eps), norms, feed = args[:4], args[4:7], args[7:11], args[11:15]
     _refuse_nested(x)
     mark = getattr(x, _MARK, None)
-    mask = _for_scores(*args[15:]) if mark is None else mark.padding[:, None, None]
+    if mark is None:
+        mask = _for_scores(*args[15:])
+    else:
+        mark = mark._replace(nested=mark.nested and not needs_grad(x, args[:15]))
+        mask = (padding := mark.padding())[:, None, None]
+        x = x.masked_fill(padding.unsqueeze(-1) & mark.nested, 0)
     fast = mark is None and not needs_grad(x, args[:15])
 
     def attend(x: Tensor) -> Tensor:
@@ -100,54 +114,33 @@ def _refuse_nested(x: Tensor) -> None:
         levels.refuse("a nested tensor meets mapped weights", "Pass it padded, with a mask.")
 
 
-def _encoder_call() -> dict[str, Any] | None:
-    """The local variables of the `nn.TransformerEncoder.forward` that is now running."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not nn.TransformerEncoder.forward.__code__:
-        frame = frame.f_back
-    return None if frame is None else dict(frame.f_locals)
+def _in_map(*args: Any) -> bool:
+    """The weights that the encoder goes on to use may be mapped, even if its input is not."""
+    return any(map(levels.find, native.open_vmaps()))
 
 
-def _in_mapped_encoder(*args: Any) -> bool:
-    call = _encoder_call()
-    return call is not None and mapped_anywhere(args, list(call["self"].layers.parameters()))
-
-
-def _loop_nests(x: Tensor) -> bool:
-    call: Any = _encoder_call()
-    return call["mask"] is None and not needs_grad(x, list(call["self"].layers[0].parameters()))
-
-
-@decomposition("_nested_tensor_from_mask_left_aligned", when=_in_mapped_encoder, front=True)
+@decomposition("_nested_tensor_from_mask_left_aligned", when=_in_map, front=True)
 def is_left_aligned(x: Tensor, present: Tensor) -> bool:
-    if not _loop_nests(x):
-        return False
-    level = levels.state.top
-    while level is not None and not level.run.watched:
-        level = level.parent
-    if level is not None:
-        # The encoder leaves its nested path under a TorchFunctionMode.
-        levels.refuse("nn.TransformerEncoder drops padding in a watched run", _CURE, level=level)
     cause = "nn.TransformerEncoder asks whether all padding is at the end"
     answer = questions.agree((present[:, 1:] <= present[:, :-1]).all(), cause, _CURE)
     with native.without_transforms():
         return bool(answer)
 
 
-@decomposition("_nested_tensor_from_mask", when=_in_mapped_encoder, front=True)
+@decomposition("_nested_tensor_from_mask", when=_in_map, front=True)
 def nest(x: Tensor, present: Tensor, check: bool) -> Tensor:
-    nested = _loop_nests(x)
-    if nested:
-        padding = torch.arange(x.shape[1], device=x.device) >= present.sum(1, keepdim=True)
-    else:
-        padding = ~present
-    padded = x.masked_fill(padding.unsqueeze(-1) & nested, 0)
-    setattr(padded, _MARK, _Padded(padding, nested))
+    padded = x.clone()
+    setattr(padded, _MARK, _Padded(present, True))
     return padded
 
 
-@decomposition("to_padded_tensor")
+def _is_not_nested(x: Tensor, *args: Any) -> bool:
+    return not x.is_nested and _in_map()
+
+
+@decomposition("to_padded_tensor", when=_is_not_nested, front=True)
 def unnest(x: Tensor, filler: float, size: Any) -> Tensor:
     if (mark := getattr(x, _MARK, None)) is None:
-        levels.refuse("a layer of nn.TransformerEncoder leaves its fast path", _CURE)
-    return x.masked_fill(mark.padding.unsqueeze(-1) & mark.nested, filler)
+        owner = next(filter(None, map(levels.find, reversed(native.open_vmaps()))))
+        levels.refuse("a layer of nn.TransformerEncoder leaves its fast path", _CURE, level=owner)
+    return x.masked_fill(mark.padding().unsqueeze(-1) & mark.nested, filler)

@@ -12,6 +12,7 @@ from batching.core.values.outputs import Piece
 from batching.core.values.selections import as_list
 from batching.schedule.assembly import pieces
 from batching.schedule.assembly.reduction import Reduction
+from batching.schedule.chunking import memory
 
 # The examples of a piece, counted in the whole batch: the first of a consecutive run, or all.
 Rows = int | Tensor
@@ -53,6 +54,7 @@ class Assembler:
             leaf = piece.leaves[n]
             shape = leaf.shape[:dim] + leaf.shape[dim + 1 :]
             if n not in self.columns:
+                self._check_room(leaf, shape)
                 self.columns[n] = self._column(n, dim, shape)
                 self.first.leaves[n] = _A_TENSOR
             column = self.columns[n]
@@ -60,6 +62,14 @@ class Assembler:
                 shapes = [(self.first_row, column.shape), (row, shape)]
                 raise pieces.ragged_error(options, piece.name(n), shapes)
             column.add(leaf.movedim(dim, 0) if dim else leaf, rows)
+
+    def _check_room(self, leaf: Tensor, shape: torch.Size) -> None:
+        """Automatic chunks promise a clear error, where allocating the output would give none."""
+        options = self.options
+        if options.chunk_size == "auto" and options.reduce is None and buffers.is_ordinary(leaf):
+            need = self.size * shape.numel() * leaf.element_size()
+            if need > memory.ALWAYS_FITS and options.ragged == "error" and not leaf.is_meta:
+                memory.room_beside(options, need, leaf.device, options.max_memory)
 
     def _column(self, n: int, dim: int, shape: torch.Size) -> "_Column | Reduction":
         if self.options.reduce is None:

@@ -31,8 +31,8 @@ class Reduction:
             0, dtype=torch.promote_types(part.dtype, torch.float32) if inexact else None
         )
         # Many small pieces would otherwise lose digits that one large sum keeps.
-        if inexact and self.total is not None and part.device.type != "mps":
-            self.total = self.total.to(torch.promote_types(self.total.dtype, torch.float64))
+        if inexact and len(part) < self.size and part.device.type != "mps":
+            value = value.to(torch.promote_types(value.dtype, torch.float64))
         self.total = value if self.total is None else self.total + value
 
     def _add_extreme(self, part: Tensor) -> None:

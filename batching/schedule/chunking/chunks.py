@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from batching.core.internals import dispatcher
+from batching.core.internals import dispatcher, tensors
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection
 from batching.schedule.chunking import auto
@@ -12,19 +12,17 @@ from batching.schedule.plan import Plan
 
 
 def each(
-    plan: Plan, batch: Batch, work: Callable[[Selection], None], *, can_rehearse: bool = False
+    plan: Plan, batch: Batch, work: Callable[[Selection], None], start_over: Callable[[], bool]
 ) -> None:
     """Call `work` on consecutive chunks. The chunk is `batch` itself if it holds every example.
 
-    Under chunk_size="auto", `work` is called again on smaller chunks after running out of memory,
-    so it should keep its results only as its last step. `can_rehearse` says that running the plan's
-    function is all the work there is, so that fake tensors can tell what it needs.
+    `start_over` drops the results so far, or returns False if it cannot.
     """
     size = plan.options.chunk_size
     if size is None or _must_stay_whole(plan, batch):
         return work(batch)
     if not isinstance(size, int):
-        return auto.each(plan, batch, work, can_rehearse) if batch.size > 1 else work(batch)
+        return auto.each(plan, batch, work, start_over) if batch.size > 1 else work(batch)
     if size >= batch.size:
         return work(batch)
     whole, rest = divmod(batch.size, size)
@@ -45,4 +43,4 @@ def _must_stay_whole(plan: Plan, batch: Batch) -> bool:
 def _has_memory(leaf: object) -> bool:
     if type(leaf) is Tensor:
         return not leaf.is_meta
-    return not (isinstance(leaf, Tensor) and (leaf.is_meta or hasattr(leaf, "fake_mode")))
+    return not (isinstance(leaf, Tensor) and (leaf.is_meta or tensors.is_fake(leaf)))

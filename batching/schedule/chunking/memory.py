@@ -7,18 +7,64 @@ from pathlib import Path
 
 import torch
 
+from batching.core.internals import messages
+from batching.core.internals.messages import Message
+from batching.core.options import Options
+from batching.core.sizes import format_bytes
+
 _GROUPS = Path("/sys/fs/cgroup")
-# Limit, usage, and the entry of memory.stat for cache that can be dropped: version 2, then 1.
+# For control groups of version 2, then 1: the folder, the files with a limit, the file with the
+# usage, and the entries of memory.stat that the kernel reclaims before it enforces a limit.
 _GROUP_FILES = [
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    (
+        "",
+        ("memory.max", "memory.high"),
+        "memory.current",
+        ("active_file", "inactive_file", "slab_reclaimable"),
+    ),
+    (
+        "memory",
+        ("memory.limit_in_bytes",),
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
 ]
+# Below this, asking the system what is free would cost more than the call.
+ALWAYS_FITS = 16 << 20
 _UNKNOWN = 4 << 30
 
 _recent: dict[torch.device, tuple[float, int]] = {}
 
 
-def free_for(device: torch.device, need: float) -> int:
+class OutputTooLarge(torch.OutOfMemoryError):
+    """Smaller chunks would not help."""
+
+
+def _advice(options: Options) -> str:
+    """What to do about an output that is too large."""
+    if options.owner != "vmap":
+        return "Pass fewer examples, or reduce them to norms."
+    return (
+        'Fold the examples with reduce="sum", "mean", "max" or "min", or pass fewer at a time. An '
+        "autograd graph counts too, which torch.no_grad() would drop."
+    )
+
+
+def room_beside(
+    options: Options, output: float, device: torch.device, limit: object, need: float = 0
+) -> float:
+    """What is left of a limit, or else of the free memory, once the output is set aside."""
+    room = limit if isinstance(limit, int) else _free_for(device, max(output, need))
+    if output > room:
+        source = "max_memory is" if limit else f"the free memory on {device} is"
+        raise OutputTooLarge(
+            f"{options.name}: the output needs {format_bytes(output)} however it is chunked, but "
+            f"{source} {format_bytes(room)}. {_advice(options)}"
+        )
+    return room - output
+
+
+def _free_for(device: torch.device, need: float) -> int:
     """`free`, or a recent answer if the need is far below it: asking takes half a millisecond."""
     asked, amount = _recent.get(device, (0.0, 0))
     if need * 16 >= amount or time.monotonic() - asked > 1:
@@ -52,12 +98,13 @@ def _free_in_container(root: Path = _GROUPS, own: Path = Path("/proc/self/cgroup
     paths = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(own).splitlines()}
     groups = {Path(), *paths, *(parent for path in paths for parent in path.parents)}
     left = []
-    for mount, limit_file, usage_file, cache_entry in _GROUP_FILES:
+    for mount, limit_files, usage_file, reclaimable in _GROUP_FILES:
         for folder in (root / mount / group for group in groups):
-            limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
-            if limit.isdigit() and usage.isdigit():
-                cache = re.search(rf"^{cache_entry} (\d+)", _read(folder / "memory.stat"), re.M)
-                left.append(max(0, int(limit) - int(usage) + (int(cache[1]) if cache else 0)))
+            usage, *limits = (_read(folder / name).strip() for name in (usage_file, *limit_files))
+            if usage.isdigit() and (numbers := [int(x) for x in limits if x.isdigit()]):
+                stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+                cache = sum(int(stat.get(entry, 0)) for entry in reclaimable)
+                left.append(max(0, min(numbers) - max(0, int(usage) - cache)))
     return left
 
 
@@ -69,8 +116,5 @@ def _read(path: Path) -> str:
 
 
 def ran_out(error: BaseException) -> bool:
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
-        isinstance(error, RuntimeError)
-        and re.search(r"can't allocate memory|not enough memory|out of memory", str(error))
-        is not None
-    )
+    is_typed = isinstance(error, (torch.OutOfMemoryError, MemoryError))
+    return is_typed or messages.identify(error) is Message.OUT_OF_MEMORY

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from batching.core.internals import dispatcher, tensors
 from batching.core.levels import state
 from batching.rules.arguments import tensors_of
 
@@ -26,7 +26,7 @@ class Usage(NamedTuple):
     operators: int
 
 
-class Meter(TorchDispatchMode):
+class Meter(dispatcher.DispatchMode):
     """Watches the run of `size` examples.
 
     With a prime size, a tensor grows with the examples if its length is a multiple of that size.
@@ -39,19 +39,17 @@ class Meter(TorchDispatchMode):
         self.sizes = [size]
         self.outer = state.top
         self.operators = 0
+        # Whether the mapped function has changed a tensor from before the measurement.
+        self.wrote_outside = False
         self.traffic = [0.0, 0.0]
         self.costs: list[Cost] = []
         # An index into `costs` for an allocation, and its complement for the release.
         self.events: list[int] = []
         self.alive: dict[int, tuple[int, Any]] = {}
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # else the first operator imports the compiler, which takes seconds
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = self.call(func, args, kwargs)
+        result = func(*args, **kwargs)
         self.operators += 1
         level = state.top
         if (
@@ -61,22 +59,26 @@ class Meter(TorchDispatchMode):
             and level.size not in self.sizes
         ):
             self.sizes = sorted([*self.sizes, level.size], reverse=True)
-        if not func.is_view:
+        if (
+            level is not self.outer
+            and isinstance(func, dispatcher.Op)
+            and dispatcher.is_mutable(func)
+        ):
+            written = [x for x in tensors_of([args[:1], kwargs.get("out")]) if _is_dense(x)]
+            self.wrote_outside |= any(_storage(x) not in self.alive for x in written)
+        if not getattr(func, "is_view", False):
             given = [x for x in tensors_of((*args, *kwargs.values())) if _is_dense(x)]
             made = [x for x in tensors_of([result]) if _is_dense(x)]
-            is_factory = not given or "empty" in func._opname
+            is_factory = not given or "empty" in func.name()
             for tensor in () if is_factory else given + made:
                 length = min(tensor.numel(), _stored(tensor))
                 for n, amount in enumerate(self._cost(length, tensor)):
                     self.traffic[n] += amount
-            old = {tensor.untyped_storage()._cdata for tensor in given}
+            old = {_storage(tensor) for tensor in given}
             for tensor in made:
-                if tensor.untyped_storage()._cdata not in old:
+                if _storage(tensor) not in old:
                     self._allocated(tensor)
         return result
-
-    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return func(*args, **kwargs)
 
     def _cost(self, length: int, tensor: Tensor) -> Cost:
         amount = length * tensor.element_size()
@@ -88,7 +90,12 @@ class Meter(TorchDispatchMode):
 
     def _allocated(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        key, index, events, alive = storage._cdata, len(self.costs), self.events, self.alive
+        key, index, events, alive = (
+            tensors.identity(storage),
+            len(self.costs),
+            self.events,
+            self.alive,
+        )
 
         def released(_: Any) -> None:
             events.append(~index)
@@ -104,8 +111,9 @@ class Meter(TorchDispatchMode):
         storages = [reference() for _, reference in list(self.alive.values())]
         return sum(storage.nbytes() for storage in storages if storage is not None)
 
-    def usage(self, without_kept: bool) -> Usage:
-        skipped = {index for index, _ in list(self.alive.values())} if without_kept else set()
+    def usage(self) -> Usage:
+        """What was needed beside the memory that is kept."""
+        skipped = {index for index, _ in list(self.alive.values())}
         fixed = each = 0.0
         peaks = [Cost(0, 0)]
         rising = False
@@ -122,6 +130,10 @@ class Meter(TorchDispatchMode):
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensors.identity(tensor.untyped_storage())
 
 
 def _stored(tensor: Tensor) -> int:

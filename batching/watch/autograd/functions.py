@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from batching.core import levels
 from batching.core.internals import native
 from batching.core.levels import state
 from batching.core.options import Options
@@ -16,13 +17,9 @@ def with_vmap_rule(function: Any, options: Options) -> Any:
 
     def backward(ctx: Any, *grads: Any) -> Any:
         # From outside the map, this runs at a level that PyTorch opened. Our rules must hold there.
-        parent = state.top
-        try:
-            if parent is None and native.innermost_is_vmap():
-                markers.adopt(options)
-            return function.backward(ctx, *grads)
-        finally:
-            state.top = parent
+        if state.top is None and native.innermost_is_vmap():
+            return levels.within(markers.adopted(options), function.backward, ctx, *grads)
+        return function.backward(ctx, *grads)
 
     members = {"generate_vmap_rule": True, "backward": staticmethod(backward)}
     return type(function.__name__, (function,), members)

@@ -172,8 +172,7 @@ def test_an_error_that_is_caught_holds_only_for_its_examples(name, chunk_size):
 def test_an_except_that_catches_nothing_stays_vectorised():
     x, n = torch.randn(3, 3), torch.tensor([1, 0, 2])
     assert_like_loop(bare, x, n)
-    report = explain(vmap(bare), x, n)
-    assert report.step == "watched" and "catches exceptions" in str(report)
+    assert explain(vmap(bare), x, n).runs == [3]
 
 
 def test_an_error_that_is_not_caught_surfaces_after_one_run():

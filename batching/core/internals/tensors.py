@@ -1,0 +1,37 @@
+"""Private facts about a plain tensor or a generator."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+# Counts the changes in place. It raises for a tensor that was made in inference mode.
+version: Callable[[Tensor], int] = attrgetter("_version")
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+# Tells apart storages, or generators, of which each access makes a new Python object.
+identity: Callable[[torch.UntypedStorage | torch.Generator], int] = attrgetter("_cdata")
+ragged_dim: Callable[[Tensor], int] = attrgetter("_ragged_idx")
+
+
+def set_version(tensor: Tensor, count: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def keeping_versions(*tensors: Tensor) -> AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tensors)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def overrides_functions(kind: type[Tensor]) -> bool:
+    """Whether a class from outside PyTorch has a `__torch_function__` that does something."""
+    owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
+    is_off = vars(owner)["__torch_function__"] is _C._disabled_torch_function_impl
+    return not (is_off or owner.__module__.partition(".")[0] == "torch")

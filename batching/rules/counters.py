@@ -1,0 +1,56 @@
+"""The count of batches that a norm layer advances just before it moves its statistics.
+
+That step involves no example, so a run takes it once. The rule of the norm takes it back, and
+repeats it for each example. These two functions are the watcher's, which alone sees the step.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import levels
+from batching.core.internals import native, tensors
+from batching.core.levels import Level, state
+
+_CURE = "Give the layer a momentum, or make it with track_running_stats=False."
+
+
+def note_step(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if len(args) == 2 and type(args[1]) is int and args[1] == 1 and not kwargs:
+        counter = args[0]
+        is_counter = counter.ndim == 0 and counter.dtype == torch.int64
+        if is_counter and native.storage_id(counter) not in level.run.made:
+            level.run.counter = counter, False
+    return NotImplemented
+
+
+def note_read(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if level.run.counter is not None and level.run.counter[0] is args[0]:
+        level.run.counter = args[0], True
+    return NotImplemented
+
+
+def take_back() -> Tensor | None:
+    """Undo the step of a counter that some map shares, and give that counter."""
+    found = None
+    level = state.top
+    while level is not None:
+        found, level.run.counter = found or level.run.counter, None
+        level = level.parent
+    if found is None:
+        return None
+    counter, was_read = found
+    sharing = [n for n in native.open_vmaps() if not native.is_mapped_at(counter, n)]
+    if not sharing:
+        return None
+    plain = native.plain(counter)
+    version = None if plain.is_inference() else tensors.version(plain)
+    with native.without_transforms():
+        plain.sub_(1)
+    if version:
+        tensors.set_version(plain, version - 1)
+    if was_read:
+        cause = "a batch norm with momentum=None weighs each example by its place in the batch"
+        levels.refuse(cause, _CURE, level=levels.find(sharing[0]))
+    return counter

@@ -1,0 +1,85 @@
+"""Shared tensors that the function makes, such as a buffer of zeros.
+
+In a loop each example has its own. Here one serves all, until an example is written into it. The
+run then ends, and the next one gives that tensor a mapped dim as it is made.
+"""
+
+from collections.abc import Hashable, Set
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from batching.core.internals import native
+from batching.core.levels import Level
+from batching.rules.aliasing import copies
+from batching.rules.arguments import tensors_of
+
+# These may return the memory of an object that lives outside the function.
+_BORROWERS = {torch.as_tensor, torch.asarray, torch.from_numpy, torch.frombuffer}
+_ATTRIBUTE_READER = type(Tensor.grad.__get__)  # type: ignore[union-attr]
+_SITES_BEFORE_KIND = 3
+
+
+class Kind(NamedTuple):
+    """All the tensors of a dtype that one PyTorch function makes."""
+
+    func: Hashable
+    dtype: torch.dtype
+
+
+class Site(NamedTuple):
+    """One tensor, by its place among those of its kind and shape that a run makes."""
+
+    kind: Kind
+    shape: torch.Size
+    ordinal: int
+
+
+def widened(need: Hashable, known: Set[Hashable]) -> Hashable:
+    """A loop may make any number of buffers, so after a few of a kind we map them all."""
+    if not isinstance(need, Site):
+        return need
+    alike = sum(isinstance(other, Site) and other.kind == need.kind for other in known)
+    return need.kind if alike >= _SITES_BEFORE_KIND else need
+
+
+class Sites:
+    def __init__(self, level: Level) -> None:
+        self.level = level
+        self.needs = level.run.needs
+        self.counts = level.run.made_counts = level.run.made_counts or {}
+        self.made: dict[int, Hashable] = {}
+        level.run.made = self.made
+
+    def note(self, result: Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """The shared result of a call, mapped if an earlier run has shown the need."""
+        if type(func) is _ATTRIBUTE_READER or result.layout != torch.strided or result.is_nested:
+            return result
+        storage = native.storage_id(result)
+        if any(native.storage_id(x) == storage for x in tensors_of((*args, *kwargs.values()))):
+            return result
+        if func in _BORROWERS and not (
+            args and isinstance(args[0], (Tensor, list, tuple, int, float))
+        ):
+            self.made.pop(storage, None)
+            return result
+        if (found := copies.find(result)) is not None:
+            # It stands in for a view, so it is its source that would need the mapped dim.
+            self.made.pop(storage, None)
+            if found[1].source in self.made:
+                self.made[storage] = self.made[found[1].source]
+            return result
+        kind = Kind(func, result.dtype)
+        key = kind, (result.shape if type(native.plain(result)) is Tensor else torch.Size())
+        count = self.counts[key] = self.counts.get(key, 0) + 1
+        site = Site(*key, count)
+        if site not in self.needs and kind not in self.needs:
+            self.made[storage] = site
+            return result
+        self.made.pop(storage, None)
+        with native.without_transforms():
+            seed = torch.empty(self.level.size, device=result.device)
+        # Under nested maps, the result may be mapped at another level already.
+        anchor = native.attach(seed, 0, self.level.number) + result.detach().new_zeros(())
+        return anchor.new_empty(result.shape, dtype=result.dtype).copy_(result)
