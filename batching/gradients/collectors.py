@@ -10,6 +10,7 @@ from batching.core.values import buffers
 from batching.gradients.factors.runs import RunGradients
 from batching.gradients.factors.sums import ParameterGradient
 from batching.gradients.models import ModelSnapshot
+from batching.kernels import precision
 
 # Examples, counted in the whole batch.
 Rows = slice | Tensor
@@ -25,6 +26,8 @@ class Collector:
 
     # Whether it keeps each parameter's factors until the run is closed.
     holds_factors = False
+    # Whether its result counts towards `max_memory`.
+    limits_results = True
 
     def __init__(self, model: ModelSnapshot, size: int) -> None:
         self.model = model
@@ -37,8 +40,7 @@ class Collector:
 
     def real_dtype(self) -> torch.dtype:
         """The dtype of those results."""
-        dtypes = {parameter.dtype for parameter in self.model.parameters}
-        return functools.reduce(torch.promote_types, dtypes, torch.float32).to_real()
+        return precision.real_accumulator(x.dtype for x in self.model.parameters)
 
     def start_chunk(self) -> None: ...
 

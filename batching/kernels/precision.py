@@ -1,8 +1,9 @@
 """Which dtypes to compute in, and products that keep the precision of their dtype."""
 
+import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,9 +23,15 @@ _entered: list[object] = []
 _replaced: dict[int, str] = {}
 
 
+@functools.cache
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which to add up many values of another."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def real_accumulator(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The dtype for norms and inner products of tensors with several."""
+    return functools.reduce(torch.promote_types, set(dtypes), torch.float32).to_real()
 
 
 def widest(device: torch.device) -> torch.dtype:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.core.internals import dispatcher, native
+from batching.core.internals import dispatcher, graphs, native
 
 # In multiplications. Below this, oneDNN's cost for each call takes up the gain.
 _LEAST = 1 << 24
@@ -28,24 +28,27 @@ def _onednn_is_faster() -> bool:
 
 def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
-        _onednn_is_faster()
+        x.numel() * weight.shape[0] >= _LEAST
+        and _onednn_is_faster()
         and all(map(_is_plain, (x, weight) if bias is None else (x, weight, bias)))
-        and x.numel() * weight.shape[0] >= _LEAST
         and x.shape[-1] == weight.shape[1]
         and min(weight.shape) >= 16
         and (weight.is_contiguous() or weight.T.is_contiguous())
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
-        and not (weight.requires_grad or (bias is not None and bias.requires_grad))
+        and not (
+            torch.is_grad_enabled()
+            and any(y is not None and y.requires_grad for y in (weight, bias))
+        )
         and not (dispatcher.any_autocast() or native.depth())
         and not dispatcher.count_dispatch_modes()
-        and torch.autograd.forward_ad._current_level < 0
+        and not graphs.in_dual_level()
         and bool(torch.backends.mkldnn.enabled)
     )
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return (
-        type(tensor) is Tensor
+        type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.dtype == torch.float32
         and tensor.is_cpu
         and tensor.layout is torch.strided

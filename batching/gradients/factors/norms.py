@@ -91,6 +91,12 @@ def measure(gradient: ParameterGradient, bounded: bool) -> Measure | Unfinished:
     return _repaired(gradient, found, bounded) if is_readable else found
 
 
+def scratch_each(gradient: ParameterGradient) -> int:
+    """About how many elements of scratch memory `measure` needs for each example."""
+    held = sum(x.numel() for x in gradient.tensors()) // len(gradient)
+    return held + (_steps(gradient) ** 2 if gram.suits(gradient) else gradient.shape.numel())
+
+
 def _repaired(gradient: ParameterGradient, found: Measure, bounded: bool) -> Measure:
     norms, bounds, _ = found
     if bounds is norms:

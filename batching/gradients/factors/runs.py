@@ -4,7 +4,7 @@ Small gradients are formed, those of equal shape by one product, and are then he
 deep model costs a few kernels for each shape, and not for each layer.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -119,37 +119,35 @@ class RunGradients:
 
     def weighted(
         self, weights: Tensor, groups: Groups = None, skip: Tensor | None = None
-    ) -> list[tuple[int, Tensor]]:
+    ) -> Iterator[tuple[int, Tensor]]:
         """Each parameter's sum with its group's row of `weights`. It uses the gradients up.
 
         The examples that the mask `skip` marks add nothing, whatever they or their weights hold.
         """
         self._stack_waiting()
         weights, skip = _prepared(weights, skip)
-        rows, sums = weights.unbind(), []
+        rows, is_delicate = weights.unbind(), _has_tiny(weights)
         homes = {n: home for home, group in enumerate(groups or ()) for n in group}
-        is_delicate = _has_tiny(weights)
-        with precision.full_float32():
-            while self._stacks:
-                numbers, form, values = self._stacks.pop()
-                own = weights if len(rows) == 1 else torch.stack([rows[homes[n]] for n in numbers])
-                dtype = (
-                    torch.promote_types(form.dtype, weights.dtype) if is_delicate else form.dtype
-                )
-                if skip is not None:
-                    values = values.masked_fill(skip.to(form.device)[:, None], 0)
-                own = own.to(form.device, dtype)[:, None].expand(len(numbers), -1, -1)
+        while self._stacks:
+            numbers, form, values = self._stacks.pop()
+            own = weights if len(rows) == 1 else torch.stack([rows[homes[n]] for n in numbers])
+            dtype = torch.promote_types(form.dtype, weights.dtype) if is_delicate else form.dtype
+            if skip is not None:
+                values = values.masked_fill(skip.to(form.device)[:, None], 0)
+            own = own.to(form.device, dtype)[:, None].expand(len(numbers), -1, -1)
+            with precision.full_float32():
                 totals = torch.bmm(own, values.to(dtype)).to(form.dtype)
-                sums += zip(numbers, totals.view(len(numbers), *form.shape).unbind())
-            while self._others:
-                number, gradient = self._others.popitem()
-                own, dtype = rows[homes.get(number, 0)], gradient.dtype
-                if skip is not None:
-                    gradient = gradient.without(skip)
-                if is_delicate or number in self._delicate:
-                    gradient = gradient.widened()
-                sums.append((number, gradient.weighted(own).to(dtype)))
-        return sums
+            yield from zip(numbers, totals.view(len(numbers), *form.shape).unbind())
+        while self._others:
+            number, gradient = self._others.popitem()
+            own, dtype = rows[homes.get(number, 0)], gradient.dtype
+            if skip is not None:
+                gradient = gradient.without(skip)
+            if is_delicate or number in self._delicate:
+                gradient = gradient.widened()
+            with precision.full_float32():
+                total = gradient.weighted(own).to(dtype)
+            yield number, total
 
     def _stack_waiting(self) -> None:
         if not self._waiting:
