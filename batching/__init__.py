@@ -18,11 +18,14 @@ if TYPE_CHECKING:
     from batching.diagnostics.shapes import eval_shape
     from batching.gradients.batches import shared
     from batching.gradients.clipped_grad_sum import clipped_grad_sum
+    from batching.gradients.factored import factored_grad
+    from batching.gradients.factored_value import FactoredGrad
     from batching.gradients.per_sample import per_sample_grad, per_sample_grad_norm
     from batching.jacobians.transforms import hessian, jacfwd, jacrev
     from batching.privacy.backward import private_backward
 
 __all__ = [
+    "FactoredGrad",
     "FallbackError",
     "FallbackWarning",
     "all_gather",
@@ -35,6 +38,7 @@ __all__ = [
     "eval_shape",
     "explain",
     "extend",
+    "factored_grad",
     "hessian",
     "jacfwd",
     "jacrev",
@@ -64,6 +68,8 @@ _HOMES = {
     "jacobians.transforms": ("hessian", "jacfwd", "jacrev"),
     "gradients.batches": ("shared",),
     "gradients.clipped_grad_sum": ("clipped_grad_sum",),
+    "gradients.factored": ("factored_grad",),
+    "gradients.factored_value": ("FactoredGrad",),
     "gradients.per_sample": ("per_sample_grad", "per_sample_grad_norm"),
     "privacy.backward": ("private_backward",),
 }
