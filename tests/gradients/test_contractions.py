@@ -103,7 +103,7 @@ def test_recurrent_layers_by_the_kernel_of_the_device(name, double, no_copies, m
     """The way of every accelerator, which a CPU takes under saved-tensor hooks."""
     calls, fused = [], lstm.fused
     monkeypatch.setattr(lstm, "fused", lambda *args: calls.append(args) or fused(*args))
-    monkeypatch.setattr("batching.core.internals.graphs.saves_through_hooks", lambda: True)
+    monkeypatch.setattr("batching.core.internals.native.saved_tensor_hooks", lambda _: True)
     model = LAYERS[name]()
     assert_like_loop(wavy(model), model, torch.randn(5, 3, 4))
     assert calls

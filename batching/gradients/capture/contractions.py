@@ -13,9 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batching.gradients.capture import layers
-from batching.gradients.capture.forward import ForwardPass, are_shared
-from batching.gradients.capture.layers import Output
+from batching.gradients.capture import linear
+from batching.gradients.capture.forward import ForwardPass, Output, are_shared
 from batching.gradients.capture.taps import Found, Slot
 from batching.gradients.factors.sums import Region
 from batching.gradients.factors.terms import Dense, Outer
@@ -83,7 +82,7 @@ def _parse(equation: str, tensors: Sequence[Tensor]) -> tuple[list[_Operand], st
 def matmul(run: ForwardPass, input: Tensor, other: Tensor) -> Output:
     weight = other if id(other) in run.slots else input
     if weight.ndim <= 2:
-        return layers.matmul(run, input, other)
+        return linear.matmul(run, input, other)
     if min(input.ndim, other.ndim) < 2:
         return NotImplemented
     left, right = (_LETTERS[3 : x.ndim + 1][::-1] for x in (input, other))

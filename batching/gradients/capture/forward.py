@@ -1,7 +1,8 @@
 """One vectorised run of the loss: which tensors stand for parameters, and what a layer needs."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from types import NotImplementedType
 from typing import TypeVar
 
 import torch
@@ -9,14 +10,17 @@ from torch import Tensor
 
 from batching.core.internals import dispatcher, graphs, native
 from batching.core.levels import Level
-from batching.gradients.capture.taps import Explain, Slot, Taps
+from batching.gradients.capture import taps
+from batching.gradients.capture.taps import Explain, Slot, Taps, Use
 from batching.gradients.factors.sums import Region
 from batching.gradients.factors.terms import Dense
 from batching.rules.arguments import batch_first
 
+Output = Tensor | NotImplementedType
 Weight = TypeVar("Weight", bound=Tensor | None)
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_AS_IT_IS = nullcontext()
 
 
 class ForwardPass:
@@ -36,6 +40,7 @@ class ForwardPass:
         self.views: list[Tensor] = []
         # By the ids of a parameter and of the level's rows, which the copy's tap keeps alive.
         self.copies: dict[tuple[int, int], Tensor] = {}
+        self.casts: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def note_view(self, view: object, source: Slot) -> bool:
         """Let a view stand for part of its parameter. False if it is no such view."""
@@ -72,13 +77,24 @@ class ForwardPass:
         if type(tensor) not in _PLAIN or tensor.layout != torch.strided:
             return tensor
         if key not in self.copies:
-            with outside(), torch.enable_grad(), native.without_modes():
+            with outside(), native.without_modes():
                 if slot is None:
                     return tensor.detach()
                 copy = tensor.detach().expand(self.level.size, *tensor.shape)
-                copy = self.tap(copy, [slot], lambda grad: [(slot, Dense(grad))])
+                with _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad():
+                    copy = self.tap(copy, [slot], lambda grad: [(slot, Dense(grad))])
             self.copies[key] = self.attach(copy)
         return self.copies[key]
+
+    def cast(self, weight: Weight) -> Weight:
+        """A weight as autocast would cast it, which it too does once for a parameter."""
+        if weight is None or (dtype := _autocast_dtype(weight)) is None:
+            return weight
+        if id(weight) not in self.slots or native.saved_tensor_hooks(False):
+            return weight.detach().to(dtype)  # type: ignore[return-value]
+        if (key := (id(weight), dtype)) not in self.casts:
+            self.casts[key] = weight.detach().to(dtype)
+        return self.casts[key]  # type: ignore[return-value]
 
     def weight(self, tensor: Weight) -> tuple[Weight, Slot | None]:
         """What a tapped layer computes with, and where its gradient belongs."""
@@ -95,10 +111,13 @@ class ForwardPass:
         self, output: Tensor, slots: Iterable[Slot | None], explain: Explain, *saved: Tensor
     ) -> Tensor:
         """Outside the level, put a tap on a layer's output. `explain` gets `saved` back."""
-        numbers = [slot.number for slot in slots if slot is not None]
-        if not numbers:
-            return output
-        return self.taps.place(output, numbers, explain, saved, self.level.rows)
+        use = self.use(*slots)
+        return taps.place(output, self.taps.anchor, use, explain, saved) if use.numbers else output
+
+    def use(self, *slots: Slot | None) -> Use:
+        if native.saved_tensor_hooks(False):
+            self.taps.spares_memory = True
+        return Use(self.taps, [slot.number for slot in slots if slot], self.level.rows)
 
     def attach(self, tensor: Tensor) -> Tensor:
         return native.attach(tensor, 0, self.level.number)
@@ -133,15 +152,22 @@ def are_shared(*tensors: Tensor | None) -> bool:
 
 def autocast(x: Tensor) -> Tensor:
     """The input of a product as autocast would cast it, so that its tap holds no wider copy."""
-    if not (dispatcher.any_autocast() and x.is_floating_point()) or x.dtype == torch.float64:
-        return x
+    dtype = _autocast_dtype(x) if dispatcher.any_autocast() else None
+    return x if dtype is None else x.to(dtype)
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
     device = x.device.type
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return x.to(torch.get_autocast_dtype(device)) if is_on else x
+    if not (x.is_floating_point() and torch.amp.is_autocast_available(device)):
+        return None
+    is_cast = x.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else None
 
 
-def outside() -> ExitStack:
+def outside() -> AbstractContextManager[object]:
     """A context in which no transform is open."""
+    if native.depth() == 1:
+        return native.innermost_lifted()
     stack = ExitStack()
     while native.depth():
         stack.enter_context(native.innermost_lifted())

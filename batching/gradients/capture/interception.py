@@ -12,17 +12,17 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from batching.core import levels
-from batching.core.internals import dispatcher, graphs, modes, native
-from batching.gradients.capture import contractions, layers, recurrent
+from batching.core.internals import dispatcher, modes, native, operators
+from batching.gradients.capture import contractions, layers, linear, recurrent
 from batching.gradients.capture.forward import ForwardPass
 from batching.rules.arguments import tensors_of
 
 T = TypeVar("T")
 
-_TAPPED = {**layers.TAPPED, **contractions.TAPPED, **recurrent.TAPPED}
+_SEQUENCES = (list, tuple)
+_TAPPED = {**linear.TAPPED, **layers.TAPPED, **contractions.TAPPED, **recurrent.TAPPED}
 
 
 def _named(names: str) -> set[object]:
@@ -42,7 +42,6 @@ _READERS = _named(
     "is_complex data_ptr element_size storage_offset untyped_storage get_device detach item tolist "
     "new_zeros new_ones new_empty new_full new_tensor zeros_like ones_like empty_like full_like"
 )
-_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _FREEZERS = {Tensor.requires_grad_, Tensor.requires_grad.__set__, Tensor.detach_}  # type: ignore[attr-defined]
 
 # PyTorch hands this function to a mode whole. The copy lets the mode see its linear layers.
@@ -67,56 +66,55 @@ def call(run: ForwardPass, function: Callable[..., T], *args: object) -> T:
 class _Interception(modes.Mode):
     def __init__(self, run: ForwardPass) -> None:
         super().__init__()
-        self.run = run
+        self.run, self.slots = run, run.slots
 
-    @native.never_compiled
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if is_compiling():
-            return func(*args, **kwargs)
-        run = self.run
-        if not (_mentions(run.slots, args) or (kwargs and _mentions(run.slots, kwargs.values()))):
-            # A mapped tensor always denies it, and code that asks would skip its gradient hooks.
-            if func == _REQUIRES_GRAD and native.is_batched(args[0]):
-                return native.needs_grad(args[0])
-            return self.proceed(func, args, kwargs)
+        slots = self.slots
+        # `_mentions`, written out, since this runs for every call of the model.
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if id(value) in slots or (isinstance(value, _SEQUENCES) and _mentions(slots, value)):
+                return self._with_parameter(func, args, kwargs)
+        return self.proceed(func, args, kwargs)
+
+    def _with_parameter(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        run, layer = self.run, _TAPPED.get(func)
         level, depth = run.level, native.depth()
-        if func in _FREEZERS:
+        if layer is None and func in _FREEZERS:
             cause = "the loss changes whether a parameter requires grad"
             levels.refuse(cause, "Do that before the call, or use .detach().", level=level)
-        if (
-            _only_reads(func)
-            or not torch.is_grad_enabled()
-            or depth < level.number
-            or level.run.suspended
-            or dispatcher.inside_kernel()
-        ):
+        if layer is None and _only_reads(func):
+            return self.proceed(func, args, kwargs)
+        is_ours = depth >= level.number and not (level.run.suspended or dispatcher.inside_kernel())
+        if not (is_ours and torch.is_grad_enabled()):
             return self.proceed(func, args, kwargs)
         # Within another transform, mapped copies do everything.
-        if depth == level.number and not graphs.in_dual_level():
-            result = self._without_copies(func, args, kwargs)
+        if depth == level.number and not operators.in_forward_ad():
+            if layer is None:
+                result = self._view_or_attention(func, args, kwargs)
+            elif (not kwargs or kwargs.keys() <= _keywords(layer)) and _are_dense(args):
+                result = self.proceed(layer, (run, *args), kwargs)
+            else:
+                result = NotImplemented
             if result is not NotImplemented:
                 return result
-        return self.proceed(func, *modes.substitute(run.mapped, (args, kwargs)))
+        kwargs = kwargs and modes.substitute(run.mapped, kwargs)
+        return self.proceed(func, modes.substitute(run.mapped, args), kwargs)
 
-    def _without_copies(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        run = self.run
-        if (layer := _TAPPED.get(func)) is not None:
-            usable = (not kwargs or kwargs.keys() <= _keywords(layer)) and _are_dense(args)
-            return self.proceed(layer, (run, *args), kwargs) if usable else NotImplemented
+    def _view_or_attention(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
             return modes.call_under(self, lambda: _attention(*args, **kwargs))
-        slot = run.slots.get(id(args[0])) if func in _VIEWS and args else None
+        slot = self.slots.get(id(args[0])) if func in _VIEWS and args else None
         if slot is not None and next(tensors_of((*args[1:], *kwargs.values())), None) is None:
             result = func(*args, **kwargs)
-            views = result if isinstance(result, (tuple, list)) else [result]
-            if all(run.note_view(view, slot) for view in views):
+            views = result if isinstance(result, _SEQUENCES) else [result]
+            if all(self.run.note_view(view, slot) for view in views):
                 return result
         return NotImplemented
 
 
 def _mentions(slots: Container[int], values: Iterable[object]) -> bool:
     for value in values:
-        if id(value) in slots or (isinstance(value, (list, tuple)) and _mentions(slots, value)):
+        if id(value) in slots or (isinstance(value, _SEQUENCES) and _mentions(slots, value)):
             return True
     return False
 

@@ -1,4 +1,4 @@
-"""The functions whose parameters get a tap instead of a mapped copy.
+"""The taps of experts, convolutions, embeddings and norms.
 
 Each takes the run and then the function's own arguments, as one example sees them. It returns
 NotImplemented for a call that it does not cover.
@@ -7,7 +7,6 @@ NotImplemented for a call that it does not cover.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from types import NotImplementedType
 
 import torch
 import torch.nn.functional as F
@@ -15,67 +14,13 @@ from torch import Tensor
 
 from batching.core import levels
 from batching.core.internals import graphs
-from batching.gradients.capture.forward import ForwardPass, are_shared, autocast
+from batching.gradients.capture.forward import ForwardPass, Output, are_shared, autocast
 from batching.gradients.capture.taps import Found
 from batching.gradients.factors.terms import Dense, Lookup, Outer, Patches, Routed
-from batching.kernels import products
 from batching.rules.operators.grouped import groups_of_rows
 
-Output = Tensor | NotImplementedType
 # One value for all the spatial dims of a convolution, or one for each.
 Sizes = int | Sequence[int]
-
-
-def linear(run: ForwardPass, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Output:
-    return _product(run, input, weight, bias, flipped=False)
-
-
-def matmul(run: ForwardPass, input: Tensor, other: Tensor) -> Output:
-    if id(other) in run.slots:
-        return _product(run, input, other, None, flipped=True)
-    if other.ndim < 2:
-        return linear(run, other, input)
-    result = linear(run, other.mT, input)
-    return result if result is NotImplemented else result.mT.contiguous()
-
-
-def mm(run: ForwardPass, input: Tensor, mat2: Tensor) -> Output:
-    return matmul(run, input, mat2) if input.ndim == mat2.ndim == 2 else NotImplemented
-
-
-def addmm(run: ForwardPass, input: Tensor, mat1: Tensor, mat2: Tensor) -> Output:
-    return _product(run, mat1, mat2, input, flipped=True) if mat1.ndim == 2 else NotImplemented
-
-
-def _product(
-    run: ForwardPass, input: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool
-) -> Output:
-    """`input @ weight.T + bias`, or without the transpose if `flipped`."""
-    if not are_shared(weight, bias) or weight.ndim != 2:
-        return NotImplemented
-    columns, rows = weight.shape if flipped else weight.shape[::-1]
-    if input.shape[-1:] != (columns,) or (bias is not None and bias.shape != (rows,)):
-        return NotImplemented
-    (weight, slot), (bias, bias_slot) = run.weight(weight), run.weight(bias)
-    if slot is None and bias_slot is None:
-        return NotImplemented
-    slot, turned = run.upright(slot) if slot else (None, False)
-
-    def explain(grad: Tensor, *saved: Tensor) -> Found:
-        if grad.ndim != 3:
-            grad = grad.reshape(*steps, rows)
-        if slot:
-            x = saved[0] if saved[0].ndim == 3 else saved[0].reshape(*steps, columns)
-            yield slot, Outer(x, grad) if flipped != turned else Outer(grad, x)
-        if bias_slot:
-            yield bias_slot, Dense(grad if steps[1] == 1 else grad.sum(1))
-
-    steps = run.level.size, math.prod(input.shape[:-1])
-    with run.physical(input) as (x,):
-        x = autocast(x).contiguous()
-        output = products.linear(x, weight.T if flipped else weight, bias)
-        output = run.tap(output, (slot, bias_slot), explain, *[x] * bool(slot))
-    return run.attach(output)
 
 
 def grouped_mm(
@@ -211,7 +156,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Output:
     def norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-        return F.layer_norm(x, normalized_shape, weight, bias, eps)
+        return torch.layer_norm(x, normalized_shape, weight, bias, eps)
 
     return _trailing_norm(run, norm, input, normalized_shape, weight, bias)
 
@@ -224,7 +169,7 @@ def rms_norm(
     eps: float | None = None,
 ) -> Output:
     def norm(x: Tensor, weight: Tensor | None = None, bias: None = None) -> Tensor:
-        return F.rms_norm(x, normalized_shape, weight, eps)
+        return torch.rms_norm(x, normalized_shape, weight, eps)
 
     return _trailing_norm(run, norm, input, normalized_shape, weight, None)
 
@@ -240,7 +185,9 @@ def _trailing_norm(
     if input.ndim < len(shape) or not input.numel():
         return NotImplemented
     width = math.prod(shape)
-    return _affine(run, norm, lambda x: x.reshape(len(x), -1, width).sum(1), input, weight, bias)
+    return _affine(
+        run, norm, lambda x: x.reshape(x.shape[0], -1, width).sum(1), input, weight, bias
+    )
 
 
 def group_norm(
@@ -286,9 +233,6 @@ def _affine(
 
 
 TAPPED: dict[object, Callable[..., Output]] = {
-    F.linear: linear,
-    **dict.fromkeys((torch.mm, Tensor.mm), mm),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), addmm),
     graphs.grouped_mm: grouped_mm,
     F.embedding: embedding,
     F.layer_norm: layer_norm,

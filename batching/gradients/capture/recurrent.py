@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.core.internals import dispatcher, graphs
+from batching.core.internals import dispatcher, native
 from batching.gradients.capture.forward import ForwardPass, are_shared, autocast
-from batching.gradients.capture.layers import linear
+from batching.gradients.capture.linear import linear
 from batching.gradients.capture.taps import Found
 from batching.gradients.factors.terms import Dense, Outer
 from batching.kernels import lstm, products
@@ -88,7 +88,7 @@ class _Direction:
         """`x` and the outputs are [steps, examples, sequences, features]."""
         steps = autocast(x.flatten(1, 2))
         # By hand is faster on a CPU, but takes neither casts nor a second backward pass.
-        by_hand = x.is_cpu and not (dispatcher.any_autocast() or graphs.saves_through_hooks())
+        by_hand = x.is_cpu and not (dispatcher.any_autocast() or native.saved_tensor_hooks(False))
         if by_hand:
             outputs, last = self._by_hand(steps, state)
         else:

@@ -31,7 +31,9 @@ Explain = Callable[..., Found]
 Take = Callable[[int, ParameterGradient], None]
 
 
-class _Use(NamedTuple):
+class Use(NamedTuple):
+    """One call of a layer, with the numbers of its parameters."""
+
     taps: "Taps"
     numbers: list[int]
     # The examples of the run that reach this tap. None for all.
@@ -52,13 +54,15 @@ def nodes(loss: Tensor) -> list[Node]:
     return found
 
 
-class _Tap(torch.autograd.Function):
+class Tap(torch.autograd.Function):
+    """Passes on an output that has been computed. Any kind of tap has its `Use` in `ctx.use`."""
+
     @staticmethod
     def forward(
         ctx: Any,
         output: Tensor,
         anchor: Tensor,
-        use: _Use,
+        use: Use,
         explain: Explain,
         saved: Sequence[Tensor],
     ) -> Tensor:
@@ -79,9 +83,16 @@ class _Tap(torch.autograd.Function):
         return grad, None, None, None, None
 
 
-# Without the Python wrapper, which is there for transforms and costs more than the tap.
-_apply = super(torch.autograd.Function, _Tap).apply
-_TAP_NODE = graphs.node_class(_Tap)
+_TAP_NODES: set[type] = set()
+
+
+def applier(kind: type[Tap]) -> Callable[..., Tensor]:
+    """`kind.apply` without its Python wrapper, which is for transforms and costs as much again."""
+    _TAP_NODES.add(graphs.node_class(kind))
+    return super(torch.autograd.Function, kind).apply  # type: ignore[no-any-return]
+
+
+place = applier(Tap)
 
 
 class Taps:
@@ -97,25 +108,12 @@ class Taps:
         # Whether the model has asked autograd not to hold its activations, as a checkpoint does.
         self.spares_memory = False
 
-    def place(
-        self,
-        output: Tensor,
-        numbers: list[int],
-        explain: Explain,
-        saved: Sequence[Tensor],
-        rows: Tensor | None,
-    ) -> Tensor:
-        """The output of a layer, with a tap on it. Call this outside all transforms."""
-        self.spares_memory = self.spares_memory or graphs.saves_through_hooks()
-        tapped: Tensor = _apply(output, self.anchor, _Use(self, numbers, rows), explain, saved)
-        return tapped
-
     def count(self, loss: Tensor) -> int | None:
         """Count the taps that the loss depends on. Returns a parameter that got past them."""
         leaves = set()
         for node in nodes(loss):
-            if type(node) is _TAP_NODE:
-                use: _Use = node.use  # type: ignore[attr-defined]
+            if type(node) in _TAP_NODES:
+                use: Use = node.use  # type: ignore[attr-defined]
                 if use.taps is not self:
                     return use.numbers[0]
                 for number in use.numbers:
@@ -135,7 +133,7 @@ class Taps:
                 seed = torch.ones_like(losses)
                 torch.autograd.grad(losses, self.anchor, seed, keep_graph, allow_unused=True)
 
-    def receive(self, use: _Use, explained: Found) -> None:
+    def receive(self, use: Use, explained: Found) -> None:
         found, waiting = self.found, self.waiting
         for (number, region), term in explained:
             whole = term if use.rows is None else terms.spread(term, use.rows, self.size)
