@@ -40,6 +40,7 @@ class GradientCall(Batch):
         self.plan = plan
         self.collector = collector
         self.model = collector.model
+        self.limits_results = collector.limits_results
         self.losses: Tensor | None = None
         self.extras = Assembler(plan.options, batch.size) if has_aux else None
         # Whether any example's loss depends on any of the parameters.
@@ -92,7 +93,7 @@ class GradientCall(Batch):
 
     def _backward(self, taps: Taps, losses: Tensor) -> None:
         collector = self.collector
-        if taps.spares_memory and getattr(collector, "holds_factors", False):
+        if taps.spares_memory and collector.holds_factors:
             # Holding every layer's factors until the norms are known would undo a checkpoint.
             taps.backward(losses, collector.measure, keep_graph=True)
             taps.backward(losses, collector.add)
