@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch._higher_order_ops.flex_attention import math_attention
 from torch.autograd.graph import Node
 
 from batching.core.internals import native
@@ -16,6 +17,8 @@ assert_async = _aten._assert_async.msg
 batch_norm_into = _aten._native_batch_norm_legit.out
 cdist_backward = _aten._cdist_backward.default
 embedding_bag = _aten._embedding_bag.default
+embedding_bag_backward = _aten._embedding_bag_backward.default
+flex_attention_by_steps: Callable[..., tuple[Tensor, ...]] = math_attention
 fused_gru_cell = _aten._thnn_fused_gru_cell.default
 fused_lstm_cell = _aten._thnn_fused_lstm_cell.default
 grouped_mm = _aten._grouped_mm.default

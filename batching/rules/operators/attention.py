@@ -47,7 +47,9 @@ def of_single_rows(
 ) -> Tensor:
     """The short way for a model whose every example is a batch of one, in half the host time."""
     level = dropout.only_level()
-    if level is None or operators.in_forward_ad() or not 0 < level.size <= GRID_LIMIT:
+    if level is None or operators.in_forward_ad() or type(level.size) is not int:
+        return NotImplemented
+    if not 0 < level.size <= GRID_LIMIT:
         return NotImplemented
     if p > 0 and not dropout.draws_freely(level):
         return NotImplemented
@@ -194,19 +196,20 @@ def with_dropout(
 ) -> Tensor:
     """A fused kernel draws anew for each of its rows, which is what "different" asks for."""
     args = query, key, value, mask, p, causal
+    in_steps = partial(step_by_step, query, key, value, mask, p, causal, **options)
     maps = [levels.find(number) for number in native.open_vmaps()]
     if random.open_loop() is not None or not maps:
         return NotImplemented
     if any(level is None or level.options.randomness != "different" for level in maps):
-        return step_by_step(*args, **options)
+        return in_steps()
     if not native.innermost_is_vmap():
         # Where no kernel fits, PyTorch draws into the weights, which fails if they are shared.
         is_mapped = all(native.mapped_size(query, n) is not None for n in native.open_vmaps())
         if is_mapped and not (_draws_as_dropout_does(query) or any(map(random.is_taped, maps))):
             return NotImplemented
-        return step_by_step(*args, **options)
+        return in_steps()
     if random.is_taped(maps[-1]) and _draws_as_dropout_does(query):
-        return step_by_step(*args, **options)
+        return in_steps()
     random.announce(maps[-1], _ATTENTION, args, {})
     if not random.is_taped(maps[-1]):
         return arguments.run_rule(attention, _ATTENTION, args, options)
@@ -239,7 +242,7 @@ def _dropout_mask(
         mask = torch.ones_like(mask) if mask.dtype == torch.bool else _filled(mask, 0)
     query, key = _filled(query, 0), _filled(key, 0)
     value = batch_first(value, in_dims[2], info.batch_size)
-    attend = partial(attention, info, (*in_dims[:2], 0, *in_dims[3:]), query, key, **options)
+    dims = *in_dims[:2], 0, *in_dims[3:]
     length, width = value.shape[-2:]
     places = torch.arange(length, device=value.device)[:, None]
     offsets = places - torch.arange(width, device=value.device)
@@ -248,7 +251,8 @@ def _dropout_mask(
     for start in range(0, max(length, 1), max(width, 1)):
         rewind()
         identity = _filled(value, 0).masked_fill(offsets == start, 1)
-        columns.append(attend(identity, mask, *settings)[0] != 0)
+        output, _ = attention(info, dims, query, key, identity, mask, *settings, **options)
+        columns.append(output != 0)
     return random.settle(
         info.level, dropout.NATIVE_DROPOUT, torch.cat(columns, -1)[..., :length]
     ), 0

@@ -17,8 +17,10 @@ def _has_policy(key: str) -> list[str]:
     for name in dispatcher.names_with_kernel(key):
         if name.startswith("aten::") and dispatcher.has_autocast(name, key):
             op = dispatcher.find(name)
-            pointwise = torch.Tag.pointwise in op.tags and not op._opname.startswith("addc")
-            if not (pointwise or op._opname in _TRANSPARENT):
+            pointwise = torch.Tag.pointwise in op.tags and not dispatcher.base_name(op).startswith(
+                "addc"
+            )
+            if not (pointwise or dispatcher.base_name(op) in _TRANSPARENT):
                 names.append(name)
     return names
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,10 +13,10 @@ from batching.core.internals.dispatcher import Op
 from batching.rules import arguments, registry
 from batching.rules.generic import fallback
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
-def checked_rule(*ops: Any, when: Callable[..., bool] | None = None) -> Callable[[F], F]:
+def checked_rule(*ops: object, when: Callable[..., bool] | None = None) -> Callable[[F], F]:
     """Register a rule that gets all arguments by position, the keyword-only ones included.
 
     It returns NotImplemented for a call that looks ill-formed. The first example then runs as a
@@ -25,26 +25,35 @@ def checked_rule(*ops: Any, when: Callable[..., bool] | None = None) -> Callable
 
     def register(function: F) -> F:
         for op in registry.overloads(ops):
-            keywords = {x.name: x.default_value for x in op._schema.arguments if x.kwarg_only}
+            keywords = {
+                x.name: x.default_value for x in dispatcher.schema(op).arguments if x.kwarg_only
+            }
             registry.decomposition(op, when=when)(partial(_run, function, op, keywords))
         return function
 
     return register
 
 
-def _run(function: Any, op: Op, keywords: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run(
+    function: Callable[..., object],
+    op: Op,
+    keywords: dict[str, object],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
     values = (*args, *{**keywords, **kwargs}.values()) if keywords else args
     result = arguments.run_rule(function, op, values, {})
     if result is not NotImplemented:
         return result
     with native.without_transforms():
-        op(*_first_example(args), **{name: _first_example(x) for name, x in kwargs.items()})
+        op(*map(_first_example, args), **{name: _first_example(x) for name, x in kwargs.items()})
     return fallback.run(
         op, args, kwargs, f"the rule for {op.name()} does not cover these arguments"
     )
 
 
-def _first_example(value: Any) -> Any:
+def _first_example(value: object) -> object:
     if isinstance(value, (list, tuple)):
         return [_first_example(x) for x in value]
     if not isinstance(value, Tensor):
@@ -77,16 +86,15 @@ def require(condition: Tensor, message: str) -> None:
             operators.assert_async(native.plain(condition).all(), message)
 
 
-def _agreed(values: Tensor, cause: str, cure: str) -> Any:
+def _agreed(values: Tensor, cause: str, cure: str) -> int:
     answer = questions.agree(native.attach(values, 0, native.depth() + 1), cause, cure)
     with native.without_transforms():
-        return answer.item()
+        return int(answer)
 
 
 def agreed_size(sizes: Tensor, what: str, cure: str) -> int:
     """From a rule, the one value of `sizes`, which has an entry for each example."""
-    size: int = _agreed(sizes, f"{what} depends on the example", cure)
-    return size
+    return _agreed(sizes, f"{what} depends on the example", cure)
 
 
 def fails(flags: Tensor) -> bool:

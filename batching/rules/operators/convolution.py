@@ -9,6 +9,7 @@ from batching.core.internals import dispatcher, native
 from batching.core.values import buffers
 from batching.kernels import patches
 from batching.rules.arguments import batch_first, is_mapped
+from batching.rules.operators.annotations import Dims, Result, Results
 from batching.rules.operators.folding import (
     fold,
     fold_all,
@@ -19,7 +20,9 @@ from batching.rules.registry import Info, rule
 
 
 @rule("convolution", when=has_unusual_size)
-def convolution(info: Info, in_dims: Any, x: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Any:
+def convolution(
+    info: Info, in_dims: Dims, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
+) -> Result:
     size = info.batch_size
     if in_dims[1] is None and in_dims[2] is None:
         return unfold(info.op(fold(x, in_dims[0], size), weight, bias, *rest), size), 0
@@ -42,8 +45,8 @@ def _wants_weight_gradients(grad: Tensor, x: Tensor, weight: Tensor, *options: A
 
 @rule("convolution_backward", when=_wants_weight_gradients)
 def convolution_backward(
-    info: Info, in_dims: Any, grad: Tensor, x: Tensor, weight: Tensor, *options: Any
-) -> Any:
+    info: Info, in_dims: Dims, grad: Tensor, x: Tensor, weight: Tensor, *options: Any
+) -> Results:
     """The native kernel makes one group of each example, which suits only some shapes."""
     size = info.batch_size
     if not all(buffers.is_ordinary(t) and t.numel() for t in (grad, x, weight)):

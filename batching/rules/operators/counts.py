@@ -1,13 +1,12 @@
 """Operators that read integers as counts or classes, which can set the size of their result."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from batching.core import questions
 from batching.core.internals import native
 from batching.rules.arguments import batch_first
+from batching.rules.operators.annotations import Dims, Result
 from batching.rules.operators.checks import (
     agreed_size,
     anywhere,
@@ -21,7 +20,7 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 @checked_rule("repeat_interleave.Tensor")
-def repeat_interleave(info: Info, in_dims: Any, repeats: Tensor, total: int | None) -> Any:
+def repeat_interleave(info: Info, in_dims: Dims, repeats: Tensor, total: int | None) -> Result:
     repeats = batch_first(repeats, in_dims[0], info.batch_size)
     if repeats.ndim != 2 or not is_index(repeats) or fails(repeats < 0):
         return NotImplemented
@@ -36,7 +35,7 @@ def repeat_interleave(info: Info, in_dims: Any, repeats: Tensor, total: int | No
 
 
 @checked_rule("bincount")
-def bincount(info: Info, in_dims: Any, x: Tensor, weights: Tensor | None, length: int) -> Any:
+def bincount(info: Info, in_dims: Dims, x: Tensor, weights: Tensor | None, length: int) -> Result:
     size = info.batch_size
     x = batch_first(x, in_dims[0], size)
     if x.ndim != 2 or x.dtype not in _INTEGERS or length < 0:
@@ -81,7 +80,8 @@ def one_hot(x: Tensor, classes: int) -> Tensor:
             classes = largest.clamp_min(0).item() + 1  # type: ignore[assignment]
     if classes < 1:
         raise RuntimeError(f"one_hot needs a positive num_classes here, but got {classes}.")
-    if not _all_below(x, classes) and ((x < 0) | (x >= classes)).any():
+    # Other devices check the labels in `scatter`, without a wait, as in a plain call.
+    if x.is_cpu and not _all_below(x, classes) and ((x < 0) | (x >= classes)).any():
         raise RuntimeError(
             f"one_hot got a label outside the range 0 to {classes - 1}. Raise num_classes, or "
             f"clamp the labels."

@@ -8,17 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.rules.arguments import batch_first
+from batching.rules.operators.annotations import Dims, Result
 from batching.rules.registry import Info, decomposition, rule
 
 _NONE, _MEAN, _SUM = range(3)
 _FUSED = "torch.nn.modules.linear_cross_entropy"
 
 
-def _is_usual(x: Tensor, target: Tensor, weight: Any, *options: Any) -> bool:
+def _is_usual(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, smoothing: float
+) -> bool:
     return (
         weight is None
-        and options[2] == 0
-        and x.dtype in (torch.float32, torch.float64)
+        and smoothing == 0
+        and x.is_floating_point()
         and target.dtype == torch.int64
         and x.ndim in (1, 2)
         and target.shape == x.shape[:-1]
@@ -27,23 +30,36 @@ def _is_usual(x: Tensor, target: Tensor, weight: Any, *options: Any) -> bool:
 
 @rule("cross_entropy_loss", when=_is_usual, front=True)
 def cross_entropy(
-    info: Info, in_dims: Any, x: Tensor, target: Tensor, weight: None, *options: Any
-) -> Any:
-    size, (reduction, ignored, _) = info.batch_size, options
+    info: Info,
+    in_dims: Dims,
+    x: Tensor,
+    target: Tensor,
+    weight: None,
+    reduction: int,
+    ignored: int,
+    smoothing: float,
+) -> Result:
+    size = info.batch_size
     x, target = batch_first(x, in_dims[0], size), batch_first(target, in_dims[1], size)
     losses = info.op(x.flatten(0, -2), target.flatten(), None, _NONE, ignored)
     if reduction == _NONE:
         return losses.view(target.shape), 0
     rows = target.shape[1] if target.ndim > 1 else 1
     if rows != 1:
-        losses = losses.view(size, rows).sum(1)
-    if reduction == _SUM:
-        return losses, 0
-    return losses / (target != ignored).reshape(size, rows).sum(1), 0
+        # The sum of many halves may overflow where their mean does not.
+        losses = losses.view(size, rows).sum(1, dtype=torch.float32 if x.itemsize < 4 else None)
+    if reduction == _MEAN:
+        losses = losses / (target != ignored).reshape(size, rows).sum(1)
+    return losses.to(x.dtype), 0
 
 
 def _of_linear(
-    x: Tensor, table: Tensor, target: Tensor, bias: Any, weight: Any, *options: Any
+    x: Tensor,
+    table: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    *options: Any,
 ) -> Tensor:
     reduction, ignored, dtype = options
     logits = F.linear(x, table, bias).to(torch.promote_types(x.dtype, dtype))
@@ -53,7 +69,7 @@ def _of_linear(
 
 
 def _chunked(*args: Any) -> tuple[Tensor, ...]:
-    """It is told which gradients to prepare by `requires_grad`, which a mapped tensor denies."""
+    """The operator also returns gradients prepared in advance. Autograd finds them here."""
     loss = _of_linear(*args[:7], args[10])
     return loss, *(loss.new_empty(0) for _ in range(3))
 

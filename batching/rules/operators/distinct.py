@@ -1,11 +1,12 @@
 """The distinct values or slices of each example. Examples are grouped by how many they have."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from batching.rules.arguments import batch_first
+from batching.rules.operators.annotations import Dims, Results
 from batching.rules.operators.checks import (
     agreed_size,
     anywhere,
@@ -29,54 +30,62 @@ def _unsorted(values: Tensor, order: Tensor | None) -> Tensor:
     return values if order is None else values.scatter(-1, order, values)
 
 
-def _runs(starts: Tensor, order: Tensor | None, inverse: bool, counts: bool) -> list[Any]:
+def _runs(
+    starts: Tensor, order: Tensor | None, inverse: bool, counts: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The place of each run's first entry, each entry's run, and the length of each run."""
     size, length = starts.shape
     number = agreed_size(
         starts.sum(1), "the number of distinct values", "Use torch.sort, which keeps the shape."
     )
     first = starts.nonzero()[:, 1].view(size, number)
-    return [
+    return (
         first if order is None else order.gather(1, first),
         _unsorted(starts.cumsum(1) - 1, order) if inverse else None,
         torch.diff(first, append=first.new_full((size, 1), length)) if counts else None,
-    ]
+    )
 
 
-def _results(values: Tensor, *extras: Tensor | None) -> Any:
+def _results(values: Tensor, *extras: Tensor | None) -> tuple[Sequence[Tensor], Dims]:
     """A result that was not asked for is an empty tensor."""
     empty = torch.empty(0, dtype=torch.int64, device=values.device)
     outputs = (values, *(empty if extra is None else extra for extra in extras))
     return outputs, (0, *(None if extra is None else 0 for extra in extras))
 
 
-def _of_empty(info: Info, x: Tensor, dim: int, *args: Any) -> Any:
+def _of_empty(info: Info, x: Tensor, dim: int | None, *args: object) -> Results:
     """Examples without elements are all alike."""
-    outputs = info.op(x.select(dim, 0), *args)
+    outputs = info.op(batch_first(x, dim, info.batch_size)[0], *args)
     return outputs, (None,) * len(outputs)
 
 
-def _of_values(x: Tensor, sort: bool, inverse: bool, counts: bool) -> Any:
+def _of_values(x: Tensor, sort: bool, inverse: bool, counts: bool) -> tuple[Sequence[Tensor], Dims]:
     flat = flattened(x)
     ordered, order = flat.sort(dim=1, stable=True) if sort else (flat, None)
     first, labels, lengths = _runs(_changes(ordered), order, inverse, counts)
-    return _results(flat.gather(1, first), labels.reshape(x.shape) if inverse else None, lengths)
+    return _results(
+        flat.gather(1, first), None if labels is None else labels.reshape(x.shape), lengths
+    )
 
 
 @checked_rule("_unique2", "_unique")
-def unique(info: Info, in_dims: Any, x: Tensor, sort: bool, inverse: bool, *counts: bool) -> Any:
+def unique(
+    info: Info, in_dims: Dims, x: Tensor, sort: bool, inverse: bool, *counts: bool
+) -> Results:
     if x.numel() == 0:
         return _of_empty(info, x, in_dims[0], sort, inverse, *counts)
     if x.is_complex():
         return NotImplemented
-    outputs, dims = _of_values(x.movedim(in_dims[0], 0), True, inverse, any(counts))
+    outputs, dims = _of_values(
+        batch_first(x, in_dims[0], info.batch_size), True, inverse, any(counts)
+    )
     return outputs[: 2 + len(counts)], dims[: 2 + len(counts)]
 
 
 @checked_rule("unique_consecutive")
 def unique_consecutive(
-    info: Info, in_dims: Any, x: Tensor, inverse: bool, counts: bool, dim: int | None
-) -> Any:
+    info: Info, in_dims: Dims, x: Tensor, inverse: bool, counts: bool, dim: int | None
+) -> Results:
     if x.numel() == 0:
         return _of_empty(info, x, in_dims[0], inverse, counts, dim)
     x = batch_first(x, in_dims[0], info.batch_size)
@@ -86,20 +95,24 @@ def unique_consecutive(
 
 
 @checked_rule("unique_dim")
-def unique_dim(info: Info, in_dims: Any, x: Tensor, dim: int, sort: bool, *extras: bool) -> Any:
+def unique_dim(
+    info: Info, in_dims: Dims, x: Tensor, dim: int, sort: bool, *extras: bool
+) -> Results:
     if x.numel() == 0:
         return _of_empty(info, x, in_dims[0], dim, sort, *extras)
-    return _of_slices(x.movedim(in_dims[0], 0), dim, True, *extras)
+    return _of_slices(batch_first(x, in_dims[0], info.batch_size), dim, True, *extras)
 
 
 @checked_rule("unique_dim_consecutive")
-def unique_dim_consecutive(info: Info, in_dims: Any, x: Tensor, dim: int, *extras: bool) -> Any:
+def unique_dim_consecutive(
+    info: Info, in_dims: Dims, x: Tensor, dim: int, *extras: bool
+) -> Results:
     if x.numel() == 0:
         return _of_empty(info, x, in_dims[0], dim, *extras)
-    return _of_slices(x.movedim(in_dims[0], 0), dim, False, *extras)
+    return _of_slices(batch_first(x, in_dims[0], info.batch_size), dim, False, *extras)
 
 
-def _of_slices(x: Tensor, dim: int, sort: bool, inverse: bool, counts: bool) -> Any:
+def _of_slices(x: Tensor, dim: int, sort: bool, inverse: bool, counts: bool) -> Results:
     at = position(dim, x.ndim - 1)
     # NaN has no place in the order of slices, so only PyTorch's own sort gives the loop's result.
     if at is None or x.ndim == 1 or x.is_complex() or (sort and anywhere(x.isnan())):

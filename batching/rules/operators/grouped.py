@@ -1,14 +1,19 @@
 """The grouped product of a mixture of experts: runs of rows, each with its own matrix."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from batching.rules.arguments import batch_first
-from batching.rules.operators.folding import unfold, with_aligned_rows
+from batching.core.internals import operators
+from batching.rules.arguments import batch_first, example_shape
+from batching.rules.operators.annotations import Dims, Result
+from batching.rules.operators.folding import in_blocks, unfold, with_aligned_rows
 from batching.rules.registry import Info, decomposition, rule
+
+# CUDA's kernel takes fewer than 1,024 groups.
+MOST_GROUPS = 1023
 
 
 def groups_of_rows(ends: Tensor, rows: int) -> Tensor:
@@ -17,14 +22,15 @@ def groups_of_rows(ends: Tensor, rows: int) -> Tensor:
 
 
 def _ranks_are(*ranks: int | None) -> Callable[..., bool]:
-    def when(a: Tensor, b: Tensor, ends: Tensor | None, bias: Any, dtype: Any) -> bool:
+    def when(a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None, *_: object) -> bool:
         return (a.ndim, b.ndim, None if ends is None else ends.ndim) == ranks and bias is None
 
     return when
 
 
-@rule("_grouped_mm", when=_ranks_are(2, 3, 1))
-def grouped_mm(info: Info, in_dims: Any, a: Tensor, b: Tensor, ends: Tensor, *options: Any) -> Any:
+def _rows_by_matrices(
+    info: Info, in_dims: Dims, a: Tensor, b: Tensor, ends: Tensor, *options: object
+) -> Result:
     """The rows of all examples are sorted by their matrix, and go through one product."""
     size = info.batch_size
     a, ends = batch_first(a, in_dims[0], size), batch_first(ends, in_dims[2], size)
@@ -59,15 +65,14 @@ def _by_group(ends: Tensor, rows: int, apart: bool) -> tuple[Tensor, Tensor, Ten
     return order, torch.searchsorted(groups, numbers, right=True).to(ends.dtype), spare
 
 
-@decomposition("_grouped_mm", when=_ranks_are(3, 2, 1))
-def matrices_by_columns(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    return torch._grouped_mm(b.mT, a.mT, *rest).mT
+@decomposition(operators.grouped_mm, when=_ranks_are(3, 2, 1))
+def matrices_by_columns(a: Tensor, b: Tensor, *rest: object) -> Tensor:
+    return operators.grouped_mm(b.mT, a.mT, *rest).mT
 
 
-@rule("_grouped_mm", when=_ranks_are(2, 2, 1))
-def columns_by_rows(
-    info: Info, in_dims: Any, a: Tensor, b: Tensor, ends: Tensor, *rest: Any
-) -> Any:
+def _columns_by_rows(
+    info: Info, in_dims: Dims, a: Tensor, b: Tensor, ends: Tensor, *rest: object
+) -> Result:
     """One product for each group, as in the gradient of the experts' weights."""
     size = info.batch_size
     a, b = batch_first(a, in_dims[0], size).mT, batch_first(b, in_dims[1], size)
@@ -76,7 +81,29 @@ def columns_by_rows(
     return unfold(info.op(a.mT, b, ends, *rest), size), 0
 
 
-@rule("_grouped_mm", when=_ranks_are(3, 3, None))
-def matrices_by_matrices(info: Info, in_dims: Any, *args: Any) -> Any:
-    folded = (_fold_matrices(x, dim, info.batch_size) for x, dim in zip(args[:2], in_dims))
-    return unfold(info.op(*folded, *args[2:]), info.batch_size), 0
+def _matrices_by_matrices(info: Info, in_dims: Dims, a: Tensor, b: Tensor, *rest: object) -> Result:
+    folded = (_fold_matrices(x, dim, info.batch_size) for x, dim in zip((a, b), in_dims))
+    return unfold(info.op(*folded, *rest), info.batch_size), 0
+
+
+def _within_limit(
+    rule: Callable[..., Result],
+    info: Info,
+    in_dims: Dims,
+    a: Tensor,
+    b: Tensor,
+    ends: Tensor | None,
+    *rest: object,
+) -> Result:
+    """Each example adds its own groups, unless all multiply by the same matrices."""
+    if rule is _rows_by_matrices and in_dims[1] is None:
+        return rule(info, in_dims, a, b, ends, *rest)
+    groups = example_shape(a, in_dims[0]) if ends is None else example_shape(ends, in_dims[2])
+    return in_blocks(MOST_GROUPS // max(groups[0], 1), rule, info, in_dims, a, b, ends, *rest)
+
+
+rule(operators.grouped_mm, when=_ranks_are(2, 3, 1))(partial(_within_limit, _rows_by_matrices))
+rule(operators.grouped_mm, when=_ranks_are(2, 2, 1))(partial(_within_limit, _columns_by_rows))
+rule(operators.grouped_mm, when=_ranks_are(3, 3, None))(
+    partial(_within_limit, _matrices_by_matrices)
+)

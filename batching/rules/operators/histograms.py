@@ -1,12 +1,15 @@
 """Histograms. The arithmetic follows the plain kernels step by step, so edge cases agree."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from batching.core.internals import operators
 from batching.rules.arguments import batch_first
+from batching.rules.operators.annotations import Dims, Result, Results
 from batching.rules.operators.checks import checked_rule, fails, flattened
 from batching.rules.operators.ranges import evenly_spaced
 from batching.rules.registry import Info
@@ -29,21 +32,21 @@ def _tally(slots: Tensor, inside: Tensor, weights: Tensor, count: int) -> Tensor
 
 
 @checked_rule("histc")
-def histc(info: Info, in_dims: Any, x: Tensor, bins: int, low: Any, high: Any) -> Any:
+def histc(info: Info, in_dims: Dims, x: Tensor, bins: int, low: float, high: float) -> Result:
     x = flattened(batch_first(x, in_dims[0], info.batch_size)).detach()
     if bins < 1 or not x.is_floating_point() or not -math.inf < low <= high < math.inf:
         return NotImplemented
     if x.shape[1] == 0:
         return x.new_zeros(info.batch_size, bins), 0
     if low != high:
-        low, high = (torch.full((), end, dtype=x.dtype, device=x.device) for end in (low, high))
+        first, last = (x.new_full((), end) for end in (low, high))
     elif (limits := _limits(x, 1)) is not None:
-        low, high = (end[:, None] for end in limits)
+        first, last = (end[:, None] for end in limits)
     else:
         return NotImplemented
-    scaled = (x - low) * x.new_full((), bins) / (high - low)
+    scaled = (x - first) * x.new_full((), bins) / (last - first)
     slots = scaled.long().clamp(0, bins - 1)
-    return _tally(slots, (x >= low) & (x <= high), x.new_ones(()), bins), 0
+    return _tally(slots, (x >= first) & (x <= last), x.new_ones(()), bins), 0
 
 
 def _points(info: Info, x: Tensor, dim: int | None) -> Tensor | None:
@@ -61,22 +64,24 @@ def _edges(points: Tensor, bins: list[int], limits: list[float] | None) -> list[
         return None
     if limits is not None or points.shape[1] == 0:
         nothing = torch.empty(0, count, dtype=points.dtype, device=points.device)
-        return list(torch.ops.aten._histogramdd_bin_edges(nothing, bins, range=limits))
+        return list(operators.histogram_edges(nothing, bins, range=limits))
     found = _limits(points.detach(), 0.5)
     if found is None:
         return None
     return [evenly_spaced(found[0][:, n], found[1][:, n], bins[n] + 1) for n in range(count)]
 
 
-def _histogram(points: Tensor, edges: list[Tensor], weights: Tensor | None, density: bool) -> Any:
+def _histogram(
+    points: Tensor, edges: list[Tensor], weights: Tensor | None, density: bool
+) -> Tensor:
     size, _, count = points.shape
     if len(edges) != count or any(e.dtype != points.dtype or e.shape[-1] < 1 for e in edges):
         return NotImplemented
     if weights is not None and (weights.dtype != points.dtype or weights.shape != points.shape[:2]):
         return NotImplemented
     shape = [edge.shape[-1] - 1 for edge in edges]
-    slots: Any = 0
-    inside: Any = True
+    slots = points.new_zeros((), dtype=torch.int64)
+    inside = points.new_ones((), dtype=torch.bool)
     for values, edge, bins in zip(points.unbind(2), edges, shape):
         found = torch.searchsorted(edge.contiguous(), values.contiguous(), right=True)
         slots = slots * bins + found.clamp(1, bins) - 1
@@ -96,7 +101,7 @@ def _weights(info: Info, weights: Tensor | None, dim: int | None) -> Tensor | No
     return None if weights is None else flattened(batch_first(weights, dim, info.batch_size))
 
 
-def _given_edges(edges: list[Tensor], dims: list[int | None]) -> list[Tensor] | None:
+def _given_edges(edges: list[Tensor], dims: Dims) -> list[Tensor] | None:
     if any(edge.ndim != 1 + (dim is not None) for edge, dim in zip(edges, dims)):
         return None
     return [edge if dim is None else edge.movedim(dim, 0) for edge, dim in zip(edges, dims)]
@@ -107,7 +112,7 @@ def _dims(edges: list[Tensor]) -> list[int | None]:
 
 
 @checked_rule("histogram")
-def histogram(info: Info, in_dims: Any, x: Tensor, bins: Any, *options: Any) -> Any:
+def histogram(info: Info, in_dims: Dims, x: Tensor, bins: Any, *options: Any) -> Results:
     *limits, weights, density = options
     if not x.is_floating_point():
         return NotImplemented
@@ -123,15 +128,22 @@ def histogram(info: Info, in_dims: Any, x: Tensor, bins: Any, *options: Any) -> 
 
 @checked_rule("_histogramdd_bin_edges")
 def histogramdd_edges(
-    info: Info, in_dims: Any, x: Tensor, bins: list[int], limits: Any, *unused: Any
-) -> Any:
+    info: Info,
+    in_dims: Dims,
+    x: Tensor,
+    bins: list[int],
+    limits: list[float] | None,
+    *unused: object,
+) -> Results:
     points = _points(info, x, in_dims[0])
     edges = None if points is None else _edges(points, bins, limits)
     return NotImplemented if edges is None else (edges, _dims(edges))
 
 
 @checked_rule("_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors")
-def histogramdd(info: Info, in_dims: Any, x: Tensor, bins: list[Any], *options: Any) -> Any:
+def histogramdd(
+    info: Info, in_dims: Sequence[Any], x: Tensor, bins: list[Any], *options: Any
+) -> Result:
     *limits, weights, density = options
     points = _points(info, x, in_dims[0])
     if points is None:

@@ -3,15 +3,16 @@
 The batch keeps a dim of its own and is never added to an index, so no index can reach a neighbour.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from batching.core import questions
-from batching.core.internals import native
+from batching.core.internals import dispatcher, native
 from batching.rules.arguments import batch_first, example_shape
+from batching.rules.operators.annotations import Dims, Number, Result
 from batching.rules.operators.checks import checked_rule, fails, flattened, is_index, position
 from batching.rules.registry import Info, decomposition
 
@@ -24,22 +25,22 @@ def _front(info: Info, tensor: Tensor, dim: int | None) -> Tensor:
     return tensor if tensor.ndim > 1 else tensor.unsqueeze(1)
 
 
-def _finish(info: Info, x: Tensor, dim: int | None, result: Any) -> Any:
+def _finish(info: Info, x: Tensor, dim: int | None, result: Tensor) -> Result:
     """What a rule returns for a result that stands for its first argument."""
     if result is NotImplemented:
         return result
-    if info.op._schema.is_mutable:
+    if dispatcher.is_mutable(info.op):
         return x, dim
     return result if example_shape(x, dim) else result.squeeze(1), 0
 
 
 def _method(info: Info, name: str) -> Callable[..., Tensor]:
     """The tensor method, in place if the operator is."""
-    method: Callable[..., Tensor] = getattr(Tensor, name + "_" * info.op._schema.is_mutable)
+    method: Callable[..., Tensor] = getattr(Tensor, name + "_" * dispatcher.is_mutable(info.op))
     return method
 
 
-def _spread(index: Tensor, at: int, shape: Any) -> Tensor:
+def _spread(index: Tensor, at: int, shape: Sequence[int]) -> Tensor:
     """An index of [example, n], expanded along the other dims of a shape."""
     view = [index.shape[0], *(index.shape[1] if n == at else 1 for n in range(1, len(shape)))]
     return index.long().view(view).expand(*shape[:at], index.shape[1], *shape[at + 1 :])
@@ -49,7 +50,7 @@ def _from_start(index: Tensor, length: int) -> Tensor:
     return torch.where(index < 0, index + length, index)
 
 
-def _within(index: Tensor, length: int, function: Callable[..., Tensor], *args: Any) -> Any:
+def _within(index: Tensor, length: int, function: Callable[..., Tensor], *args: object) -> Tensor:
     """Call a function that checks the index. Only if it raises, look for the examples at fault."""
     try:
         return function(*args)
@@ -60,7 +61,7 @@ def _within(index: Tensor, length: int, function: Callable[..., Tensor], *args: 
 
 
 @checked_rule("index_select")
-def index_select(info: Info, in_dims: Any, x: Tensor, dim: int, index: Tensor) -> Any:
+def index_select(info: Info, in_dims: Dims, x: Tensor, dim: int, index: Tensor) -> Result:
     shape = example_shape(x, in_dims[0])
     at, rows = position(dim, len(shape)), _front(info, index, in_dims[2])
     if at is None or rows.ndim > 2 or not is_index(index) or not (shape or rows.shape[1] == 1):
@@ -82,16 +83,16 @@ def index_select(info: Info, in_dims: Any, x: Tensor, dim: int, index: Tensor) -
     "index_add", "index_add_", "index_copy", "index_copy_", "index_reduce", "index_reduce_"
 )
 def index_write(
-    info: Info, in_dims: Any, x: Tensor, dim: int, index: Tensor, source: Tensor, *options: Any
-) -> Any:
-    name = info.op._opname.rstrip("_")
+    info: Info, in_dims: Dims, x: Tensor, dim: int, index: Tensor, source: Tensor, *options: Any
+) -> Result:
+    name = dispatcher.base_name(info.op).rstrip("_")
     target, rows = _front(info, x, in_dims[0]), _front(info, index, in_dims[2])
     source, at = _front(info, source, in_dims[3]), position(dim, target.ndim - 1)
     if at is None or rows.ndim > 2 or source.dtype != x.dtype or not is_index(index):
         return NotImplemented
     if source.shape != (*target.shape[:at], rows.shape[1], *target.shape[at + 1 :]):
         return NotImplemented
-    extra: dict[str, Any] = {}
+    extra: dict[str, object] = {}
     if name == "index_add":
         scatter = _method(info, "scatter_add")
         source = (
@@ -110,15 +111,18 @@ def index_write(
 
 
 @checked_rule("index_fill", "index_fill_")
-def index_fill(info: Info, in_dims: Any, x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+def index_fill(
+    info: Info, in_dims: Dims, x: Tensor, dim: int, index: Tensor, value: Tensor | Number
+) -> Result:
     target, rows = _front(info, x, in_dims[0]), _front(info, index, in_dims[2])
     at = position(dim, target.ndim - 1)
     if at is None or rows.ndim > 2 or index.dtype != torch.int64:
         return NotImplemented
-    is_tensor, length = isinstance(value, Tensor), target.shape[at]
-    if (value.is_complex() if is_tensor else isinstance(value, complex)) and not x.is_complex():
+    length = target.shape[at]
+    is_complex = value.is_complex() if isinstance(value, Tensor) else isinstance(value, complex)
+    if is_complex and not x.is_complex():
         return NotImplemented
-    if is_tensor and example_shape(value, in_dims[3]):
+    if isinstance(value, Tensor) and example_shape(value, in_dims[3]):
         return NotImplemented
     rows = _from_start(rows, length)
     blank = rows.new_zeros(info.batch_size, length, dtype=torch.bool)
@@ -126,17 +130,17 @@ def index_fill(info: Info, in_dims: Any, x: Tensor, dim: int, index: Tensor, val
     if mask is NotImplemented:
         return mask
     mask = mask.view(mask.shape[0], *(length if n == at else 1 for n in range(1, target.ndim)))
-    if not is_tensor:
+    if not isinstance(value, Tensor):
         return _finish(info, x, in_dims[0], _method(info, "masked_fill")(target, mask, value))
     value = value.to(x.device, x.dtype)[(..., *(None,) * (target.ndim - 1))]
     result = torch.where(mask, value, target)
     return _finish(
-        info, x, in_dims[0], target.copy_(result) if info.op._schema.is_mutable else result
+        info, x, in_dims[0], target.copy_(result) if dispatcher.is_mutable(info.op) else result
     )
 
 
 @checked_rule("scatter_")
-def scatter_(info: Info, in_dims: Any, x: Tensor, dim: int, index: Tensor, *rest: Any) -> Any:
+def scatter_(info: Info, in_dims: Dims, x: Tensor, dim: int, index: Tensor, *rest: Any) -> Result:
     target, rows = _front(info, x, in_dims[0]), _front(info, index, in_dims[2])
     source = _front(info, rest[0], in_dims[3]) if isinstance(rest[0], Tensor) else rest[0]
     at, reduce = position(dim, target.ndim - 1), {"reduce": rest[1]} if rest[1:] else {}
@@ -147,7 +151,7 @@ def scatter_(info: Info, in_dims: Any, x: Tensor, dim: int, index: Tensor, *rest
 
 
 @checked_rule("take")
-def take(info: Info, in_dims: Any, x: Tensor, index: Tensor) -> Any:
+def take(info: Info, in_dims: Dims, x: Tensor, index: Tensor) -> Result:
     if index.dtype != torch.int64:
         return NotImplemented
     index = batch_first(index, in_dims[1], info.batch_size)
@@ -156,12 +160,14 @@ def take(info: Info, in_dims: Any, x: Tensor, index: Tensor) -> Any:
     if in_dims[0] is None:
         taken = _within(rows, length, x.take, index)
     else:
-        taken = _within(rows, length, flattened(x.movedim(in_dims[0], 0)).gather, 1, rows)
+        taken = _within(
+            rows, length, flattened(batch_first(x, in_dims[0], info.batch_size)).gather, 1, rows
+        )
     return taken if taken is NotImplemented else (taken.reshape(index.shape), 0)
 
 
 @checked_rule("put")
-def put(info: Info, in_dims: Any, x: Tensor, index: Tensor, source: Tensor, add: bool) -> Any:
+def put(info: Info, in_dims: Dims, x: Tensor, index: Tensor, source: Tensor, add: bool) -> Result:
     x, index, source = (
         batch_first(tensor, dim, info.batch_size)
         for tensor, dim in zip((x, index, source), in_dims)
@@ -177,7 +183,9 @@ def put(info: Info, in_dims: Any, x: Tensor, index: Tensor, source: Tensor, add:
 
 
 @checked_rule("slice_scatter", "select_scatter")
-def view_scatter(info: Info, in_dims: Any, x: Tensor, source: Tensor, dim: int, *where: Any) -> Any:
+def view_scatter(
+    info: Info, in_dims: Dims, x: Tensor, source: Tensor, dim: int, *where: int | None
+) -> Result:
     x = batch_first(x, in_dims[0], info.batch_size)
     at = position(dim, x.ndim - 1)
     if at is None or x.ndim == 1:
@@ -189,8 +197,8 @@ def view_scatter(info: Info, in_dims: Any, x: Tensor, source: Tensor, dim: int, 
 
 @checked_rule("unfold_backward")
 def unfold_backward(
-    info: Info, in_dims: Any, grad: Tensor, sizes: list[int], dim: int, window: int, step: int
-) -> Any:
+    info: Info, in_dims: Dims, grad: Tensor, sizes: list[int], dim: int, window: int, step: int
+) -> Result:
     grad, at = batch_first(grad, in_dims[0], info.batch_size), position(dim, len(sizes))
     if at is None:
         return NotImplemented
@@ -200,7 +208,7 @@ def unfold_backward(
 
 
 @decomposition("tensor_split.tensor_indices_or_sections")
-def tensor_split(x: Tensor, cuts: Tensor, dim: int) -> Any:
+def tensor_split(x: Tensor, cuts: Tensor, dim: int) -> Sequence[Tensor]:
     if cuts.ndim > 1 or cuts.dtype != torch.int64:
         return NotImplemented
     cause = "the places where tensor_split cuts depend on the example"

@@ -1,20 +1,18 @@
 """Linear algebra. A shared matrix is factorised once, and solves all examples as more columns."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from batching.rules.arguments import batch_first, example_shape
+from batching.rules.operators.annotations import Dims, Result, Results
 from batching.rules.operators.checks import agreed_size, checked_rule, fails, flattened
 from batching.rules.registry import Info, rule
 
-aten = torch.ops.aten
-
 
 def _broadcast(
-    info: Info, tensors: Sequence[Tensor], dims: Sequence[int | None], ranks: Sequence[int]
+    info: Info, tensors: Sequence[Tensor], dims: Dims, ranks: Sequence[int]
 ) -> list[Tensor]:
     """The tensors with equal leading dims, the examples first. Each keeps its last `rank` dims."""
     fronts = [batch_first(x, dim, info.batch_size) for x, dim in zip(tensors, dims)]
@@ -26,7 +24,7 @@ def _broadcast(
     return [x.expand(*shape, *x.shape[leading:]) for x in fronts]
 
 
-def _have_ranks(tensors: Sequence[Tensor], dims: Sequence[Any], ranks: Sequence[int]) -> bool:
+def _have_ranks(tensors: Sequence[Tensor], dims: Dims, ranks: Sequence[int]) -> bool:
     return all(len(example_shape(x, dim)) >= rank for x, dim, rank in zip(tensors, dims, ranks))
 
 
@@ -47,12 +45,12 @@ def _as_columns(solve: Callable[[Tensor], Tensor], b: Tensor, left: bool) -> Ten
 
 def _with_factors(
     info: Info,
-    in_dims: Any,
+    in_dims: Dims,
     factors: Sequence[Tensor],
     b: Tensor,
     left: bool,
     solve: Callable[..., Tensor],
-) -> Any:
+) -> Result:
     """`solve(*factors, b)`, for a matrix and perhaps a vector that goes with it."""
     tensors, ranks = (*factors, b), (*(2, 1)[: len(factors)], 2)
     if not _have_ranks(tensors, in_dims, ranks):
@@ -65,8 +63,8 @@ def _with_factors(
 
 @checked_rule("linalg_lu_solve")
 def lu_solve(
-    info: Info, in_dims: Any, lu: Tensor, pivots: Tensor, b: Tensor, left: bool, adjoint: bool
-) -> Any:
+    info: Info, in_dims: Dims, lu: Tensor, pivots: Tensor, b: Tensor, left: bool, adjoint: bool
+) -> Result:
     def solve(*args: Tensor) -> Tensor:
         return info.op(*args, left=left, adjoint=adjoint)
 
@@ -75,8 +73,8 @@ def lu_solve(
 
 @checked_rule("linalg_ldl_solve")
 def ldl_solve(
-    info: Info, in_dims: Any, ld: Tensor, pivots: Tensor, b: Tensor, hermitian: bool
-) -> Any:
+    info: Info, in_dims: Dims, ld: Tensor, pivots: Tensor, b: Tensor, hermitian: bool
+) -> Result:
     def solve(*args: Tensor) -> Tensor:
         return info.op(*args, hermitian=hermitian)
 
@@ -85,8 +83,8 @@ def ldl_solve(
 
 @checked_rule("linalg_solve_triangular")
 def solve_triangular(
-    info: Info, in_dims: Any, a: Tensor, b: Tensor, upper: bool, left: bool, unit: bool
-) -> Any:
+    info: Info, in_dims: Dims, a: Tensor, b: Tensor, upper: bool, left: bool, unit: bool
+) -> Result:
     def solve(*args: Tensor) -> Tensor:
         return info.op(*args, upper=upper, left=left, unitriangular=unit)
 
@@ -94,7 +92,7 @@ def solve_triangular(
 
 
 @checked_rule("cholesky_solve")
-def cholesky_solve(info: Info, in_dims: Any, b: Tensor, factor: Tensor, upper: bool) -> Any:
+def cholesky_solve(info: Info, in_dims: Dims, b: Tensor, factor: Tensor, upper: bool) -> Result:
     def solve(factor: Tensor, b: Tensor) -> Tensor:
         return info.op(b, factor, upper)
 
@@ -103,8 +101,8 @@ def cholesky_solve(info: Info, in_dims: Any, b: Tensor, factor: Tensor, upper: b
 
 @checked_rule("ormqr")
 def ormqr(
-    info: Info, in_dims: Any, a: Tensor, tau: Tensor, b: Tensor, left: bool, transpose: bool
-) -> Any:
+    info: Info, in_dims: Dims, a: Tensor, tau: Tensor, b: Tensor, left: bool, transpose: bool
+) -> Result:
     def multiply(*args: Tensor) -> Tensor:
         return info.op(*args, left, transpose)
 
@@ -112,10 +110,14 @@ def ormqr(
 
 
 @checked_rule("linalg_lu")
-def lu(info: Info, in_dims: Any, a: Tensor, pivot: bool) -> Any:
+def lu(info: Info, in_dims: Dims, a: Tensor, pivot: bool) -> Results:
     if not _have_ranks([a], in_dims, [2]):
         return NotImplemented
-    return info.op(a.movedim(in_dims[0], 0), pivot=pivot), (0 if pivot else None, 0, 0)
+    return info.op(batch_first(a, in_dims[0], info.batch_size), pivot=pivot), (
+        0 if pivot else None,
+        0,
+        0,
+    )
 
 
 def _is_vector(a: torch.Size, b: torch.Size) -> bool:
@@ -129,12 +131,12 @@ def _in_example_layout(a: Tensor) -> Tensor:
 
 
 @rule("_linalg_det", "_linalg_slogdet", when=lambda a: a.ndim >= 2)
-def determinant(info: Info, in_dims: Any, a: Tensor) -> Any:
-    return info.op(_in_example_layout(a.movedim(in_dims[0], 0))), 0
+def determinant(info: Info, in_dims: Dims, a: Tensor) -> Results:
+    return info.op(_in_example_layout(batch_first(a, in_dims[0], info.batch_size))), 0
 
 
 @checked_rule("_linalg_solve_ex")
-def solve(info: Info, in_dims: Any, a: Tensor, b: Tensor, left: bool, check: bool) -> Any:
+def solve(info: Info, in_dims: Dims, a: Tensor, b: Tensor, left: bool, check: bool) -> Results:
     size, shape = info.batch_size, example_shape(a, in_dims[0])
     is_vector = _is_vector(shape, example_shape(b, in_dims[1]))
     if not _have_ranks((a, b), in_dims, (2, 1)) or (is_vector and not left):
@@ -154,7 +156,7 @@ def solve(info: Info, in_dims: Any, a: Tensor, b: Tensor, left: bool, check: boo
     if in_dims[0] is None:
         result = _as_columns(lambda columns: solved(a, columns), b, left)
     else:
-        a = _in_example_layout(a.movedim(in_dims[0], 0))
+        a = _in_example_layout(batch_first(a, in_dims[0], info.batch_size))
         result = solved(a[(slice(None),) + (None,) * -missing], b)
         factors = [x.flatten(0, max(-missing, 0)) for x in factors]
     dim = None if in_dims[0] is None else 0
@@ -162,7 +164,9 @@ def solve(info: Info, in_dims: Any, a: Tensor, b: Tensor, left: bool, check: boo
 
 
 @checked_rule("linalg_lstsq")
-def lstsq(info: Info, in_dims: Any, a: Tensor, b: Tensor, rcond: Any, driver: str | None) -> Any:
+def lstsq(
+    info: Info, in_dims: Dims, a: Tensor, b: Tensor, rcond: float | None, driver: str | None
+) -> Results:
     shape, given = example_shape(a, in_dims[0]), example_shape(b, in_dims[1])
     is_vector = _is_vector(shape, given)
     if len(shape) < 2 or len(given) + is_vector != len(shape) or info.batch_size == 0:
@@ -178,14 +182,16 @@ def lstsq(info: Info, in_dims: Any, a: Tensor, b: Tensor, rcond: Any, driver: st
 
 
 @checked_rule("linalg_pinv.atol_rtol_tensor", when=lambda a, **options: a.numel() == 0)
-def pinv_of_empty(info: Info, in_dims: Any, a: Tensor, *options: Any) -> Any:
+def pinv_of_empty(info: Info, in_dims: Dims, a: Tensor, *options: object) -> Result:
     if not _have_ranks([a], in_dims, [2]):
         return NotImplemented
     return info.op(batch_first(a, in_dims[0], info.batch_size), hermitian=options[2]), 0
 
 
 @checked_rule("linalg_matrix_rank.atol_rtol_tensor")
-def matrix_rank(info: Info, in_dims: Any, a: Tensor, atol: Any, rtol: Any, hermitian: bool) -> Any:
+def matrix_rank(
+    info: Info, in_dims: Dims, a: Tensor, atol: Tensor | None, rtol: Tensor | None, hermitian: bool
+) -> Result:
     if not _have_ranks([a], in_dims, [2]):
         return NotImplemented
     given = [(x, dim) for x, dim in zip((a, atol, rtol), in_dims) if x is not None]
@@ -196,9 +202,11 @@ def matrix_rank(info: Info, in_dims: Any, a: Tensor, atol: Any, rtol: Any, hermi
 
 
 @checked_rule("_linalg_check_errors")
-def check_errors(info: Info, in_dims: Any, codes: Tensor, name: str, is_matrix: bool) -> Any:
+def check_errors(
+    info: Info, in_dims: Dims, codes: Tensor, name: str, is_matrix: bool
+) -> tuple[None, None]:
     """Code that catches a LinAlgError, to add jitter say, catches it only for those that fail."""
-    codes = codes.movedim(in_dims[0], 0)
+    codes = batch_first(codes, in_dims[0], info.batch_size)
     if fails(codes != 0):
         return NotImplemented
     # A traced graph has yet to make the check.

@@ -9,7 +9,8 @@ from torch import Tensor
 from batching.core.internals import dispatcher, native
 from batching.core.values import buffers
 from batching.kernels import products
-from batching.rules.arguments import is_mapped
+from batching.rules.arguments import batch_first, is_mapped
+from batching.rules.operators.annotations import Dims, Number, Result
 from batching.rules.operators.folding import fold, unfold
 from batching.rules.registry import Info, decomposition, rule
 
@@ -28,11 +29,11 @@ def _has_large_result(a: Tensor, b: Tensor) -> bool:
 
 
 @rule("mm", when=_has_large_result)
-def mm(info: Info, in_dims: Any, a: Tensor, b: Tensor) -> Any:
+def mm(info: Info, in_dims: Dims, a: Tensor, b: Tensor) -> Result:
     """Autograd gets a weight gradient from `mm`. One for each example is mostly page faults."""
     if not (buffers.is_ordinary(a) and buffers.is_ordinary(b) and a.dtype == b.dtype):
         return NotImplemented
-    a, b = a.movedim(in_dims[0], 0), b.movedim(in_dims[1], 0)
+    a, b = batch_first(a, in_dims[0], info.batch_size), batch_first(b, in_dims[1], info.batch_size)
     outer = a.shape[2] == b.shape[1] == 1 and a.is_floating_point()
     result = buffers.empty((*a.shape[:2], b.shape[2]), a)
     return (torch.mul if outer else torch.bmm)(a, b, out=result), 0
@@ -61,7 +62,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return native.attach(result, 0, number)
 
 
-def _is_large_shared_layer(bias: Tensor, x: Tensor, weight: Tensor, **scales: Any) -> bool:
+def _is_large_shared_layer(bias: Tensor, x: Tensor, weight: Tensor, **scales: Number) -> bool:
     if is_mapped(bias) or is_mapped(weight) or (bias.ndim, x.ndim, weight.ndim) != (1, 2, 2):
         return False
     data = native.plain(x)
@@ -69,7 +70,9 @@ def _is_large_shared_layer(bias: Tensor, x: Tensor, weight: Tensor, **scales: An
 
 
 @rule("addmm", when=_is_large_shared_layer)
-def addmm(info: Info, in_dims: Any, bias: Tensor, x: Tensor, weight: Tensor, **scales: Any) -> Any:
+def addmm(
+    info: Info, in_dims: Dims, bias: Tensor, x: Tensor, weight: Tensor, **scales: Number
+) -> Result:
     """The native kernel adds the bias in a second pass, into a second tensor."""
     size = info.batch_size
     rows = fold(x, in_dims[1], size)
@@ -86,7 +89,7 @@ def _has_shared_matrix(x: Tensor, weight: Tensor) -> bool:
 
 
 @rule("mm", when=_has_shared_matrix)
-def mm_by_onednn(info: Info, in_dims: Any, x: Tensor, weight: Tensor) -> Any:
+def mm_by_onednn(info: Info, in_dims: Dims, x: Tensor, weight: Tensor) -> Result:
     if in_dims[0] != 0 or not products.suits_onednn(x, weight.T, None):
         return NotImplemented
     return products.linear(x, weight.T), 0
@@ -97,7 +100,7 @@ def trilinear(*args: Any) -> Tensor:
     """The product of three tensors, each unsqueezed at its own dims, summed over some dims."""
     tensors, missing, summed = args[:3], args[3:6], args[6]
     rank = tensors[0].ndim + len(missing[0])
-    operands: list[Any] = []
+    operands: list[Tensor | list[int]] = []
     for tensor, dims in zip(tensors, missing):
         operands += tensor, _other_dims(dims, rank)
     with dispatcher.without_autocast():

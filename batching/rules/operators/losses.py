@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from batching.rules.arguments import batch_first, example_shape
+from batching.rules.operators.annotations import Dims, Result, Results
 from batching.rules.operators.checks import require
 from batching.rules.operators.folding import (
     fold,
@@ -13,6 +14,7 @@ from batching.rules.operators.folding import (
     has_unusual_size,
     mapped_anywhere,
     unfold,
+    unfold_all,
 )
 from batching.rules.registry import Info, decomposition, rule
 
@@ -41,14 +43,14 @@ def _spread(grad: Tensor, dim: int | None, reduction: int, rows: Tensor) -> Tens
     return grad / count if reduction == _MEAN else grad
 
 
-def _class_weights(weight: Any, dim: int | None, targets: Tensor, classes: int) -> Any:
+def _class_weights(weight: Tensor, dim: int | None, targets: Tensor, classes: int) -> Tensor:
     if example_shape(weight, dim).numel() != classes:
         raise RuntimeError(f"weight needs one value for each of the {classes} classes.")
     return batch_first(weight, dim, targets.shape[0]).flatten(1).gather(1, targets)
 
 
 @rule("multi_margin_loss", when=lambda x, *_: x.ndim <= 2)
-def multi_margin(info: Info, in_dims: Any, x: Tensor, target: Tensor, *rest: Any) -> Any:
+def multi_margin(info: Info, in_dims: Dims, x: Tensor, target: Tensor, *rest: Any) -> Result:
     size, (p, margin, weight, reduction) = info.batch_size, rest
     rows, targets = _as_rows(x, in_dims[0], size), batch_first(target, in_dims[1], size)
     shape = targets.shape[1:]
@@ -62,7 +64,7 @@ def multi_margin(info: Info, in_dims: Any, x: Tensor, target: Tensor, *rest: Any
 
 
 @rule("multi_margin_loss_backward")
-def multi_margin_backward(info: Info, in_dims: Any, grad: Tensor, x: Tensor, *rest: Any) -> Any:
+def multi_margin_backward(info: Info, in_dims: Dims, grad: Tensor, x: Tensor, *rest: Any) -> Result:
     size, (target, p, margin, weight, reduction) = info.batch_size, rest
     rows = _as_rows(x, in_dims[1], size)
     targets = batch_first(target, in_dims[2], size).reshape(rows.shape[:2])
@@ -74,7 +76,9 @@ def multi_margin_backward(info: Info, in_dims: Any, grad: Tensor, x: Tensor, *re
 
 
 @rule("multilabel_margin_loss_forward", when=lambda x, y, _: x.ndim <= 2 and y.ndim <= 2)
-def multilabel_margin(info: Info, in_dims: Any, x: Tensor, target: Tensor, reduction: int) -> Any:
+def multilabel_margin(
+    info: Info, in_dims: Dims, x: Tensor, target: Tensor, reduction: int
+) -> Results:
     size = info.batch_size
     rows, targets = _as_rows(x, in_dims[0], size), _as_rows(target, in_dims[1], size)
     losses, is_target = info.op(rows.flatten(0, 1), targets.flatten(0, 1), _NONE)
@@ -83,7 +87,7 @@ def multilabel_margin(info: Info, in_dims: Any, x: Tensor, target: Tensor, reduc
 
 
 @rule("multilabel_margin_loss_backward")
-def multilabel_margin_backward(info: Info, in_dims: Any, grad: Tensor, *args: Any) -> Any:
+def multilabel_margin_backward(info: Info, in_dims: Dims, grad: Tensor, *args: Any) -> Result:
     size, reduction = info.batch_size, args[2]
     rows, targets, is_target = (_as_rows(args[n], in_dims[n + 1], size) for n in (0, 1, 3))
     grad = _spread(grad, in_dims[0], reduction, rows).flatten()
@@ -92,7 +96,9 @@ def multilabel_margin_backward(info: Info, in_dims: Any, grad: Tensor, *args: An
 
 
 @rule("nll_loss_forward", "nll_loss2d_forward", when=has_unusual_size)
-def nll(info: Info, in_dims: Any, x: Tensor, target: Tensor, weight: Any, *options: Any) -> Any:
+def nll(
+    info: Info, in_dims: Dims, x: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+) -> Results:
     size, (reduction, ignored) = info.batch_size, options
     if in_dims[2] is not None:
         return NotImplemented
@@ -112,12 +118,14 @@ def nll(info: Info, in_dims: Any, x: Tensor, target: Tensor, weight: Any, *optio
     return (_reduce(losses, reduction, torch.Size(shape)), total), 0
 
 
-def _smooths_classes(x: Tensor, target: Tensor, weight: Any, *options: Any) -> bool:
+def _smooths_classes(x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> bool:
     return 0 < options[2] <= 1 and x.shape != target.shape and mapped_anywhere(target, weight)
 
 
 @decomposition("cross_entropy_loss", when=_smooths_classes, front=True)
-def smoothed_cross_entropy(x: Tensor, target: Tensor, weight: Any, *options: Any) -> Tensor:
+def smoothed_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+) -> Tensor:
     """PyTorch's own masks a temporary in place, and selects the rows that count."""
     reduction, ignored, smoothing = options
     dim = min(x.ndim - 1, 1)
@@ -136,7 +144,9 @@ def smoothed_cross_entropy(x: Tensor, target: Tensor, weight: Any, *options: Any
     return (1 - smoothing) * sharp + flat * (smoothing / x.shape[dim])
 
 
-def _ctc_arguments(size: int, dims: Any, scores: Tensor, targets: Tensor, *lengths: Any) -> Any:
+def _ctc_arguments(
+    size: int, dims: Dims, scores: Tensor, targets: Tensor, *lengths: Tensor | list[int]
+) -> tuple[Tensor | list[int], ...]:
     """The scores, the targets and both lengths, with the examples as more sequences."""
     per_example = [
         batch_first(each, dim, size).reshape(size, -1) if isinstance(each, Tensor) else each
@@ -152,14 +162,14 @@ def _ctc_arguments(size: int, dims: Any, scores: Tensor, targets: Tensor, *lengt
 
 
 @rule("_ctc_loss")
-def ctc(info: Info, in_dims: Any, *args: Any) -> Any:
+def ctc(info: Info, in_dims: Dims, *args: Any) -> Results:
     size = info.batch_size
     results = info.op(*_ctc_arguments(size, in_dims, *args[:4]), *args[4:])
-    return tuple(unfold(result, size) for result in results), 0
+    return unfold_all(results, size), 0
 
 
 @rule("_ctc_loss_backward")
-def ctc_backward(info: Info, in_dims: Any, grad: Tensor, *args: Any) -> Any:
+def ctc_backward(info: Info, in_dims: Dims, grad: Tensor, *args: Any) -> Result:
     size = info.batch_size
     inputs = _ctc_arguments(size, in_dims[1:], *args[:4])
     saved = fold_all(args[4:], in_dims[5:], size)
@@ -167,6 +177,6 @@ def ctc_backward(info: Info, in_dims: Any, grad: Tensor, *args: Any) -> Any:
 
 
 @decomposition("_use_cudnn_ctc_loss")
-def use_cudnn_ctc(*args: Any) -> bool:
+def use_cudnn_ctc(*args: object) -> bool:
     """cuDNN's kernel needs the lengths to agree. The general one above does not."""
     return False

@@ -1,12 +1,13 @@
 """Selecting and writing by a boolean mask. Only a result with one entry for each hit splits."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from batching.rules.arguments import aligned, batch_first, example_shape
+from batching.rules.operators.annotations import Dims, Result
 from batching.rules.operators.checks import agreed_size, checked_rule, fails, flattened
 from batching.rules.registry import Info, decomposition
 
@@ -29,17 +30,17 @@ def hits(mask: Tensor) -> Tensor:
 
 
 @checked_rule("nonzero")
-def nonzero(info: Info, in_dims: Any, x: Tensor) -> Any:
+def nonzero(info: Info, in_dims: Dims, x: Tensor) -> Result:
     return hits(batch_first(x, in_dims[0], info.batch_size).bool()), 0
 
 
 @decomposition("where.default")
-def where(condition: Tensor) -> Any:
+def where(condition: Tensor) -> Sequence[Tensor]:
     return aten.nonzero_numpy(condition)
 
 
 @checked_rule("nonzero_static")
-def nonzero_static(info: Info, in_dims: Any, x: Tensor, size: int, fill_value: int) -> Any:
+def nonzero_static(info: Info, in_dims: Dims, x: Tensor, size: int, fill_value: int) -> Result:
     if size < 0:
         return NotImplemented
     x = batch_first(x, in_dims[0], info.batch_size)
@@ -53,7 +54,7 @@ def nonzero_static(info: Info, in_dims: Any, x: Tensor, size: int, fill_value: i
 
 
 @checked_rule("masked_select")
-def masked_select(info: Info, in_dims: Any, x: Tensor, mask: Tensor) -> Any:
+def masked_select(info: Info, in_dims: Dims, x: Tensor, mask: Tensor) -> Result:
     if mask.dtype != torch.bool:
         return NotImplemented
     x, mask = torch.broadcast_tensors(*aligned((x, mask), in_dims, info.batch_size))
@@ -67,7 +68,7 @@ def masked_select_backward(grad: Tensor, x: Tensor, mask: Tensor) -> Tensor:
 
 
 @checked_rule("masked_scatter")
-def masked_scatter(info: Info, in_dims: Any, x: Tensor, mask: Tensor, source: Tensor) -> Any:
+def masked_scatter(info: Info, in_dims: Dims, x: Tensor, mask: Tensor, source: Tensor) -> Result:
     if mask.dtype != torch.bool or source.dtype != x.dtype:
         return NotImplemented
     size = info.batch_size
@@ -86,8 +87,8 @@ def masked_scatter(info: Info, in_dims: Any, x: Tensor, mask: Tensor, source: Te
 
 @checked_rule("masked_scatter_backward")
 def masked_scatter_backward(
-    info: Info, in_dims: Any, grad: Tensor, mask: Tensor, sizes: list[int]
-) -> Any:
+    info: Info, in_dims: Dims, grad: Tensor, mask: Tensor, sizes: list[int]
+) -> Result:
     size = info.batch_size
     grad, mask = map(flattened, torch.broadcast_tensors(*aligned((grad, mask), in_dims[:2], size)))
     # Entries that are not hit go to a padding column.
@@ -97,7 +98,7 @@ def masked_scatter_backward(
 
 
 @checked_rule("masked_fill.Tensor")
-def masked_fill(info: Info, in_dims: Any, x: Tensor, mask: Tensor, value: Tensor) -> Any:
+def masked_fill(info: Info, in_dims: Dims, x: Tensor, mask: Tensor, value: Tensor) -> Result:
     if mask.dtype != torch.bool or example_shape(value, in_dims[2]):
         return NotImplemented
     if value.is_complex() and not x.is_complex():

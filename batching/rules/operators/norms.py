@@ -9,95 +9,141 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core.internals.operators import in_forward_ad
+from batching.core.internals import operators
 from batching.rules.arguments import aligned, batch_first, tensors_of
 from batching.rules.generic import twins
-from batching.rules.operators.folding import fold, fold_all, has_unusual_size, unfold
+from batching.rules.operators.annotations import Dims, Results
+from batching.rules.operators.folding import (
+    GRID_LIMIT,
+    fold,
+    fold_all,
+    has_unusual_size,
+    in_blocks,
+    mapped_anywhere,
+    unfold,
+    unfold_all,
+)
 from batching.rules.operators.running_statistics import moves_none
 from batching.rules.registry import Info, decomposition, rule
 
 aten = torch.ops.aten
 
+Gradients = tuple[Tensor | None, ...]
+
 
 @rule("native_batch_norm", when=moves_none)
-def batch_norm(info: Info, in_dims: Any, x: Tensor, *rest: Any) -> Any:
+def batch_norm(info: Info, in_dims: Dims, x: Tensor, *rest: object) -> Results:
     size, training = info.batch_size, rest[4]
     if not training and all(dim is None for dim in in_dims[1:]):
         output, *saved = info.op(fold(x, in_dims[0], size), *rest)
         return (unfold(output, size), *saved), (0, None, None)
     output, *saved = info.op(fold(x, in_dims[0], size, 1), *fold_all(rest, in_dims[1:], size))
-    return (unfold(output, size, 1), *(unfold(each, size) for each in saved)), (1, 0, 0)
+    return (unfold(output, size, 1), *unfold_all(saved, size)), (1, 0, 0)
 
 
 @rule("native_batch_norm_backward")
-def batch_norm_backward(info: Info, in_dims: Any, *args: Any) -> Any:
+def batch_norm_backward(info: Info, in_dims: Dims, *args: object) -> Results:
     size = info.batch_size
     data = fold_all(args[:2], in_dims, size, 1)
     of_input, *of_affine = info.op(*data, *fold_all(args[2:], in_dims[2:], size))
-    return (unfold(of_input, size, 1), *(unfold(grad, size) for grad in of_affine)), (1, 0, 0)
+    return (unfold(of_input, size, 1), *unfold_all(of_affine, size)), (1, 0, 0)
+
+
+@decomposition("cudnn_batch_norm", when=mapped_anywhere)
+def cudnn_batch_norm(x: Tensor, *rest: object) -> tuple[Tensor, ...]:
+    """The native rule passes cuDNN a weight of the input's dtype, which it rejects for halves."""
+    reserve = torch.empty(0, dtype=torch.uint8, device=x.device)
+    return *aten.native_batch_norm(x, *rest), reserve
+
+
+@decomposition("miopen_batch_norm")
+def miopen_batch_norm(*args: object) -> tuple[Tensor, ...]:
+    return aten.native_batch_norm(*args)
+
+
+@decomposition("cudnn_batch_norm_backward", "miopen_batch_norm_backward")
+def vendor_batch_norm_backward(x: Tensor, grad: Tensor, *rest: object) -> Gradients:
+    """These serve only training. They save the inverse deviation, as the native kernel does."""
+    tensors, eps = rest[:5], rest[5]
+    return aten.native_batch_norm_backward(grad, x, *tensors, True, eps, [True] * 3)
 
 
 @decomposition("_native_batch_norm_legit.no_stats")
-def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, *options: Any) -> Any:
+def batch_norm_without_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: object
+) -> tuple[Tensor, ...]:
     return aten.native_batch_norm(x, weight, bias, None, None, *options)
 
 
-@decomposition("_native_batch_norm_legit.out", shared_writes=True)
-def batch_norm_into(*args: Any, **outs: Tensor) -> Any:
+@decomposition(operators.batch_norm_into, shared_writes=True)
+def batch_norm_into(*args: object, **outs: Tensor) -> tuple[Tensor, ...]:
     """It has no functional twin, since it also moves the statistics."""
-    return twins.to_out(
-        aten._native_batch_norm_legit.out, aten.native_batch_norm.default, args, outs
-    )
+    return twins.to_out(operators.batch_norm_into, aten.native_batch_norm.default, args, outs)
 
 
 @decomposition("batch_norm_backward")
-def batch_norm_with_update_backward(*args: Any) -> Any:
+def batch_norm_with_update_backward(*args: object) -> Gradients:
     return aten.native_batch_norm_backward(*args[:-1])
 
 
 @rule("native_group_norm")
-def group_norm(info: Info, in_dims: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+def group_norm(
+    info: Info, in_dims: Dims, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
+) -> Results:
     size, (rows, channels, places, groups, eps) = info.batch_size, rest
     if in_dims[1] is None and in_dims[2] is None:
         into, sizes = 0, (size * rows, channels, places, groups)
     else:
         into, sizes = 1, (rows, size * channels, places, size * groups)
-        weight, bias = _packed(fold_all([weight, bias], in_dims[1:], size))
+        if isinstance(size, int) and size > (most := GRID_LIMIT // groups) > 0:
+            return in_blocks(most, group_norm, info, in_dims, x, weight, bias, *rest)
+        weight, bias = fold_all([weight, bias], in_dims[1:], size)
     results = info.op(fold(x, in_dims[0], size, into).contiguous(), weight, bias, *sizes, eps)
-    results = [unfold(result, size, into) for result in results]
-    if into and in_forward_ad():  # its formula merges the dims on either side of the examples
+    results = unfold_all(results, size, into)
+    if into and operators.in_forward_ad():
+        # Its formula merges the dims on either side of the examples.
         return tuple(result.movedim(1, 0).contiguous() for result in results), 0
-    return tuple(results), into
+    return results, into
 
 
 @rule("native_group_norm_backward")
-def group_norm_backward(info: Info, in_dims: Any, *args: Any) -> Any:
+def group_norm_backward(info: Info, in_dims: Dims, *args: Any) -> Results:
+    """CUDA's kernel gives each group a place in the grid."""
+    return in_blocks(GRID_LIMIT // args[8], _group_norm_backward, info, in_dims, *args)
+
+
+def _group_norm_backward(info: Info, in_dims: Dims, *args: Any) -> Results:
     size, (rows, channels, places, groups, wanted) = info.batch_size, args[5:]
     tensors = fold_all(args[:4], in_dims, size, 1) + fold_all(args[4:5], in_dims[4:], size)
-    sizes = rows, size * channels, places, size * groups
-    of_input, *of_affine = info.op(*_packed(tensors), *sizes, wanted)
-    return (unfold(of_input, size, 1), *(unfold(grad, size) for grad in of_affine)), (1, 0, 0)
+    tensors = [None if tensor is None else tensor.contiguous() for tensor in tensors]
+    of_input, *of_affine = info.op(*tensors, rows, size * channels, places, size * groups, wanted)
+    return (unfold(of_input, size, 1), *unfold_all(of_affine, size)), (1, 0, 0)
 
 
-def _packed(tensors: list[Any]) -> list[Any]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
-
-
-def _mixes_dtypes(*args: Any) -> bool:
+def _mixes_dtypes(x: Tensor, *rest: object) -> bool:
     """Whether a low-precision input meets float32 parameters, as it does under autocast."""
-    dtype = args[0].dtype
-    return dtype.itemsize == 2 and {x.dtype for x in tensors_of(args)} == {dtype, torch.float32}
+    return x.dtype.itemsize == 2 and {y.dtype for y in tensors_of(rest)} - {x.dtype} == {
+        torch.float32
+    }
 
 
 @decomposition("native_layer_norm", when=_mixes_dtypes)
-def layer_norm(x: Tensor, *rest: Any) -> Any:
+def layer_norm(x: Tensor, *rest: object) -> tuple[Tensor, ...]:
     output, *saved = aten.native_layer_norm(x.float(), *rest)
     return output.to(x.dtype), *saved
 
 
 @rule("native_layer_norm", when=has_unusual_size)
-def layer_norm_of_any_size(info: Info, in_dims: Any, x: Tensor, shape: Any, *rest: Any) -> Any:
-    size, (weight, bias, eps) = info.batch_size, rest
+def layer_norm_of_any_size(
+    info: Info,
+    in_dims: Dims,
+    x: Tensor,
+    shape: list[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Results:
+    size = info.batch_size
     output, *saved = info.op(batch_first(x, in_dims[0], size), shape, None, None, eps)
     for step, value, dim in (torch.mul, weight, in_dims[2]), (torch.add, bias, in_dims[3]):
         if value is not None:
@@ -106,7 +152,7 @@ def layer_norm_of_any_size(info: Info, in_dims: Any, x: Tensor, shape: Any, *res
 
 
 @decomposition("native_layer_norm_backward", when=_mixes_dtypes)
-def layer_norm_backward(*args: Any) -> Any:
+def layer_norm_backward(*args: Any) -> Gradients:
     grads = aten.native_layer_norm_backward(
         *(x.float() if isinstance(x, Tensor) else x for x in args)
     )

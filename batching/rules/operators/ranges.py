@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.internals import dispatcher
 from batching.rules.arguments import batch_first, example_shape
+from batching.rules.operators.annotations import Dims, Number, Result
 from batching.rules.operators.checks import checked_rule
 from batching.rules.registry import Info
 
@@ -30,14 +32,23 @@ def evenly_spaced(start: Tensor, end: Tensor, steps: int) -> Tensor:
         for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
     ]
 )
-def spaced(info: Info, in_dims: Any, start: Any, end: Any, steps: int, *options: Any) -> Any:
+def spaced(
+    info: Info,
+    in_dims: Dims,
+    start: Tensor | Number,
+    end: Tensor | Number,
+    steps: int,
+    *options: Any,
+) -> Result:
     *base, dtype, _, device, _ = options
     tensors = [(x, dim) for x, dim in zip((start, end), in_dims) if isinstance(x, Tensor)]
     if steps < 0 or any(example_shape(x, dim) for x, dim in tensors):
         return NotImplemented
     # The plain operator settles the dtype and the device, and rejects what it cannot do.
-    samples = [(0j if x.is_complex() else 0) if torch.is_tensor(x) else x for x in (start, end)]
-    like = getattr(torch, info.op._opname)(*samples, 2, *base, dtype=dtype, device=device)
+    samples = [(0j if x.is_complex() else 0) if isinstance(x, Tensor) else x for x in (start, end)]
+    like = getattr(torch, dispatcher.base_name(info.op))(
+        *samples, 2, *base, dtype=dtype, device=device
+    )
     is_integer = not (like.is_floating_point() or like.is_complex())
     working = torch.float64 if is_integer else torch.promote_types(like.dtype, torch.float32)
     ends = []

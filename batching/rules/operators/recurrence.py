@@ -67,7 +67,9 @@ class _Recurrence(torch.autograd.Function):
             state = [fold(x, dim, size, rows - 1) for x, dim in zip(args[3:], dims[3:])]
             states = run(boxed.cell, fold(args[0], dims[0], size, rows), args[1], args[2], state)
             return unfold_all(states, size, rows), rows
-        fronts = [x if x is None else batch_first(x, d, size) for x, d in zip(args, dims)]
+        fronts: list[Any] = [
+            x if x is None else batch_first(x, d, size) for x, d in zip(args, dims)
+        ]
         return run(boxed.cell, fronts[0].transpose(0, 1), fronts[1], fronts[2], fronts[3:]), 1
 
     @staticmethod

@@ -59,7 +59,7 @@ class Call(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, *args: Any) -> "Call":
         is_packed = not isinstance(args[2], bool)
-        sizes, hx, params, *settings = args if is_packed else (None, *args)
+        sizes, (hx, params, *settings) = (args[0], args[1:]) if is_packed else (None, args)
         state = [hx] if isinstance(hx, Tensor) else hx
         return cls(x, sizes, state, params, Stack(*settings[:5]), not is_packed and settings[5])
 
@@ -118,7 +118,8 @@ def run_stack(
         outputs = []
         for n in range(layer * directions, (layer + 1) * directions):
             own = params[n * each : (n + 1) * each]
-            weights = Weights(*own[: each - each % 2], projection=own[-1] if each % 2 else None)
+            biases = (own[2], own[3]) if stack.has_biases else (None, None)
+            weights = Weights(own[0], own[1], *biases, own[-1] if each % 2 else None)
             state = [part[n] for part in first]
             output, state_after = run_layer(cell, x, sizes, state, weights, n % directions == 1)
             outputs.append(output)

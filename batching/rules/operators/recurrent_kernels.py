@@ -44,7 +44,7 @@ def mkldnn_layer_backward(*args: Any) -> Gradients:
     wanted = [True] * len(tensors)
     if (node := operators.running_node()) is not None and operators.is_fused_lstm(node):
         wanted = operators.gradients_wanted(node)
-        if node.metadata.pop(_NEEDS_GRAPH, False):
+        if node.metadata.pop(_NEEDS_GRAPH, False):  # type: ignore[attr-defined]
             torch.set_grad_enabled(True)
     return _pull_back(partial(_mkldnn_layer, reverse, has_biases), tensors, grads, wanted)
 
@@ -64,7 +64,7 @@ def for_mapped_cotangents(outputs: Iterable[Tensor]) -> Iterator[None]:
 
 def _pause_graph(node: Node, grads: Gradients) -> None:
     if torch.is_grad_enabled() and mapped_anywhere(*grads):
-        node.metadata[_NEEDS_GRAPH] = True
+        node.metadata[_NEEDS_GRAPH] = True  # type: ignore[index]
         torch.set_grad_enabled(False)
 
 

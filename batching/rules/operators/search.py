@@ -1,12 +1,12 @@
 """Finding values in a sorted sequence or in a set."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from batching.rules.arguments import batch_first, example_shape
+from batching.rules.operators.annotations import Dims, Number, Result
 from batching.rules.operators.checks import checked_rule, flattened
 from batching.rules.registry import Info, decomposition
 
@@ -14,18 +14,18 @@ from batching.rules.registry import Info, decomposition
 _FEW = 16
 
 
-def _common_dtype(in_dims: Any, *values: Any) -> torch.dtype:
+def _common_dtype(in_dims: Dims, *values: Tensor | Number) -> torch.dtype:
     """The dtype that one example's values promote to, in which a 0-d tensor counts for less."""
-    samples = [
+    first, second = (
         torch.empty((0,) if example_shape(x, dim) else (), dtype=x.dtype, device="meta")
         if isinstance(x, Tensor)
         else x
         for x, dim in zip(values, in_dims)
-    ]
-    return torch.result_type(*samples)
+    )
+    return torch.result_type(first, second)
 
 
-def _as_tensor(value: Any, like: Tensor, dtype: torch.dtype) -> Tensor:
+def _as_tensor(value: Tensor | Number, like: Tensor, dtype: torch.dtype) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(dtype)
     return torch.full((), value, dtype=dtype, device=like.device)
@@ -34,14 +34,14 @@ def _as_tensor(value: Any, like: Tensor, dtype: torch.dtype) -> Tensor:
 @checked_rule("searchsorted")
 def searchsorted(
     info: Info,
-    in_dims: Any,
+    in_dims: Dims,
     sequence: Tensor,
-    values: Any,
+    values: Tensor | Number,
     out_int32: bool,
     right: bool,
     side: str | None,
     sorter: Tensor | None,
-) -> Any:
+) -> Result:
     size, shape = info.batch_size, example_shape(sequence, in_dims[0])
     dtype = _common_dtype(in_dims, sequence, values)
     values = batch_first(_as_tensor(values, sequence, dtype), in_dims[1], size)
@@ -52,18 +52,31 @@ def searchsorted(
         sequence = batch_first(sequence, in_dims[0], size)
         sorter = None if sorter is None else batch_first(sorter, in_dims[5], size).contiguous()
         rows = flattened(values) if len(shape) == 1 else values
-    options: Any = {"out_int32": out_int32, "right": right, "side": side, "sorter": sorter}
-    found = torch.searchsorted(sequence.contiguous(), rows.contiguous(), **options)
+    found = torch.searchsorted(
+        sequence.contiguous(),
+        rows.contiguous(),
+        out_int32=out_int32,
+        right=right,
+        side=side,
+        sorter=sorter,
+    )
     return found.view(values.shape), 0
 
 
 @decomposition("bucketize", when=lambda values, boundaries, **options: boundaries.ndim == 1)
-def bucketize(values: Any, boundaries: Tensor, **options: bool) -> Tensor:
+def bucketize(values: Tensor | Number, boundaries: Tensor, **options: bool) -> Tensor:
     return torch.searchsorted(boundaries, values, **options)  # type: ignore[call-overload]
 
 
 @checked_rule("isin")
-def isin(info: Info, in_dims: Any, x: Any, candidates: Any, unique: bool, invert: bool) -> Any:
+def isin(
+    info: Info,
+    in_dims: Dims,
+    x: Tensor | Number,
+    candidates: Tensor | Number,
+    unique: bool,
+    invert: bool,
+) -> Result:
     tensors = [value for value in (x, candidates) if isinstance(value, Tensor)]
     if any(tensor.dtype == torch.bool or tensor.is_complex() for tensor in tensors):
         return NotImplemented
@@ -73,7 +86,7 @@ def isin(info: Info, in_dims: Any, x: Any, candidates: Any, unique: bool, invert
     if in_dims[1] is None:
         # Values that are unique in each example are not unique in the batch.
         return torch.isin(x, candidates, invert=invert), 0
-    rows, candidates = flattened(x), flattened(candidates.movedim(in_dims[1], 0))
+    rows, candidates = flattened(x), flattened(batch_first(candidates, in_dims[1], info.batch_size))
     if candidates.shape[1] <= _FEW:
         found = (rows[:, None] == candidates[..., None]).any(1)
     else:

@@ -1,7 +1,6 @@
 """Operators that move elements, where the native kernels miss a case."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from batching.core.internals.dispatcher import Op
 from batching.rules import registry
 from batching.rules.arguments import batch_first
 from batching.rules.generic import pointwise
+from batching.rules.operators.annotations import Dims, Result
 from batching.rules.registry import Info, decomposition, rule
 
 
@@ -25,11 +25,11 @@ def flip(x: Tensor, dims: list[int]) -> Tensor:
     return x.unsqueeze(0).flip(dims).squeeze(0)
 
 
-def _with_source_cast(op: Op, x: Tensor, source: Tensor, *args: Any) -> Tensor:
+def _with_source_cast(op: Op, x: Tensor, source: Tensor, *args: int | None) -> Tensor:
     return op(x, source.to(x.dtype), *args)
 
 
-def _differ_in_dtype(x: Tensor, source: Tensor, *args: Any) -> bool:
+def _differ_in_dtype(x: Tensor, source: Tensor, *args: int | None) -> bool:
     return x.dtype != source.dtype
 
 
@@ -63,11 +63,11 @@ def block_diag(tensors: list[Tensor]) -> Tensor:
 
 
 @rule("grid_sampler_2d", "grid_sampler_3d", when=lambda x, grid, *_: 2 < x.ndim == grid.ndim)
-def grid_sampler(info: Info, in_dims: Any, x: Tensor, grid: Tensor, *options: Any) -> Any:
+def grid_sampler(info: Info, in_dims: Dims, x: Tensor, grid: Tensor, *options: int) -> Result:
     """The examples join the channels, the first dim of the grid, or the batch of both."""
     size, (x_dim, grid_dim) = info.batch_size, in_dims[:2]
     if grid_dim is None:
-        x = x.movedim(x_dim, 1)
+        x = batch_first(x, x_dim, size).transpose(0, 1)
         return info.op(x.flatten(1, 2), grid, *options).unflatten(1, x.shape[1:3]), 1
     if x_dim is None:
         grid = grid.movedim(grid_dim, 1)

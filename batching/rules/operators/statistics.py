@@ -5,17 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.internals import operators
 from batching.rules.arguments import aligned, batch_first, example_shape, is_mapped
+from batching.rules.operators.annotations import Dims, Number, Result
 from batching.rules.operators.checks import checked_rule, fails, flattened, position
 from batching.rules.registry import Info, rule
-
-aten = torch.ops.aten
 
 
 @checked_rule("quantile", "nanquantile", when=lambda x, q, *rest, **options: not is_mapped(q))
 def quantile(
-    info: Info, in_dims: Any, x: Tensor, q: Any, dim: int | None, keepdim: bool, method: str
-) -> Any:
+    info: Info,
+    in_dims: Dims,
+    x: Tensor,
+    q: Tensor | float,
+    dim: int | None,
+    keepdim: bool,
+    method: str,
+) -> Result:
     x = batch_first(x, in_dims[0], info.batch_size)
     at = 1 if dim is None else position(dim, x.ndim - 1)
     if at is None:
@@ -27,11 +33,14 @@ def quantile(
     return result[(..., *(None,) * ((x.ndim - 1) * keepdim))], out_dim
 
 
-def _segments(info: Info, dims: Any, lengths: Any, offsets: Any, length: int) -> dict[str, Any]:
+def _segments(
+    info: Info, dims: Dims, lengths: Tensor | None, offsets: Tensor | None, length: int
+) -> dict[str, Tensor]:
     """The kernel checks no offset, and no length if it is told not to."""
     name, given, dim = (
         ("lengths", lengths, dims[0]) if offsets is None else ("offsets", offsets, dims[1])
     )
+    assert given is not None
     given = batch_first(given, dim, info.batch_size).contiguous()
     ends = given.cumsum(-1) if offsets is None else given
     if fails((given < 0) | (ends > length)):
@@ -45,7 +54,7 @@ def _segments(info: Info, dims: Any, lengths: Any, offsets: Any, length: int) ->
 @checked_rule("segment_reduce")
 def segment_reduce(
     info: Info,
-    in_dims: Any,
+    in_dims: Dims,
     data: Tensor,
     reduce: str,
     lengths: Tensor | None,
@@ -53,8 +62,8 @@ def segment_reduce(
     offsets: Tensor | None,
     axis: int,
     unsafe: bool,
-    initial: Any,
-) -> Any:
+    initial: Number | None,
+) -> Result:
     data = batch_first(data, in_dims[0], info.batch_size)
     at = position(axis, data.ndim - 1)
     if at is None or data.ndim == 1 or indices is not None or (lengths is None and offsets is None):
@@ -64,7 +73,7 @@ def segment_reduce(
 
 
 @checked_rule("_segment_reduce_backward")
-def segment_reduce_backward(info: Info, in_dims: Any, *args: Any) -> Any:
+def segment_reduce_backward(info: Info, in_dims: Dims, *args: Any) -> Result:
     grad, output, data = (
         batch_first(x, dim, info.batch_size).contiguous() for x, dim in zip(args[:3], in_dims)
     )
@@ -75,7 +84,7 @@ def segment_reduce_backward(info: Info, in_dims: Any, *args: Any) -> Any:
 
 
 @checked_rule("renorm")
-def renorm(info: Info, in_dims: Any, x: Tensor, p: Any, dim: int, limit: Any) -> Any:
+def renorm(info: Info, in_dims: Dims, x: Tensor, p: float, dim: int, limit: float) -> Result:
     x = batch_first(x, in_dims[0], info.batch_size)
     at = position(dim, x.ndim - 1)
     if at is None or x.ndim < 3:
@@ -85,7 +94,9 @@ def renorm(info: Info, in_dims: Any, x: Tensor, p: Any, dim: int, limit: Any) ->
 
 
 @checked_rule("hash_tensor")
-def hash_tensor(info: Info, in_dims: Any, x: Tensor, dims: Any, keepdim: bool, mode: int) -> Any:
+def hash_tensor(
+    info: Info, in_dims: Dims, x: Tensor, dims: list[int], keepdim: bool, mode: int
+) -> Result:
     x = batch_first(x, in_dims[0], info.batch_size)
     places = [position(dim, x.ndim - 1) for dim in dims] or list(range(1, x.ndim))
     if None in places:
@@ -103,7 +114,7 @@ def _pairs(points: Tensor) -> Tensor:
 
 
 @checked_rule("_pdist_forward")
-def pdist(info: Info, in_dims: Any, x: Tensor, p: float) -> Any:
+def pdist(info: Info, in_dims: Dims, x: Tensor, p: float) -> Result:
     if len(example_shape(x, in_dims[0])) != 2:
         return NotImplemented
     x = batch_first(x, in_dims[0], info.batch_size)
@@ -115,8 +126,8 @@ def pdist(info: Info, in_dims: Any, x: Tensor, p: float) -> Any:
 
 @checked_rule("_pdist_backward")
 def pdist_backward(
-    info: Info, in_dims: Any, grad: Tensor, x: Tensor, p: float, distances: Tensor
-) -> Any:
+    info: Info, in_dims: Dims, grad: Tensor, x: Tensor, p: float, distances: Tensor
+) -> Result:
     size = info.batch_size
     x = batch_first(x, in_dims[1], size).contiguous()
     count, pairs = x.shape[1], _pairs(x).expand(size, -1)
@@ -128,10 +139,22 @@ def pdist_backward(
         return (upper + upper.mT).contiguous()
 
     grad, distances = symmetric(grad, in_dims[0]), symmetric(distances, in_dims[3])
-    return aten._cdist_backward(grad, x, x, p, distances), 0
+    return operators.cdist_backward(grad, x, x, p, distances), 0
+
+
+@rule(operators.cdist_backward)
+def cdist_backward(
+    info: Info, in_dims: Dims, grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor
+) -> Result:
+    """The kernel broadcasts only the points, and reads the rest as if it were contiguous."""
+    dims = *in_dims[:3], in_dims[4]
+    tensors = aligned((grad, a, b, distances), dims, info.batch_size)
+    leading = torch.broadcast_shapes(*(x.shape[:-2] for x in tensors))
+    grad, a, b, distances = (x.expand(*leading, -1, -1).contiguous() for x in tensors)
+    return info.op(grad, a, b, p, distances), 0
 
 
 @rule("_euclidean_dist", when=lambda a, b: a.ndim != b.ndim)
-def euclidean_dist(info: Info, in_dims: Any, a: Tensor, b: Tensor) -> Any:
+def euclidean_dist(info: Info, in_dims: Dims, a: Tensor, b: Tensor) -> Result:
     """The native kernel takes the ranks to be equal, but makes them unequal for an outer map."""
     return info.op(*aligned((a, b), in_dims, info.batch_size)), 0

@@ -1,7 +1,5 @@
 """The forward-mode derivative of a linear layer with constant weights."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -19,7 +17,7 @@ def _only_input_moves(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 @decomposition("linear.default", when=_only_input_moves, front=True)
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """PyTorch gives the weights a tangent of zeros, and adding that runs Python for 0.1 ms."""
     primal, tangent = forward_ad.unpack_dual(x)
     if tangent is None:
