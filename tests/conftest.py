@@ -8,6 +8,15 @@ from batching.core.levels import state
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where tests/devices and tests/opinfo run")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("--device")
+
+
 def dispatch_keys():
     C = torch._C
     keys = C._dispatch_tls_local_include_set(), C._dispatch_tls_local_exclude_set()

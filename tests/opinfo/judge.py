@@ -12,26 +12,28 @@ from batching import FallbackError, vmap
 from tests.opinfo.samples import is_inexact, vary, weighted_sum
 from tests.oracle import OperatorCount
 
-STATUSES = ("skipped", "vectorised", "looped", "error", "wrong", "crash")  # worst last
+STATUSES = ("skipped", "rejected", "vectorised", "looped", "error", "wrong", "crash")  # worst last
 _UNINITIALISED = re.compile(r"(new_)?empty|resize_")
+_BAD_INDEX = re.compile(r"out.of.(bounds|range)|invalid max index|outside the range", re.I)
 
 
 def verdicts(op, case):
     """Yield (status, detail). The last one stands, even if the process then dies."""
     yield "skipped", "the loop died"
     for boldness in (2, 1, 0):
-        inputs, state = _inputs(op, case, boldness), torch.get_rng_state()
+        inputs, state = _inputs(op, case, boldness), _random_state(case)
         try:
             want = _evaluate(case, _loop(case), inputs)
             break
         except Exception as error:
+            expected = error
             yield "skipped", _first_line(error)
     else:
         if case.must_raise:
-            yield from _expect_error(case, inputs)
+            yield from _expect_error(case, inputs, expected)
         return
     # rrelu draws for negative elements only.
-    is_random = "rrelu" in op.name or not torch.equal(state, torch.get_rng_state())
+    is_random = "rrelu" in op.name or not torch.equal(state, _random_state(case))
     # An empty draw leaves the generator alone.
     randomness = "different" if is_random or not all(x.numel() for x in inputs) else "error"
     if case.sizes == (0,):
@@ -57,11 +59,19 @@ def verdicts(op, case):
             wide = lambda x: x.to(torch.promote_types(x.dtype, torch.float64))
             tensors = [wide(x) if x.dtype in singles else x for x in case.tensors]
             if not case.autocast and len({x.dtype for x in case.tensors if is_inexact(x)}) == 1:
-                yield from verdicts(op, replace(case, tensors=tensors))
+                *_, second = verdicts(op, replace(case, tensors=tensors))
+                if second[0] != "skipped":
+                    yield second
         return
     if case.counted and verdict[0] == "vectorised":
         verdict = _count(case, _mapped(case, randomness, "allow"), inputs) or verdict
     yield verdict
+
+
+def _random_state(case):
+    if case.device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(case.device).get_rng_state(case.device)
 
 
 def _inputs(op, case, boldness):
@@ -117,7 +127,7 @@ def _mapped(case, randomness, fallback):
 def _evaluate(case, function, inputs):
     inputs = [_fresh(case, x) for x in inputs]
     leaves = [inputs[n].requires_grad_() for n in case.wrt]
-    with torch.autocast("cpu", torch.bfloat16) if case.autocast else nullcontext():
+    with torch.autocast(case.device.type, torch.bfloat16) if case.autocast else nullcontext():
         outputs = function(*inputs)
     if not leaves:
         return outputs
@@ -126,12 +136,18 @@ def _evaluate(case, function, inputs):
     return [x.detach() for x in itertools.chain(outputs, grads)]
 
 
-def _expect_error(case, inputs):
+def _expect_error(case, inputs, expected):
+    """The loop has rejected an index. Any other error is a fault that happened to come first."""
     yield "crash", ""
     try:
         _evaluate(case, _mapped(case, "different", "allow"), inputs)
-    except Exception:
-        yield "vectorised", ""
+    except Exception as error:
+        alike = _first_line(error) == _first_line(expected) or all(
+            isinstance(each, (IndexError, RuntimeError)) and _BAD_INDEX.search(str(each))
+            for each in (error, expected)
+        )
+        detail = f"{_first_line(error)}, but the loop raises {_first_line(expected)}"
+        yield ("rejected", "") if alike else ("error", detail)
     else:
         yield "wrong", "the loop raises, and vmap does not"
 

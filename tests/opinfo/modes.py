@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch.utils import _pytree as pytree
@@ -33,7 +34,11 @@ class Case:
     # Whether to count the operators that it dispatches, too.
     counted: bool = False
     autocast: bool = False
-    note: str = field(default="")
+    note: str = ""
+
+    @property
+    def device(self):
+        return self.tensors[0].device
 
 
 def _needs_dense_examples(sample):
@@ -122,7 +127,43 @@ def jvp(sample, rng):
 
     tangents = [torch.randn_like(sample.tensors[n]) for n in sample.wrt]
     cases = _cases(sample, rng, function, sample.tensors + tangents)
-    return [*cases[:3], Case(function, cases[0].tensors, [(None,) * count + (0,) * len(tangents)])]
+    return cases[:3]
+
+
+def tangent(sample, rng):
+    """As in `jacfwd`: the primals are shared, and all tangents or one of them is mapped."""
+    if not sample.wrt:
+        return []
+    case, count = jvp(sample, rng)[0], len(sample.wrt)
+    alone = rng.randrange(count)
+    layouts = [(0,) * count, tuple(-1 if n == alone else None for n in range(count))]
+    return [replace(case, dims=[(None,) * len(sample.tensors) + dims]) for dims in layouts]
+
+
+def cotangent(sample, rng):
+    """As in `jacrev`: the operator ran once, before the map. Grad mode picks among formulas."""
+
+    def of_primals(*primals):
+        given = dict(zip(sample.wrt, primals))
+        return sample.differentiable(*(given.get(n, x) for n, x in enumerate(sample.tensors)))
+
+    try:
+        outputs, pull = torch.func.vjp(of_primals, *(sample.tensors[n] for n in sample.wrt))
+        seeds = [torch.randn_like(x) for x in outputs if x.layout == torch.strided]
+    except (RuntimeError, ValueError):
+        return []  # what vjp cannot do alone is not our failure
+    if not outputs or len(seeds) < len(outputs):
+        return []
+
+    def function(with_graph, *cotangents):
+        with torch.set_grad_enabled(with_graph):
+            return list(pull(list(cotangents)))
+
+    return [
+        Case(partial(function, with_graph), seeds, [(dim,) * len(seeds)], note=f"{with_graph=}")
+        for with_graph in (False, True)
+        for dim in (0, -1)
+    ]
 
 
 def nested(sample, rng):
@@ -167,6 +208,8 @@ def scalars(sample, rng):
 
 def indices(sample, rng):
     """Indices count from the end, or are out of range. vmap raises where the loop does."""
+    if not sample.tensors[0].is_cpu:
+        return []  # a device checks an index with an assertion that ends the process
     if re.search("ctc_loss|_segment_reduce", sample.op.name):
         return []  # the plain kernels check nothing, and read outside their tensors
     first, cases = sample.tensors[0], []
@@ -229,6 +272,8 @@ class Mode:
     needs: str = "op"
     differentiates: bool = False
     any_dtype: bool = False
+    # The one to take if the entry has it.
+    dtype: torch.dtype = torch.float32
 
 
 MODES = {
@@ -238,6 +283,14 @@ MODES = {
     "out": Mode(out, "`out=`, also resized", "supports_out"),
     "backward": Mode(backward, "autograd from outside the map", "supports_autograd", True),
     "jvp": Mode(jvp, "`torch.func.jvp` inside the map", "supports_forward_ad", True),
+    "tangent": Mode(tangent, "`jvp` with only the tangent mapped", "supports_forward_ad", True),
+    "cotangent": Mode(
+        cotangent,
+        "`vjp` with only the cotangent mapped",
+        "supports_autograd",
+        True,
+        dtype=torch.float64,
+    ),
     "nested": Mode(nested, "two levels, each tensor mapped by either or both"),
     "scalars": Mode(scalars, "0-d examples, with mixed dtypes"),
     "indices": Mode(indices, "negative and out-of-range indices"),
@@ -245,6 +298,6 @@ MODES = {
     "empty": Mode(empty, "no examples"),
     "strided": Mode(strided, "non-contiguous inputs, mapped at any dim"),
     "dtypes": Mode(forward, "bool, integer, complex and float64 inputs", any_dtype=True),
-    "autocast": Mode(autocast, "CPU autocast to bfloat16"),
+    "autocast": Mode(autocast, "autocast to bfloat16"),
     "scaling": Mode(scaling, "no more operators dispatched for 16 examples than for 4"),
 }

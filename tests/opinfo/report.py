@@ -11,18 +11,19 @@ _INTRODUCTION = """\
 # Operator coverage
 
 This page is generated. It compares `batching.vmap` with a Python loop over PyTorch's OpInfo
-database, in shapes, dtypes and values, on PyTorch {version} and the CPU:
+database, in shapes, dtypes and values, on PyTorch {version} and the device `{device}`:
 
 ```sh
 python -m tests.opinfo.sweep --samples {samples} --seed {seed} --docs docs/operators.md
 ```
 
-`--mode` and `--only` select modes and entries. The command fails on any error, wrong answer or
-crash. `pytest tests/opinfo` runs a slice of it.
+`--mode` and `--only` select modes and entries, and `--device` the device. The command fails on any
+error, wrong answer or crash. `pytest tests/opinfo` runs a slice of it.
 
 An entry counts under its worst case. It is *looped* if an operator or the whole function ran one
 example at a time, which gives the right answer and a `FallbackWarning`. It is *skipped* if the mode
-has no case for it, or the loop itself cannot run or stack any of them.
+has no case for it, or the loop itself cannot run or stack any of them. It is *rejected* if in every
+case the loop raises and `vmap` raises for the same cause.
 """
 
 
@@ -50,7 +51,9 @@ def page(rows, options):
         counts = Counter(row.status for row in rows if row.mode == name)
         totals.append([name, MODES[name].summary, *(counts[status] for status in STATUSES)])
     sections = [
-        _INTRODUCTION.format(version=version, samples=options.samples, seed=options.seed),
+        _INTRODUCTION.format(
+            version=version, samples=options.samples, seed=options.seed, device=options.device
+        ),
         _table(["Mode", "What it tries", *STATUSES], totals),
         "## What still loops\n",
         _entries(rows, ["looped"]),

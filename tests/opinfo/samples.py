@@ -50,7 +50,8 @@ class Sample:
 def weighted_sum(outputs):
     """Uneven weights, since a plain sum has no gradient through softmax and the norms."""
     reals = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in outputs]
-    return sum((x * torch.arange(x.numel()).cos().view(x.shape)).sum() for x in reals)
+    weights = [torch.arange(x.numel(), device=x.device).cos().view(x.shape) for x in reals]
+    return sum((x * weight).sum() for x, weight in zip(reals, weights))
 
 
 def vary(op, tensor, number, boldness):

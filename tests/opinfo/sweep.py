@@ -41,10 +41,10 @@ class Row(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _all_samples(number, dtype, requires_grad, seed):
+def _all_samples(number, dtype, requires_grad, seed, device):
     op = opinfo.op_db[number]
     torch.manual_seed(seed)
-    found = op.sample_inputs("cpu", dtype, requires_grad, set_seed=False)
+    found = op.sample_inputs(device, dtype, requires_grad, set_seed=False)
     return [
         (n, sample)
         for n, sample in enumerate(Sample(op, each) for each in found)
@@ -53,17 +53,21 @@ def _all_samples(number, dtype, requires_grad, seed):
 
 
 def _samples(number, mode, options, rng):
-    supported = opinfo.op_db[number].supported_dtypes("cpu")
-    dtypes = sorted(supported, key=lambda dtype: (dtype != torch.float32, str(dtype)))
+    supported = opinfo.op_db[number].supported_dtypes(torch.device(options.device).type)
+    dtypes = sorted(
+        supported, key=lambda dtype: (dtype != mode.dtype, dtype != torch.float32, str(dtype))
+    )
     if mode.differentiates:
         dtypes = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
     dtypes = [dtype for dtype in dtypes if dtype in _OTHER_DTYPES] if mode.any_dtype else dtypes[:1]
     for dtype in dtypes:
-        samples = _all_samples(number, dtype, mode.differentiates, options.seed)
+        samples = _all_samples(number, dtype, mode.differentiates, options.seed, options.device)
         yield from rng.sample(samples, min(-(-options.samples // len(dtypes)), len(samples)))
 
 
 def _child(jobs, options, pipe):
+    if options.device != "cpu":
+        _prepare()
     for number, name in jobs:
         op = opinfo.op_db[number]
         rng = random.Random(f"{options.seed} {op.full_name} {name}")
@@ -80,7 +84,9 @@ def _child(jobs, options, pipe):
 
 def sweep(jobs, options):
     """Yield a row for each job: the number of an entry and the name of a mode."""
-    jobs, context = deque(jobs), multiprocessing.get_context("fork")
+    # An accelerator cannot be used after a fork.
+    context = multiprocessing.get_context("fork" if options.device == "cpu" else "spawn")
+    jobs = deque(jobs)
     while jobs:
         reader, writer = context.Pipe(duplex=False)
         process = context.Process(target=_child, args=(list(jobs), options, writer), daemon=True)
@@ -108,6 +114,7 @@ def _options():
     parser.add_argument("--only", nargs="+", metavar="NAME", help="entries, by name")
     parser.add_argument("--samples", type=int, default=4, help="most samples of an entry")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--every", type=int, default=1, help="take one entry in so many")
     parser.add_argument("--docs", type=Path, metavar="FILE", help="write the page of results")
     return parser, parser.parse_args()
@@ -116,6 +123,8 @@ def _options():
 def _prepare():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    with torch.backends.__allow_nonbracketed_mutation():
+        torch.backends.cudnn.allow_tf32 = False
     # OpInfo reseeds around random operators, which would hide their draws from us.
     opinfo.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     # Lazy imports are paid once, and the children do not copy the heap.
@@ -140,7 +149,7 @@ def main():
     rows = []
     for row in sweep(jobs, options):
         rows.append(row)
-        if row.status not in ("skipped", "vectorised"):
+        if row.status not in ("skipped", "rejected", "vectorised"):
             print(*row, sep="\t", flush=True)
     for name in options.mode:
         counts = Counter(row.status for row in rows if row.mode == name)

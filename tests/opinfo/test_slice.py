@@ -14,12 +14,13 @@ PARTS = [list(MODES)[n::3] for n in range(3)]
 
 
 @pytest.mark.parametrize("modes", PARTS, ids="-".join)
-def test_slice(modes):
+def test_slice(modes, device):
+    modes = [mode for mode in modes if device == "cpu" or mode != "indices"]
     # In a process of its own, since it forks, and since importing OpInfo changes global flags.
     options = ["--mode", *modes, "--every", str(EVERY), "--samples", "2", "--seed", "1"]
-    command = [sys.executable, "-m", "tests.opinfo.sweep", *options]
+    command = [sys.executable, "-m", "tests.opinfo.sweep", "--device", device, *options]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    totals = re.findall(r"^(\w+): skipped=\d+ vectorised=(\d+) looped=(\d+)", done.stdout, re.M)
+    totals = re.findall(r"^(\w+): .* vectorised=(\d+) looped=(\d+)", done.stdout, re.M)
     assert [mode for mode, _, _ in totals] == modes
     assert all(int(looped) <= 2 < int(vectorised) for _, vectorised, looped in totals), done.stdout
