@@ -12,6 +12,7 @@ from batching.core.levels import Level
 from batching.rules import counters, registry
 from batching.rules.aliasing import picks
 from batching.rules.arguments import tensors_of
+from batching.rules.operators import direct
 from batching.watch import layouts
 from batching.watch.autograd import calls
 from batching.watch.refusals import PER_EXAMPLE
@@ -157,5 +158,6 @@ SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
     Tensor.register_hook: _register_hook,
     Tensor.add_: counters.note_step,
     Tensor.__float__: counters.note_read,
+    **direct.DIRECT,
     **calls.SPECIAL,
 }

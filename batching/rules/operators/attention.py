@@ -17,7 +17,7 @@ from batching.rules.operators.annotations import Dims, Result
 from batching.rules.operators.folding import GRID_LIMIT, in_blocks, needs_grad
 from batching.rules.registry import Info, decomposition, kernel, rule
 
-_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 
 def _weights(
@@ -35,7 +35,7 @@ def _weigh(weights: Tensor, value: Tensor, enable_gqa: object = False, **options
     return weights @ value
 
 
-@decomposition(_ATTENTION, front=True)
+@decomposition(ATTENTION, front=True)
 def of_single_rows(
     query: Tensor,
     key: Tensor,
@@ -61,10 +61,12 @@ def of_single_rows(
         elif not (x is mask and dim is None and x.ndim <= 4 and x.shape[:-3].numel() == 1):
             return NotImplemented
     if p > 0:
-        random.announce(level, _ATTENTION, rows, {})
+        random.announce(level, ATTENTION, rows, {})
     with native.innermost_lifted():
         tensors = [*(x.squeeze(1) for x in rows), mask][:4]
-        output = _ATTENTION(*tensors, p, causal, **options).unsqueeze(1)
+        output = ATTENTION(*tensors, p, causal, **options).unsqueeze(1)
+    if p > 0:
+        random.conclude(level)
     return native.attach(output, 0, level.number)
 
 
@@ -72,7 +74,7 @@ def _needs_tangents(*args: object, **options: object) -> bool:
     return operators.in_forward_ad() and bool(native.open_vmaps())
 
 
-@decomposition(_ATTENTION, when=_needs_tangents, front=True)
+@decomposition(ATTENTION, when=_needs_tangents, front=True)
 def step_by_step(
     query: Tensor,
     key: Tensor,
@@ -87,7 +89,7 @@ def step_by_step(
     return _weigh(torch.dropout(weights, p, True), value, **options)
 
 
-@rule(_ATTENTION, when=lambda q, k, v, mask, p, *_, **__: p == 0, front=True)
+@rule(ATTENTION, when=lambda q, k, v, mask, p, *_, **__: p == 0, front=True)
 def attention(
     info: Info,
     in_dims: Dims,
@@ -184,7 +186,7 @@ def fold_mask(mask: Tensor, shape: torch.Size, as_heads: bool) -> Tensor:
     return mask.flatten(0, -4)
 
 
-@decomposition(_ATTENTION, when=lambda q, k, v, mask, p, *_, **__: p > 0, front=True)
+@decomposition(ATTENTION, when=lambda q, k, v, mask, p, *_, **__: p > 0, front=True)
 def with_dropout(
     query: Tensor,
     key: Tensor,
@@ -210,10 +212,12 @@ def with_dropout(
         return in_steps()
     if random.is_taped(maps[-1]) and _draws_as_dropout_does(query):
         return in_steps()
-    random.announce(maps[-1], _ATTENTION, args, {})
+    random.announce(maps[-1], ATTENTION, args, {})
     if not random.is_taped(maps[-1]):
-        return arguments.run_rule(attention, _ATTENTION, args, options)
-    keep = arguments.run_rule(_dropout_mask, _ATTENTION, args, options)
+        output: Tensor = arguments.run_rule(attention, ATTENTION, args, options)
+        random.conclude(maps[-1])
+        return output
+    keep = arguments.run_rule(_dropout_mask, ATTENTION, args, options)
     weights = _weights(query, key, value, mask, causal, **options)
     return _weigh(dropout.masked(weights, keep, p), value, **options)
 
@@ -268,7 +272,7 @@ def _rewinder(device: torch.device) -> Callable[[], None]:
     return partial(draws.restore, {key: (source, draws.state_of(source))})
 
 
-@kernel(_ATTENTION)
+@kernel(ATTENTION)
 def in_taped_loop(op: Op, keys: torch.DispatchKeySet, *args: object, **options: object) -> Tensor:
     """An example that left a vectorised run has the mask of that run on its tape."""
     if random.is_taped(random.open_loop()) and dropout.draws_inside(op, args):

@@ -57,7 +57,9 @@ def fused(op: Op, keys: torch.DispatchKeySet, *args: object, **kwargs: object) -
         given["compute_log_sumexp"] |= needs_grad(*args)
     most = GRID_LIMIT // max(len(given["query"]), 1)
     folded = partial(in_blocks, most, partial(_folded, list(given)))
-    return arguments.run_rule(folded, op, list(given.values()), {})
+    results = arguments.run_rule(folded, op, list(given.values()), {})
+    random.conclude(level)
+    return results
 
 
 def _draws_by_row(op: Op, given: dict[str, Any]) -> bool:

@@ -19,26 +19,35 @@ from batching.rules.registry import Info, decomposition, kernel
 NATIVE_DROPOUT = torch.ops.aten.native_dropout.default
 
 
-def _drops(x: Tensor, p: float, train: bool) -> bool:
+def drops(x: Tensor, p: float, train: bool) -> bool:
     is_dense = x.layout == torch.strided and not x.is_nested
     return train and 0 < p < 1 and is_dense and x.is_floating_point() and x.numel() > 0
 
 
-@decomposition("dropout", when=_drops, front=True)
+@decomposition("dropout", when=drops, front=True)
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     """One kernel on every device. PyTorch's definition takes three, except on a GPU."""
-    if (level := only_level()) is not None and draws_freely(level):
-        data, dim = native.detach(x, level.number)
-        if dim is not None:
-            random.announce(level, NATIVE_DROPOUT, (data,), {})
-            with native.innermost_lifted():
-                output = torch.native_dropout(batch_first(data, dim, level.size), p, True)[0]
-            return native.attach(output, 0, level.number)
-    return NATIVE_DROPOUT(x, p, True)[0]
+    output = of_mapped_input(x, p)
+    return NATIVE_DROPOUT(x, p, True)[0] if output is NotImplemented else output
+
+
+def of_mapped_input(x: Tensor, p: float) -> Tensor:
+    """The short way for a model's usual call."""
+    level = only_level()
+    if level is None or not draws_freely(level):
+        return NotImplemented
+    data, dim = native.detach(x, level.number)
+    if dim is None:
+        return NotImplemented
+    random.announce(level, NATIVE_DROPOUT, (data,), {})
+    with native.innermost_lifted():
+        output = torch.native_dropout(batch_first(data, dim, level.size), p, True)[0]
+    random.conclude(level)
+    return native.attach(output, 0, level.number)
 
 
 def only_level() -> Level | None:
-    """From a gate in front, our level if no other transform is open."""
+    """Our level, if no other transform is open and none is handling an operator."""
     level = levels.state.top
     if level is None or not (level.vectorised and level.number == native.depth() == 1):
         return None
@@ -53,7 +62,7 @@ def draws_freely(level: Level) -> bool:
 @kernel("dropout")
 def dropout_in_loop(op: Op, keys: torch.DispatchKeySet, x: Tensor, p: float, train: bool) -> Tensor:
     """A loop can replay a vectorised run's mask only if it draws it with the same operator."""
-    if random.is_taped(random.open_loop()) and _drops(x, p, train):
+    if random.is_taped(random.open_loop()) and drops(x, p, train):
         return NATIVE_DROPOUT(x, p, True)[0]
     return NotImplemented
 

@@ -56,13 +56,14 @@ def _note(level: Level | None, args: Sequence[object], kwargs: Mapping[str, Any]
     values = (*args, *kwargs.values())
     generator = next((x for x in values if isinstance(x, torch.Generator)), None)
     device = kwargs.get("device") or next((x.device for x in arguments.tensors_of(args)), "cpu")
+    device = torch.device(device)
     if state.before_draw is not None:
-        state.before_draw(generator, torch.device(device))
+        state.before_draw(generator, device)
     if level is None or level.draws is None:
         return
-    if level.draws.would_repeat(generator, torch.device(device)):
+    if level.draws.would_repeat(generator, device):
         levels.refuse(seeding.CAUSE, seeding.CURE, level=level)
-    level.draws.note(generator, torch.device(device))
+    level.draws.note(generator, device)
 
 
 def settle(level: Level | None, op: Op, fresh: Tensor) -> Tensor:
@@ -71,6 +72,12 @@ def settle(level: Level | None, op: Op, fresh: Tensor) -> Tensor:
         return fresh
     value = level.draws.settle(_family(op), fresh, level.rows, level.full_size)
     return fresh.copy_(value) if dispatcher.is_mutable(op) and value is not fresh else value
+
+
+def conclude(level: Level | None) -> None:
+    """Call in place of `settle` after a draw that stays inside a kernel."""
+    if level is not None and level.draws is not None and level.draws.witness is not None:
+        level.draws.witness.after_draw()
 
 
 def is_taped(level: Level | None) -> bool:

@@ -118,8 +118,8 @@ def run_stack(
         outputs = []
         for n in range(layer * directions, (layer + 1) * directions):
             own = params[n * each : (n + 1) * each]
-            biases = (own[2], own[3]) if stack.has_biases else (None, None)
-            weights = Weights(own[0], own[1], *biases, own[-1] if each % 2 else None)
+            b_ih, b_hh = own[2:4] if stack.has_biases else (None, None)
+            weights = Weights(own[0], own[1], b_ih, b_hh, own[-1] if each % 2 else None)
             state = [part[n] for part in first]
             output, state_after = run_layer(cell, x, sizes, state, weights, n % directions == 1)
             outputs.append(output)

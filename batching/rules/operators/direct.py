@@ -1,0 +1,46 @@
+"""Calls of every transformer layer that the watcher answers itself, which spares them a gate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from batching.core.internals import modes
+from batching.core.levels import Level
+from batching.rules import registry
+from batching.rules.operators import attention, dropout
+
+
+def _is_unobserved(name: str) -> bool:
+    """Whether neither another mode nor a user's rule waits for the call."""
+    return not (modes.count() or registry.handlers[name][0].from_user)
+
+
+def _dropout(level: Level, func: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """`F.dropout` hands a mode its input by position, and the rest by name."""
+    (x,), p = args, kwargs["p"]
+    if type(x) is not Tensor or type(p) is not float or not _is_unobserved("aten::dropout"):
+        return NotImplemented
+    if not kwargs["training"] or p == 0:
+        return x if 0 <= p <= 1 else NotImplemented
+    if kwargs["inplace"] or not dropout.drops(x, p, True):
+        return NotImplemented
+    return dropout.of_mapped_input(x, p)
+
+
+def _attention(level: Level, func: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    options = dict(kwargs)
+    mask, p = options.pop("attn_mask", None), options.pop("dropout_p", 0.0)
+    causal = options.pop("is_causal", False)
+    is_plain = all(type(x) is Tensor for x in (args if mask is None else (*args, mask)))
+    if len(args) != 3 or not is_plain or not _is_unobserved(attention.ATTENTION.name()):
+        return NotImplemented
+    query, key, value = args
+    return attention.of_single_rows(query, key, value, mask, p, causal, **options)
+
+
+DIRECT: dict[object, Callable[[Level, object, tuple[Any, ...], dict[str, Any]], Tensor]] = {
+    F.dropout: _dropout,
+    F.scaled_dot_product_attention: _attention,
+}
