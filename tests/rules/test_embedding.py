@@ -77,9 +77,15 @@ def test_bad_offsets_reach_no_neighbour(offsets):
         vmap(F.embedding_bag, (0, None, 0))(torch.zeros(3, 6).long(), torch.ones(4, 2), offsets)
 
 
-def test_bags_scaled_by_count_fall_back():
-    f = lambda ids, table: F.embedding_bag(ids, table, scale_grad_by_freq=True)
-    assert_any_mapping(f, torch.randint(4, (3, 2, 3)), randn(3, 4, 2), fallback="allow")
+@pytest.mark.parametrize("padding", [None, 0, 2])
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_bags_scaled_by_count(mode, padding):
+    def f(ids, table, weights):
+        options = {"per_sample_weights": weights if mode == "sum" else None, "padding_idx": padding}
+        bags = F.embedding_bag(ids, table, scale_grad_by_freq=True, mode=mode, **options)
+        return bags + weights.sum()
+
+    assert_any_mapping(f, torch.randint(5, (3, 2, 4)), randn(3, 5, 2), randn(3, 2, 4))
 
 
 @pytest.mark.parametrize("lookup", [F.embedding, F.embedding_bag])

@@ -5,6 +5,8 @@ from torch.func import functional_call, grad, jvp, stack_module_state, vjp
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from batching import vmap
+from batching.rules.operators.recurrent_kernels import for_mapped_cotangents
+from tests.devices.stand_ins import Launches
 from tests.oracle import OperatorCount, assert_like_loop, assert_same, loop
 from tests.rules.layers import assert_any_mapping, assert_sample_grads, randn, scalar
 
@@ -85,6 +87,22 @@ def test_only_the_cotangent_is_mapped(create_graph, options, with_weights):
     assert_like_loop(pull, seeds, wrt=[model.weight_hh_l0] * create_graph, tol=1e-5)
     pull = vjp(lambda x: model(x)[0], x.detach())[1]
     assert_like_loop(lambda seed: pull(seed, create_graph=create_graph), seeds, tol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, DEEP])
+def test_a_jacobian_forms_no_weight_gradients_and_stays_differentiable(options):
+    model, x = nn.LSTM(3, 32, **options), randn(2, 2, 3, dtype=torch.float32)
+    output = model(x)[0]
+    seeds = torch.randn(3, *output.shape)
+
+    def pull(seed):
+        with for_mapped_cotangents([output]):
+            return torch.autograd.grad(output, x, seed, create_graph=True)
+
+    assert_like_loop(pull, seeds, wrt=[x, *model.parameters()], tol=1e-5)
+    with Launches() as launches:
+        vmap(pull)(seeds)
+    assert launches.largest < len(seeds) * model.weight_hh_l0.numel()
 
 
 def test_a_hook_on_the_fused_layer_keeps_its_products():
