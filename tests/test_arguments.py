@@ -193,6 +193,32 @@ def test_tensordict(in_dim, out_dim, chunk_size):
     assert_same(got.to_dict(), want.to_dict())
 
 
+@pytest.mark.parametrize("chunk_size", [None, 3])
+def test_special_entries_of_a_tensordict(chunk_size):
+    from tensordict import MetaData, TensorDict, UnbatchedTensor
+
+    table = torch.randn(4, 3)
+    inner = TensorDict(y=torch.randn(4), odd=UnbatchedTensor(torch.ones(7)), batch_size=[4])
+    entries = {"table": UnbatchedTensor(table), "x": torch.randn(4, 3), "inner": inner}
+    rows = TensorDict(entries | {"unit": "m", "note": MetaData("n", batch_size=[4])}, [4])
+    f = lambda row: row["x"].sum() * row["table"].sum() + row["inner", "odd"].sum()
+    assert vmap(f, chunk_size=chunk_size)(rows).tolist() == pytest.approx(
+        [f(row).item() for row in rows.unbind(0)]
+    )
+    back = vmap(lambda row: row, chunk_size=chunk_size)(rows)
+    assert back.batch_size == (4,) and list(back.keys()) == list(rows.keys())
+    assert isinstance(back["table"], UnbatchedTensor) and back["table"].tolist() == table.tolist()
+    assert isinstance(back.get("note"), MetaData) and (back["note"], back["unit"]) == ("n", "m")
+
+
+def test_a_tensordict_entry_that_differs_but_is_no_tensor():
+    from tensordict import NonTensorStack, TensorDict
+
+    rows = TensorDict(x=torch.ones(2), name=NonTensorStack("a", "b"), batch_size=[2])
+    with pytest.raises(ValueError, match=r"row .* the entry 'name', which differs.*exclude"):
+        vmap(lambda row: row["x"])(rows)
+
+
 def test_tensorclass():
     from tensordict import tensorclass
 

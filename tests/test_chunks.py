@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from batching import explain, vmap
+from batching import FallbackError, explain, pmean, vmap
 from batching.core.internals import native
 from batching.core.sizes import parse_bytes
 from batching.schedule.chunking import memory
@@ -206,6 +206,9 @@ def test_container_limits_count(tmp_path):
         (folder / "memory.current").write_text("700")
         (folder / "memory.stat").write_text("anon 600\ninactive_file 100\n")
     assert memory._free_in_container(tmp_path, tmp_path / "own") == [400]
+    (group / "memory.high").write_text("800")
+    (group / "memory.stat").write_text("anon 100\nshmem 50\nactive_file 500\ninactive_file 50\n")
+    assert sorted(memory._free_in_container(tmp_path, tmp_path / "own")) == [400, 650]
 
 
 @pytest.mark.parametrize(
@@ -225,3 +228,42 @@ def test_progress_without_tqdm(monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
     with pytest.raises(ImportError, match="pip install tqdm"):
         vmap(torch.sin, progress=True)(torch.ones(2))
+
+
+@pytest.mark.parametrize("chunk_size", [8, 32])
+def test_the_budget_is_for_the_whole_call(chunk_size):
+    f = lambda n: torch.tensor(len(str(int(n))))
+    with pytest.raises(FallbackError, match="too many different paths"):
+        vmap(f, chunk_size=chunk_size, fallback="error")(torch.arange(2048))
+    assert_like_loop(f, torch.arange(2048) % 2 * 10, chunk_size=chunk_size)
+
+
+def test_a_warm_call_with_draws_runs_once_also_on_shorter_examples():
+    runs = []
+    f = lambda x: runs.append(0) or F.dropout(x)
+    mapped = vmap(f, randomness="different", chunk_size="auto")
+    mapped(torch.ones(40, 16))
+    runs.clear()
+    mapped(torch.ones(40, 16)), mapped(torch.ones(40, 13))
+    assert len(runs) == 2
+
+
+@pytest.mark.parametrize("effect", ["argument", "outside", "statistics"])
+def test_measuring_repeats_no_effect(effect):
+    xs, total = torch.zeros(20, 2, 3), torch.zeros(())
+    norm = torch.nn.InstanceNorm1d(2, momentum=0.01, track_running_stats=True)
+    f = {
+        "argument": lambda x: x.add_(1),
+        "outside": lambda x: total.add_(x.sum() + 1),
+        "statistics": lambda x: norm(x + 1),
+    }[effect]
+    noisy = lambda x: f(x).sum() + torch.rand(())
+    vmap(noisy, randomness="different", chunk_size="auto", fallback="allow")(xs)
+    seen = {"argument": xs.max(), "outside": total / 20, "statistics": norm.running_mean[0]}
+    assert seen[effect] == pytest.approx(1 - 0.99**20 if effect == "statistics" else 1, rel=1e-5)
+
+
+def test_auto_keeps_the_batch_whole_for_a_collective():
+    xs = torch.randn(30)
+    mapped = vmap(lambda x: x - pmean(x, "b"), axis_name="b", chunk_size="auto")
+    assert_same([mapped(xs), mapped(xs)], [xs - xs.mean()] * 2)

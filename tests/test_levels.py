@@ -82,11 +82,12 @@ def fills(x):
     "mapped",
     [
         vmap(vmap(torch.sin)),
+        vmap(lambda x: F.relu(F.softsign(x))),
         vmap(fills),
         vmap(vmap(lambda x: F.linear(x[None], torch.ones(2, 1)))),
         vmap(lambda x: cond(x[1] > 0, lambda: x if x[0] > 0 else -x, lambda: x * 2)),
     ],
-    ids=["nested", "watched", "in a rule", "in a branch"],
+    ids=["nested", "in Python functions", "watched", "in a rule", "in a branch"],
 )
 def test_interrupts_leave_nothing_open(mapped):
     xs, rng = torch.randn(4, 3), random.Random(0)

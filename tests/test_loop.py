@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -191,3 +192,20 @@ def test_a_subclass_keeps_its_own_functions(chunk_size):
     with pytest.raises(FallbackError, match="its own __torch_function__"):
         vmap(torch.sin, fallback="error")(angles.as_subclass(Degrees))
     assert_like_loop(torch.sin, angles.as_subclass(Tagged), chunk_size=chunk_size)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_long_loop_holds_few_examples_but_stacks_what_they_share_last(is_shared, monkeypatch):
+    monkeypatch.setattr("batching.schedule.loop._BLOCK", 8)
+    total, alive, most = torch.zeros(()), [], []
+
+    def f(x):
+        result = total.add_(x.item()) if is_shared else torch.tensor(x.numpy() * 2)
+        alive.append(weakref.ref(result))
+        most.append(sum(reference() is not None for reference in alive))
+        return result
+
+    xs = torch.arange(30.0)
+    result = vmap(lambda x: f(torch.from_numpy(x.numpy())), fallback="allow")(xs)
+    assert_same(result, xs.sum().expand(30) if is_shared else xs * 2)
+    assert is_shared or max(most) <= 9

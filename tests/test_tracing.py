@@ -272,12 +272,55 @@ def test_rows_by_a_mapped_index(backend):
 
 @picks_rows
 @pytest.mark.parametrize("func", [writes_through_a_row, keeps_a_row])
-@pytest.mark.parametrize("way", ["eager", "aot_eager", "restore_vmap"])
+@pytest.mark.parametrize("way", ["eager", "aot_eager"])
 def test_a_row_that_is_no_view_is_refused_where_nothing_can_run_again(func, way):
     with pytest.raises(RuntimeError, match="has to share a change in place"):
-        if way == "restore_vmap":
-            restore_vmap(func, 0, 5, "error")(*ROWS)
-        else:
-            compiled(vmap(func), way)(*ROWS)
+        compiled(vmap(func), way)(*ROWS)
     assert native.depth() == 0 and levels.state.top is None
     assert_same(torch.vmap(torch.sin)(ROWS[0]), ROWS[0].sin())
+
+
+def reads_before_it_assigns(x, i):
+    x = x * 1
+    x[i] = x[i].add_(1).div_(x.sum())
+    return x
+
+
+@pytest.mark.parametrize("func", [writes_through_a_row, keeps_a_row, reads_before_it_assigns])
+def test_a_level_opened_by_hand_keeps_a_row_in_step(func):
+    result, dim = restore_vmap(func, 0, 5, "error")(*ROWS)
+    assert_same(result.movedim(dim, 0), loop(func)(*ROWS))
+
+
+@picks_rows
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_graph_shows_a_write_into_a_row_at_once(backend):
+    mapped = vmap(reads_before_it_assigns)
+    assert_same(compiled(mapped, backend)(*ROWS), loop(reads_before_it_assigns)(*ROWS))
+
+
+def writes_through_a_reshape(x):
+    y = x * 1
+    y.reshape(-1)[0] = 7
+    return y
+
+
+def writes_under_a_reshape(x):
+    y = x * 1
+    flat = y.flatten()
+    y[0, 0] = 7
+    return flat
+
+
+@pytest.mark.parametrize("func", [writes_through_a_reshape, writes_under_a_reshape])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_graph_refuses_to_lose_a_write_through_a_reshape(func, backend):
+    with pytest.raises(RuntimeError, match="has to share a change in place"):
+        compiled(vmap(func, 1), backend)(torch.randn(3, 5, 4))
+    assert native.depth() == 0 and levels.state.top is None
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_graph_may_write_into_a_reshape_whose_source_is_gone(backend):
+    f, xs = lambda x: (x * 2).reshape(-1).relu_(), torch.randn(3, 5, 4)
+    assert_same(compiled(vmap(f, 1), backend)(xs), loop(f, 1)(xs))

@@ -1,10 +1,12 @@
-"""Code that a direct run would get wrong in silence: hooks, autograd's flags and `except`."""
+"""What no operator shows: autograd's flags, hooks, `except` and strides."""
 
+import contextlib
 import functools
 import types
 
 import pytest
 import torch
+from torch import as_strided as windows
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -116,15 +118,12 @@ def test_routes_to_a_helper(route):
     assert vmap(ROUTES[route])(torch.randn(2, requires_grad=True)).tolist() == [True, True]
 
 
-def test_a_method_that_is_never_named_is_not_read():
-    class Unused(nn.Module):
-        def trainable(self):
-            return [x for x in self.parameters() if x.requires_grad]
-
-        def forward(self, x):
-            return x.sin()
-
-    assert explain(vmap(Unused()), torch.randn(3)).step == "direct"
+def test_a_helper_that_is_found_only_as_the_function_runs():
+    space = {}
+    exec("def ask(x): return getattr(x, 'requires' + '_grad')", space)
+    mapped = vmap(lambda x, *, name: space.get(name, torch.isnan)(x))
+    assert not mapped(torch.randn(2, requires_grad=True), name="other").any()
+    assert mapped(torch.randn(2, requires_grad=True), name="ask").all()
 
 
 def test_a_grad_fn_is_looped():
@@ -150,7 +149,31 @@ def bare(x, n):
         return x[0] * 0
 
 
+def suppressed(x, n):
+    with contextlib.suppress(IndexError):
+        return x[n]
+    return x[0] * 0
+
+
+def swallowed_by_finally(x, n):
+    value = x[0] * 0
+    try:
+        value = x[n]
+    finally:
+        return value  # noqa: B012
+
+
+def fails_again_in_the_handler(x, n):
+    try:
+        return x[n]
+    except IndexError:
+        return x[n - 4 - 5 * (n > 8)] if n > 2 else {}["only for examples that did not fail"]
+
+
 CAUGHT = {
+    "suppress": suppressed,
+    "finally": swallowed_by_finally,
+    "handler": fails_again_in_the_handler,
     "index": guarded(lambda x, n: x[n]),
     "gather": guarded(lambda x, n: x.gather(0, n[None])[0]),
     "division": guarded(lambda x, n: x[0] + 7 // n),
@@ -201,3 +224,78 @@ def test_an_error_that_is_not_caught_surfaces_after_one_run():
 )
 def test_a_graph_that_is_traced_inside(func):
     assert_like_loop(func, torch.randn(2, 3), fallback="allow")
+
+
+def test_an_error_that_no_example_can_avoid_is_caught_for_all_at_once():
+    def f(x):
+        try:
+            return x @ torch.ones(7)
+        except RuntimeError:
+            return x.sum()
+
+    assert_like_loop(f, torch.randn(4, 3))
+
+
+def test_an_error_that_the_function_rewraps_surfaces():
+    def f(x, n):
+        try:
+            return x[n]
+        except IndexError as error:
+            raise LookupError("no such entry") from error
+
+    with pytest.raises(LookupError, match="no such entry"):
+        vmap(f, fallback="error")(torch.randn(2, 3), torch.tensor([1, 5]))
+
+
+@pytest.mark.parametrize(
+    "strider",
+    [windows, torch.Tensor.as_strided, torch.as_strided_copy, torch.ops.aten.as_strided.default],
+)
+def test_as_strided_under_any_name(strider):
+    f = lambda x: strider(x.clone(), (2, 2), (1, 1))
+    assert_like_loop(f, torch.rand(3, 4, 5), in_dims=2, fallback="allow")
+    assert_like_loop(f, torch.rand(3, 4, 5))
+
+
+def test_two_writes_on_one_line():
+    def f(x, i):
+        x = x.clone()
+        x[i] = x[i].add_(1).div_(x.sum())
+        return x
+
+    assert_like_loop(f, torch.rand(5, 4, 3), torch.tensor([0, 3, 1, 1, 2]))
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 3])
+def test_a_row_is_copied_within_its_tensor(chunk_size):
+    def f(m, k):
+        m = m.clone()
+        m[k] = m[2]
+        return m
+
+    assert_like_loop(f, torch.randn(4, 3, 3), torch.tensor([0, 1, 2, 0]), chunk_size=chunk_size)
+
+
+def test_any_number_of_buffers_takes_few_runs():
+    def f(x):
+        buffers = [torch.zeros(n + 1) for n in range(40)]
+        for buffer in buffers:
+            buffer[0] = x
+        return torch.cat(buffers)
+
+    assert_like_loop(f, torch.randn(3))
+    assert len(explain(vmap(f), torch.randn(3)).runs) <= 5
+
+
+@pytest.mark.parametrize(("count", "fallback"), [(1, "error"), (9, "allow")])
+def test_a_buffer_that_no_example_touches_stays_shared(count, fallback):
+    def f(x):
+        *written, spare = (torch.zeros(2) for _ in range(count + 1))
+        return sum(buffer.add_(x) for buffer in written), spare
+
+    assert_like_loop(f, torch.randn(3), out_dims=(0, None), fallback=fallback)
+
+
+def test_pytorchs_own_test_for_overrides_is_back_outside_a_map():
+    vmap(lambda x: x * 2)(torch.ones(2))
+    assert torch.overrides.has_torch_function is torch._C._has_torch_function

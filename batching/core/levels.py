@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 from torch import Tensor
 
 from batching.core.errors import CannotRunAgain, Place, user_place
-from batching.core.internals import native, threads
+from batching.core.internals import modes, native, threads
+from batching.core.internals.modes import Mode, pop_mode, push_mode
+from batching.core.internals.native import close_to, open_vmap
+from batching.core.internals.threads import share, withdraw
 from batching.core.options import Options
 
 if TYPE_CHECKING:
@@ -124,7 +127,7 @@ def push(level: Level) -> None:
     """Put a level on top of this thread's stack. Prefer `within`, which survives Ctrl-C."""
     own = state.__dict__
     if level.parent is None:
-        threads.share(_SHARED_STATE, own)
+        share(_SHARED_STATE, own)
     own["top"] = level
 
 
@@ -133,7 +136,7 @@ def pop(level: Level) -> None:
     own = state.__dict__
     if level.parent is None:
         own.pop("top", None)
-        threads.withdraw(_SHARED_STATE)
+        withdraw(_SHARED_STATE)
     elif _served() is own:
         own["top"] = level.parent
     else:  # a backward thread goes back to inheriting
@@ -155,23 +158,59 @@ def within(level: Level, function: Callable[..., T], *args: Any) -> T:
 
 def opened(level: Level, function: Callable[..., T], *args: Any) -> T:
     """Open a new level, in PyTorch too, make a call, and close the level whatever happens."""
-    below = level.number - 1
     # Ctrl-C can land after any call, also one that closes. So closing comes twice.
     try:
         try:
             push(level)
-            native.open_vmap(level.size, level.options.randomness)
+            open_vmap(level.size, level.options.randomness)
             return function(*args)
         finally:
             pop(level)
-            native.close_to(below)
+            close_to(level.number - 1)
     except BaseException as error:
-        pop(level)
-        # Closing fails if Ctrl-C caught a rule that had stepped out of several levels.
-        if native.depth() < below and isinstance(error.__context__, KeyboardInterrupt):
-            raise error.__context__ from None
-        native.close_to(min(below, native.depth()))
+        _close_again(level, error)
         raise
+
+
+def opened_first(
+    level: Level, mode: Mode | None, function: Callable[..., T], args: Sequence[Any]
+) -> T:
+    """`opened` under a mode, where no other level or mode is open, and without calls of Python's.
+
+    Each of those would add a fiftieth to the time of a tiny map.
+    """
+    own = state.__dict__
+    try:
+        try:
+            own["top"] = level
+            share(_SHARED_STATE, own)
+            open_vmap(level.size, "error")
+            if mode is None:
+                result = function(*args)
+            else:
+                push_mode(mode)
+                result = function(*args)
+                pop_mode()
+            del own["top"]
+            withdraw(_SHARED_STATE)
+            close_to(0)
+            return result
+        except BaseException as error:
+            modes.remove(mode)
+            _close_again(level, error)
+            raise
+    except KeyboardInterrupt as interrupt:
+        modes.recover(interrupt, mode, enable=True)
+        _close_again(level, interrupt)
+        raise
+
+
+def _close_again(level: Level, error: BaseException) -> None:
+    pop(level)
+    # Closing fails if Ctrl-C caught a rule that had stepped out of several levels.
+    if native.depth() < level.number - 1 and isinstance(error.__context__, KeyboardInterrupt):
+        raise error.__context__ from None
+    close_to(min(level.number - 1, native.depth()))
 
 
 def find(number: int) -> Level | None:

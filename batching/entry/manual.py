@@ -38,8 +38,8 @@ class level:
             level, randomness=randomness, batch_size=batch_size, fallback=fallback, owner="extend"
         )
         self._options.check()
-        # For each entry outside a graph: its watcher, and the number of modes below that.
-        self._open: list[tuple[Watcher, int] | None] = []
+        # For each entry outside a graph: its watcher.
+        self._open: list[Watcher | None] = []
 
     def __enter__(self) -> int:
         options = self._options
@@ -52,20 +52,19 @@ class level:
         opened = Level(native.depth() + 1, size, options, state.top)
         watcher = Watcher(opened)
         try:
-            self._open.append((watcher, modes.count()))
+            self._open.append(watcher)
             levels.push(opened)
-            modes.push(watcher)
+            modes.push_mode(watcher)
             return native.open_vmap(size, options.randomness)
         except BaseException:
             self.__exit__()
             raise
 
     def __exit__(self, *error: object) -> None:
-        if (entry := self._open.pop()) is None:
+        if (watcher := self._open.pop()) is None:
             return tracing.close_level()
-        watcher, height = entry
         watcher.is_over = True
-        modes.pop_to(height)
+        modes.remove(watcher)
         levels.pop(watcher.level)
         native.close_to(watcher.level.number - 1)
 

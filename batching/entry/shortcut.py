@@ -1,30 +1,36 @@
-"""The commonest call, without a Batch or a Piece: dense tensors over dim 0, outside any transform.
+"""The commonest call, without a Batch or a Piece: dense tensors over dim 0, with nothing open.
 
 On small tensors those two would cost more than the work. The run is the ordinary one, and whatever
 it meets beyond a single mapped result is handed to the scheduler.
 """
 
 from sys import getrefcount
+from types import BuiltinFunctionType
 from typing import Any
 
 from torch import Tensor, strided
 
 from batching.core.internals import native
+from batching.core.internals.dispatcher import count_dispatch_modes
+from batching.core.internals.modes import count as count_modes
 from batching.core.internals.native import attach, depth, detach, saved_tensor_hooks
 from batching.core.internals.tensors import version
-from batching.core.levels import state
+from batching.core.levels import Level, Retry, Run, opened_first, state
 from batching.core.values import inputs
 from batching.rules.dispatch.loader import load
 from batching.schedule import calls, runner, steps
 from batching.schedule.arguments import Changes
 from batching.schedule.plan import Plan
+from batching.watch.specials import SPECIAL
+from batching.watch.watcher import Watcher
 
 
 @native.never_compiled
 def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     load()
-    is_observed = state.events is not None or state.only_loops or saved_tensor_hooks(False)
-    if kwargs or not plan.is_plain or depth() or is_observed:
+    if kwargs or not plan.is_plain or state.events is not None or state.only_loops:
+        return calls.call(plan, args, kwargs)
+    if depth() or count_modes() or count_dispatch_modes() or saved_tensor_hooks(False):
         return calls.call(plan, args, kwargs)
     leaves: list[Tensor] = []
     size, before = 0, []
@@ -44,10 +50,25 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         size = 0
     if not size:
         return calls.call(plan, args, kwargs)
-    level = runner.new_level(plan, size)
-    run = level.run
-    run.inputs = args
-    result = runner.call(plan, level, plan.options.func, leaves)
+    # Their constructors would take a tenth of the call.
+    level, run, watcher = _new(Level), _new(Run), _new(Watcher)
+    level.number, level.size, level.options, level.parent = 1, size, plan.options, None
+    level.run, run.warned, run.inputs, watcher.level = run, plan.warned, args, level
+    run.scheduled = run.watched = True
+    func, result = plan.options.func, None
+    # A built-in function has no Python around its work for the watcher to see, unless it fails.
+    is_bare = type(func) is BuiltinFunctionType and func not in SPECIAL
+    try:
+        result = opened_first(level, None if is_bare else watcher, func, leaves)
+    except BaseException as error:
+        may_repeat = isinstance(error, Exception) and not Changes(list(args), before).made_by(level)
+        if is_bare and may_repeat:
+            run.signal = run.signal or Retry(level, "a built-in function fails", "")
+        if not runner.end(plan, watcher, error):
+            raise
+    else:
+        if watcher.failures or run.copies:
+            runner.end(plan, watcher, None)
     if type(result) is Tensor and not (run.signal or run.updates or run.when_done):
         inner, dim = detach(result, 1)
         if dim == 0 and inner.shape[0] == size:
@@ -71,3 +92,4 @@ def _count_in_loop() -> int:
 
 
 _HELD_BY_LOOP = _count_in_loop()
+_new = object.__new__

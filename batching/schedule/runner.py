@@ -48,27 +48,36 @@ def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Outcome
 
 def call(plan: Plan, level: Level, function: Callable[..., Any], args: Any) -> Any:
     """Open the level and make a call under its watcher. A signal that ends it stays on the run."""
-    run, watcher, result = level.run, Watcher(level), None
+    watcher = Watcher(level)
     try:
         result = levels.opened(level, watcher.call, function, args)
-        run.signal = watcher.outcome(None)
-    except Signal as signal:
-        if signal.level is not level:
-            if isinstance(signal, Split):
-                plan.start_rejoining()
+    except BaseException as error:
+        if not end(plan, watcher, error):
             raise
-        run.signal = run.signal or signal
-    except Exception as error:
-        if (outcome := watcher.outcome(error)) is None:
-            raise
-        run.signal = outcome
-    finally:
-        if run.copies is not None:
-            run.copies.close()
-        witness = None if level.draws is None else level.draws.witness
-        if witness is not None and witness.close() and run.signal is None:
-            run.signal = Refusal(level, seeding.CAUSE, seeding.CURE)
+        return None
+    end(plan, watcher, None)
     return result
+
+
+def end(plan: Plan, watcher: Watcher, error: BaseException | None) -> bool:
+    """Note on the run what has to follow it. False if its error is to be passed on."""
+    level, run = watcher.level, watcher.level.run
+    watcher.is_over = True
+    if run.copies is not None:
+        run.copies.close()
+    witness = None if level.draws is None else level.draws.witness
+    was_seeded = witness is not None and witness.close()
+    if isinstance(error, Signal) and error.level is level:
+        run.signal = run.signal or error
+    elif error is None or isinstance(error, Exception):
+        run.signal = watcher.outcome(error)
+    else:
+        if isinstance(error, Split):
+            plan.start_rejoining()
+        return False
+    if was_seeded and error is None and run.signal is None:
+        run.signal = Refusal(level, seeding.CAUSE, seeding.CURE)
+    return run.signal is not None
 
 
 def conclude(

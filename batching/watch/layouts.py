@@ -22,6 +22,8 @@ def is_contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) ->
 
 
 def contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if len(args) == 1 and not kwargs and level.run.copies is None and args[0].is_contiguous():
+        return args[0]
     already = is_contiguous(level, func, args, kwargs)
     if already is NotImplemented:
         return reshape(level, func, args, kwargs)

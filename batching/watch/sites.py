@@ -57,8 +57,9 @@ class Sites:
         if type(func) is _ATTRIBUTE_READER or result.layout != torch.strided or result.is_nested:
             return result
         storage = native.storage_id(result)
-        if any(native.storage_id(x) == storage for x in tensors_of((*args, *kwargs.values()))):
-            return result
+        for given in tensors_of((*args, *kwargs.values())):
+            if given is result or native.storage_id(given) == storage:
+                return result
         if func in _BORROWERS and not (
             args and isinstance(args[0], (Tensor, list, tuple, int, float))
         ):

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from batching.core import levels
 from batching.core.internals import dispatcher, modes, native
 from batching.core.internals.dispatcher import count_dispatch_modes
+from batching.core.internals.modes import call_under
 from batching.core.internals.native import level_of, saved_tensor_hooks
 from batching.core.levels import Level, Need, Signal
 from batching.core.values import trees
@@ -19,10 +21,20 @@ from batching.watch.failures import Failures
 from batching.watch.sites import Sites
 from batching.watch.specials import SPECIAL
 
+# Most calls of a model are these, which read no data and make no tensor.
+_PASSIVE = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point}
+_PASSIVE |= {
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested")
+}
+
+
+_NO_KEYWORDS: dict[str, Any] = {}
+
 
 class Watcher(modes.Mode):
     # After Ctrl-C, PyTorch may put a mode back on the stack once its run has ended.
     is_over = False
+    hooks = None
     grad: GradLevel | None = None
     sites: Sites | None = None
     failures: Failures | None = None
@@ -38,15 +50,15 @@ class Watcher(modes.Mode):
 
     def call(self, function: Callable[..., Any], args: Any) -> Any:
         """Make the call that is the run. The level is open, and its owner closes all above it."""
-        needs = self.level.run.needs
+        run = self.level.run
         try:
-            if needs and Need.GRAD_LEVEL in needs:
+            if run.needs and Need.GRAD_LEVEL in run.needs:
                 self.grad = GradLevel(self.level)
-                result = self.grad.call(modes.call_under, self, function, *args)
+                result = self.grad.call(call_under, self, function, *args)
             else:
-                result = modes.call_under(self, function, *args)
-            if self.level.run.copies is not None:
-                self.level.run.copies.settle((args, trees.tensors_in(result)))
+                result = call_under(self, function, *args)
+            if run.copies is not None:
+                run.copies.settle((args, trees.tensors_in(result)))
             return result
         finally:
             self.is_over = True
@@ -58,19 +70,30 @@ class Watcher(modes.Mode):
         return self._failures().outcome(error)
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.__torch_function__(func, (), args, kwargs)
+
+    @native.never_compiled
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS
+    ) -> Any:
+        if is_dynamo_compiling() or func in _PASSIVE:
+            return func(*args, **kwargs)
         level = self.level
         run = level.run
         asked = run.questions
         try:
             if (
-                func in SPECIAL
-                or run.copies is not None
+                run.copies is not None
                 or self.grad is not None
                 or saved_tensor_hooks(False) != self.hooks
                 or count_dispatch_modes()
             ):
                 result = self._inspect(func, args, kwargs)
-            else:
+            elif (
+                func not in SPECIAL
+                or self._is_bystander()
+                or (result := SPECIAL[func](level, func, args, kwargs)) is NotImplemented
+            ):
                 result = func(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError, KeyError) as error:
             if (result := scalars.retry_on_device(func, args, kwargs)) is not NotImplemented:

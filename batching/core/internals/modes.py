@@ -1,5 +1,7 @@
 """Running code under a TorchFunctionMode, and rewriting the tensors that a mode sees."""
 
+import contextlib
+import traceback
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
@@ -7,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
 
 from batching.core.internals import native
 
@@ -15,34 +18,47 @@ T = TypeVar("T")
 _C: Any = torch._C
 
 count: Callable[[], int] = _C._len_torch_function_stack
-push: Callable[[torch.overrides.TorchFunctionMode], None] = _C._push_on_torch_function_stack
-_get_state, _set_state = _C._get_torch_function_state, _C._set_torch_function_state
+push_mode: Callable[[TorchFunctionMode], None] = _C._push_on_torch_function_stack
+pop_mode = _C._pop_torch_function_stack
+_are_enabled: Callable[[], bool] = _C._is_torch_function_enabled
 
 
-def pop_to(height: int) -> None:
-    while count() > height:
-        _C._pop_torch_function_stack()
+def remove(mode: TorchFunctionMode | None) -> None:
+    """Take a mode off the stack if it is there, with any that were left above it."""
+    while any(_C._get_function_stack_at(n) is mode for n in range(count())):
+        pop_mode()
 
 
-def call_under(
-    mode: torch.overrides.TorchFunctionMode, function: Callable[..., T], *args: Any
-) -> T:
+def recover(interrupt: KeyboardInterrupt, mode: TorchFunctionMode | None, enable: bool) -> None:
+    """Remove a mode after Ctrl-C, which can land between a `with` and its block."""
+    # PyTorch lifts a mode in a generator, which would put it back when the traceback is freed.
+    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+        if frame.f_globals is vars(contextlib):
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
+    remove(mode)
+    if enable:
+        _C._set_torch_function_state(_C._TorchFunctionState.ENABLED)
+
+
+def call_under(mode: TorchFunctionMode, function: Callable[..., T], *args: Any) -> T:
     """Like `with mode:`, but Ctrl-C cannot leave the mode behind."""
-    height, enabled = count(), _get_state()
+    were_enabled = _are_enabled()
     try:
         try:
-            push(mode)
-            return function(*args)
-        finally:
-            pop_to(height)
-    except KeyboardInterrupt:
-        # It may have landed in `pop_to`, or between `__enter__` and the block of a `with`.
-        _set_state(enabled)
-        pop_to(height)
+            push_mode(mode)
+            result = function(*args)
+            pop_mode()
+            return result
+        except BaseException:
+            remove(mode)
+            raise
+    except KeyboardInterrupt as interrupt:
+        recover(interrupt, mode, were_enabled)
         raise
 
 
-class Mode(torch.overrides.TorchFunctionMode):
+class Mode(TorchFunctionMode):
     """A mode that can hand a call to the one below it without the cost of a second dispatch."""
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -73,11 +89,11 @@ def call_over(mode: Mode, function: Callable[..., T], *args: Any) -> T:
         return call_under(mode, function, *args)
     mode.proceed = below.handle  # type: ignore[method-assign]
     try:
-        pop_to(height - 1)
+        pop_mode()
         return call_under(mode, function, *args)
     finally:
         if count() < height:
-            push(below)
+            push_mode(below)
 
 
 class _Overrides(ModuleType):
@@ -103,12 +119,12 @@ def _has_overrides(values: Sequence[object]) -> bool:
     # A higher-order operator asks too, about arguments that include its function. We must see it.
     if not all(value is None or isinstance(value, Tensor) for value in values):
         return bool(_C._has_torch_function(values))
-    stack = [_C._pop_torch_function_stack() for _ in range(count())]
+    stack = [pop_mode() for _ in range(count())]
     try:
         return bool(_C._has_torch_function(values))
     finally:
         for mode in reversed(stack):
-            push(mode)
+            push_mode(mode)
 
 
 def hide_from_layers() -> None:

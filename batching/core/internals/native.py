@@ -67,6 +67,8 @@ if torch.__version__ < "2.13":
     without_transforms = _without_transforms_but_with_snapshot
 
 without_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+_has_storage = torch._C._has_storage
+_storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 _count_modes = torch._C._len_torch_function_stack
 
 _hooks: Any = torch._C._autograd
@@ -188,9 +190,9 @@ def is_mapped_at(tensor: Tensor, level: int) -> bool:
 
 def storage_id(tensor: Tensor) -> int:
     """A number that the tensor shares with its views."""
-    tensor = plain(tensor)
-    has_storage = torch._C._has_storage(tensor)
-    return torch._C._storage_id(tensor) if has_storage else id(tensor)  # type: ignore[attr-defined]
+    while is_wrapped(tensor):
+        tensor = unwrapped(tensor)
+    return _storage_id(tensor) if _has_storage(tensor) else id(tensor)
 
 
 def never_compiled(function: F) -> F:

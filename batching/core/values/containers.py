@@ -12,6 +12,15 @@ import torch
 from batching.core.internals import pytrees
 
 
+class TreeMismatch(Exception):
+    """A value cannot be flattened as asked. The caller adds what the value is to the user."""
+
+    def __init__(self, problem: str, cure: str) -> None:
+        self.problem = problem
+        self.cure = cure
+        self.steps: list[str] = []
+
+
 class Container:
     """What is left of a container when its children are taken out."""
 
@@ -114,8 +123,16 @@ class AnyMapping(Container):
 class TensorDict(Container):
     """A TensorDict or tensorclass, whose batch size loses or gains the mapped dim."""
 
-    def __init__(self, value: Any, keys: list[Any], dim: int | None, shift: int) -> None:
-        super().__init__(value, keys)
+    def __init__(self, value: Any, entries: dict[str, Any], dim: int | None, shift: int) -> None:
+        module = sys.modules["tensordict"]
+        # An UnbatchedTensor has no dim for the examples, so it stays here and is no child.
+        unbatched = getattr(module, "UnbatchedTensor", ()) if shift else ()
+        self.shared = {key: x for key, x in entries.items() if isinstance(x, unbatched)}
+        super().__init__(value, [key for key in entries if key not in self.shared])
+        self.order = list(entries)
+        self.meta: dict[str, Any] = {
+            k: type(x) for k, x in entries.items() if isinstance(x, getattr(module, "MetaData", ()))
+        }
         self.device = value.device
         self.batch_size = list(value.batch_size)
         self.names = list(value.names)
@@ -127,6 +144,9 @@ class TensorDict(Container):
             elif shift < 0:
                 del self.names[dim], self.batch_size[dim]
 
+    def outline(self) -> tuple[type, list[Any], object]:
+        return self.kind, self.keys, set(self.shared)
+
     def child_dim(self, dim: int) -> int:
         return dim + self.span if -self.span <= dim < 0 else dim
 
@@ -134,8 +154,10 @@ class TensorDict(Container):
         shapes = [child.shape for child in children if hasattr(child, "shape")]
         size = shapes[0][: len(self.names)] if shapes else self.batch_size
         names = self.names if any(self.names) else None
+        entries = {**dict(zip(self.keys, children)), **self.shared}
+        entries |= {key: kind(entries[key], batch_size=size) for key, kind in self.meta.items()}
         value = sys.modules["tensordict"].TensorDict(
-            dict(zip(self.keys, children)), batch_size=size, device=self.device, names=names
+            {key: entries[key] for key in self.order}, size, device=self.device, names=names
         )
         if self.settings is None:
             return value
@@ -148,6 +170,19 @@ def is_tensordict(value: Any) -> bool:
     )
 
 
+def _content(key: str, entry: Any) -> Any:
+    """An entry of a TensorDict, without the wrapper that a value other than a tensor has."""
+    if not sys.modules["tensordict"].is_non_tensor(entry):
+        return entry
+    try:
+        return entry.data
+    except AttributeError:
+        raise TreeMismatch(
+            f"has the entry {key!r}, which differs between examples but is no tensor",
+            f"Encode it as a tensor, or leave it out with .exclude({key!r}).",
+        ) from None
+
+
 def open_container(value: Any, dim: int | None, shift: int) -> tuple[Container, list[Any]] | None:
     """The container and its children, or None for a leaf.
 
@@ -156,18 +191,17 @@ def open_container(value: Any, dim: int | None, shift: int) -> tuple[Container, 
     kind = type(value)
     if "tensordict" in sys.modules and is_tensordict(value):
         entries = dict(getattr(value, "_tensordict", value).items())
-        is_setting = sys.modules["tensordict"].is_non_tensor
-        children = [child.data if is_setting(child) else child for child in entries.values()]
-        return TensorDict(value, list(entries), dim, shift), children
+        node = TensorDict(value, entries, dim, shift)
+        return node, [_content(key, entries[key]) for key in node.keys]
     if kind in pytrees.NODES:
-        node = pytrees.NODES[kind]
-        children, context = node.flatten_fn(value)
+        ways = pytrees.NODES[kind]
+        children, context = ways.flatten_fn(value)
         keys: list[Any] = list(range(len(children)))
-        if dataclasses.is_dataclass(kind) and node.flatten_with_keys_fn is not None:
-            keyed = node.flatten_with_keys_fn(value)[0]
+        if dataclasses.is_dataclass(kind) and ways.flatten_with_keys_fn is not None:
+            keyed = ways.flatten_with_keys_fn(value)[0]
             keys = [getattr(key, "name", n) for n, (key, _) in enumerate(keyed)]
         if isinstance(value, Mapping):
-            named = keys_of(lambda slots: node.unflatten_fn(slots, context), len(children))
+            named = keys_of(lambda slots: ways.unflatten_fn(slots, context), len(children))
             if named is not None:
                 return Registered(value, named, context, is_keyed=True), list(children)
         return Registered(value, keys, context), list(children)

@@ -20,6 +20,7 @@ from batching.core.values.containers import (
     keys_of,
     open_container,
 )
+from batching.core.values.containers import TreeMismatch as TreeMismatch
 
 # PyTorch registers its containers here, and dicts keep their order.
 _NAMESPACE = "torch"
@@ -35,15 +36,6 @@ class Tree:
         # An optree spec or a Container. Without `children`, each of its slots holds a leaf.
         self.node = node
         self.children = children
-
-
-class TreeMismatch(Exception):
-    """A value cannot be flattened as asked. The caller adds what the value is to the user."""
-
-    def __init__(self, problem: str, cure: str) -> None:
-        self.problem = problem
-        self.cure = cure
-        self.steps: list[str] = []
 
 
 def flatten(value: Any, shift: int = 0) -> tuple[list[Any], Tree | None]:

@@ -258,11 +258,13 @@ def find(tensor: Tensor) -> tuple[Level, Copy] | None:
 
 def breaks_layout(level: Level | None, x: Tensor) -> bool:
     """Whether the level's dim lies between the dims of `x` in memory, and would not in a loop."""
-    if level is None or not native.is_mapped_at(x, level.number):
+    if level is None:
         return False
-    while native.level_of(x) != level.number:
-        x = native.unwrapped(x)
-    inner, dim = native.unwrapped(x), native.batch_dim_of(x)
+    if native.level_of(x) != level.number:
+        x = next((y for y in native.layers(x) if native.level_of(y) == level.number), x)
+    inner, dim = native.detach(x, level.number)
+    if dim is None or (dim == 0 and type(inner) is Tensor and inner.is_contiguous()):
+        return False
     if not tensors.has_storage(data := native.plain(inner)):
         return False
     strides = inner.stride()

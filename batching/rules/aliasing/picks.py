@@ -85,6 +85,8 @@ def subscript(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     PyTorch asks for one if the index is under `grad`, and in release 2.11 always.
     """
     x, key, *given = args
+    if type(key) is int or type(key) is slice:
+        return NotImplemented
     key = key if type(key) is tuple else (key,)
     if not any(map(_is_pick, key)):
         return NotImplemented
