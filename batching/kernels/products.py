@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.core.internals import dispatcher, graphs, native
+from batching.core.internals import dispatcher, native, operators
 
 # In multiplications. Below this, oneDNN's cost for each call takes up the gain.
 _LEAST = 1 << 24
@@ -41,7 +41,7 @@ def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         )
         and not (dispatcher.any_autocast() or native.depth())
         and not dispatcher.count_dispatch_modes()
-        and not graphs.in_dual_level()
+        and not operators.in_forward_ad()
         and bool(torch.backends.mkldnn.enabled)
     )
 
