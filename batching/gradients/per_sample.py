@@ -125,7 +125,7 @@ class PerSample:
 
     def wanted(self, outcome: Outcome) -> list[Any]:
         """The extras that were asked for, in the order in which they are returned."""
-        found = [outcome.losses] if self.extras.get("losses") else []
+        found: list[Any] = [outcome.losses] if self.extras.get("losses") else []
         if self.extras.get("norms") and isinstance(outcome.collector, clipping.ClippedSum):
             found.append(outcome.collector.reported_norms())
         return [*found, outcome.aux] if self.extras.get("aux") else found

@@ -98,8 +98,8 @@ class UnitClippedSum(ClippedSum):
 
     def clip(self, run: RunGradients) -> None:
         rows, unfinished = self.rows, self.unfinished_pending
-        is_slice = isinstance(rows, slice)
-        units = self.unit_of[rows] if is_slice else [self.unit_of[n] for n in rows.tolist()]
+        examples = range(rows.start, rows.stop) if isinstance(rows, slice) else rows.tolist()
+        units = [self.unit_of[example] for example in examples]
         seen, pieces = Counter(units), [(run, units)]
         for unit in sorted(seen.keys() & unfinished.keys()):
             earlier, count = unfinished.pop(unit)
