@@ -59,11 +59,17 @@ def _with_mapped_state(layer: nn.RNNBase, args: tuple[Tensor]) -> tuple[Tensor, 
     return args[0], (zeros, zeros) if isinstance(layer, nn.LSTM) else zeros
 
 
-def torch_vmap(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
-    model = copy.deepcopy(model)
+def for_torch_vmap(model: nn.Module) -> bool:
+    """Give the model's recurrent layers a mapped state, and say whether it has any."""
     recurrent = [layer for layer in model.modules() if isinstance(layer, nn.RNNBase)]
     for layer in recurrent:
         layer.register_forward_pre_hook(_with_mapped_state)
+    return bool(recurrent)
+
+
+def torch_vmap(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
+    model = copy.deepcopy(model)
+    recurrent = for_torch_vmap(model)
     values = {name: parameter.detach() for name, parameter in model.named_parameters()}
 
     def loss(values: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
@@ -79,7 +85,7 @@ def torch_vmap(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
     return call
 
 
-def _for_opacus(model: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
+def for_opacus(model: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
     """A copy with Opacus's own recurrent layers, and its parameters under the original names."""
     from opacus.layers import DPGRU, DPLSTM
 
@@ -96,7 +102,7 @@ def _for_opacus(model: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
 def opacus_hooks(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
     from opacus import GradSampleModule
 
-    twin, parameters = _for_opacus(model)
+    twin, parameters = for_opacus(model)
     wrapped = GradSampleModule(twin, loss_reduction="sum")
 
     def call() -> Any:
@@ -111,7 +117,7 @@ def opacus_hooks(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
 def opacus_ghost(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
 
-    twin, parameters = _for_opacus(model)
+    twin, parameters = for_opacus(model)
     wrapped = GradSampleModuleFastGradientClipping(
         twin, loss_reduction="sum", max_grad_norm=MAX_NORM
     )
