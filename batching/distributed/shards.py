@@ -90,7 +90,8 @@ def shard(mapped_function: Callable[..., Any], group: Any = None) -> Callable[..
 
 def _read_examples(name: str, args: Any, kwargs: Any) -> Batch:
     """The arguments of a per-sample gradient function, whose tensors keep their dim 0."""
-    leaves, tree = trees.flatten((args, kwargs))
+    leaves: list[Any] = []
+    tree = trees.flatten_into(leaves, [], (args, kwargs), None, -1)
     dims = [0 if isinstance(leaf, Tensor) and leaf.ndim else None for leaf in leaves]
     sizes = {len(leaf) for leaf, dim in zip(leaves, dims) if dim is not None}
     if len(sizes) != 1:

@@ -50,7 +50,7 @@ def shared(value: object) -> Shared:
 def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
     """Map every tensor over dim 0. What is marked `shared`, or holds no tensor, is passed whole."""
     leaves: list[Any] = []
-    subtrees = [_flatten_into(leaves, value) for value in (*args, *kwargs.values())]
+    subtrees = [_flatten_into(options, leaves, value) for value in (*args, *kwargs.values())]
     dims = [0 if isinstance(leaf, Tensor) else None for leaf in leaves]
     batch = Batch(leaves, dims, 0, {})
     positional = trees.Tree(Builtin(args, []), subtrees[: len(args)])
@@ -64,11 +64,15 @@ def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bat
     return batch
 
 
-def _flatten_into(leaves: list[Any], value: object) -> trees.Tree | None:
+def _flatten_into(options: Options, leaves: list[Any], value: object) -> trees.Tree | None:
+    found: list[Any] = []
     try:
-        found, tree = trees.flatten(value)
+        # With no dim named, a TensorDict keeps its batch dims and holds back its unbatched entries.
+        tree = trees.flatten_into(found, [], value, None, -1)
     except trees.TreeMismatch as mismatch:
-        raise ValueError(f"An argument of the loss {mismatch.problem}. {mismatch.cure}") from None
+        raise ValueError(
+            f"{options.name}: an argument {mismatch.problem}. {mismatch.cure}"
+        ) from None
     if not any(isinstance(leaf, (Tensor, Shared)) or _is_array(leaf) for leaf in found):
         found, tree = [value], None
     leaves += found

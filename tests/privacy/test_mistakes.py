@@ -89,6 +89,13 @@ def test_a_shared_entry(model, x, value):
     assert_close(grads(UserDict(x=x, scale=shared(value)))["weight"][:, 0], x * value)
 
 
+def test_an_unbatched_entry_of_a_tensordict_is_shared(model, x):
+    tensordict, scale = pytest.importorskip("tensordict"), torch.arange(4.0)
+    data = tensordict.TensorDict(x=x, scale=tensordict.UnbatchedTensor(scale), batch_size=[4])
+    grads = per_sample_grad(lambda data: model(data["x"]) * data["scale"].data.sum(), model)
+    assert_close(grads(data)["weight"][:, 0], 6 * x)
+
+
 @pytest.mark.parametrize(("draw", "name"), [(random.random, "Python"), (np.random.rand, "NumPy")])
 def test_one_draw_for_all_examples(model, x, draw, name):
     def loss(x):
