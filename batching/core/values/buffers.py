@@ -15,6 +15,8 @@ from batching.core.internals import dispatcher, native, operators
 
 _HUGE_PAGE = 2 << 20
 _LARGEST_NOTED = 31 << 20
+_WORTH_TRIMMING = 128 << 20
+_TRIM_STEPS = 16
 # The elements of scratch memory for one block of examples: on a CPU, what stays in its cache.
 _BLOCK_ON_CPU = 1 << 20
 _BLOCK_ELSEWHERE = 1 << 24
@@ -40,6 +42,20 @@ def expect_scratch(amount: float) -> None:
     size = min(1 << int(2 * amount).bit_length(), _LARGEST_NOTED)
     if size >= _HUGE_PAGE:
         _allocate_and_free(size)
+
+
+def note_filled(buffer: Tensor, before: int, after: int) -> None:
+    """A buffer that had `before` rows now has `after`. Near its end, hand freed memory back.
+
+    glibc cannot serve an aligned request from a freed block of the same size, so the scratch memory
+    of up to ten chunks stays resident, and would add to the peak that the full buffer makes.
+    """
+    steps = [_TRIM_STEPS * rows // len(buffer) for rows in (before, after)]
+    is_due = steps[0] < steps[1] and _TRIM_STEPS // 2 < steps[1] < _TRIM_STEPS
+    if is_due and buffer.is_cpu and buffer.nbytes >= _WORTH_TRIMMING:
+        trim = getattr(_libc(), "malloc_trim", None)
+        if trim is not None:
+            trim(0)
 
 
 @cache

@@ -116,6 +116,7 @@ class _Column:
         self.ragged = ragged
         self.buffer: Tensor | None = None
         self.placed: list[tuple[Rows, int]] = []
+        self.filled = 0
         self.parts: list[tuple[Rows, Tensor]] = []
 
     def add(self, part: Tensor, rows: Rows) -> None:
@@ -138,6 +139,8 @@ class _Column:
         else:
             self.buffer.index_put_((rows,), part.to(self.buffer.dtype))
         self.placed.append((rows, len(part)))
+        self.filled += len(part)
+        buffers.note_filled(self.buffer, self.filled - len(part), self.filled)
 
     def result(self) -> Any:
         if self.buffer is not None:
