@@ -162,6 +162,32 @@ def test_our_rules_are_off_outside_our_levels():
         torch.vmap(lambda x: x if x.sum() > 0 else -x)(xs)
 
 
+def test_gates_step_aside_for_torch_vmap_and_come_back():
+    run_script(
+        """
+import sys, torch
+from batching import vmap
+xs = torch.tensor([[1.0, 2.0], [3.0, -4.0]])
+plain = torch.vmap(lambda x: x.clone().add_(1).take(torch.tensor([0])))
+def ours(x):
+    out = torch.zeros(2)
+    return out.add_(x).take(torch.tensor([1]))
+def our_calls():
+    files = []
+    sys.setprofile(lambda frame, *_: files.append(frame.f_code.co_filename))
+    plain(xs)
+    sys.setprofile(None)
+    return sum(file.endswith("driver.py") for file in files)
+for _ in range(2):
+    assert vmap(ours, fallback="error")(xs).tolist() == [[2], [-4]]
+    assert our_calls() > 0
+    for _ in range(200):
+        assert plain(xs).tolist() == [[2], [4]]
+    assert our_calls() == 0
+"""
+    )
+
+
 def test_levels_opened_by_hand_nest():
     a, b = torch.randn(2, 4), torch.randn(4, 3)
     with extend.level(2) as outer, extend.level(3) as inner:

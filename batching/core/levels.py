@@ -121,12 +121,16 @@ class _State(threading.local):
 
 
 state = _State()
+# Called before a thread opens its outermost level, also in a backward pass or a graph.
+before_first: list[Callable[[], None]] = []
 
 
 def push(level: Level) -> None:
     """Put a level on top of this thread's stack. Prefer `within`, which survives Ctrl-C."""
     own = state.__dict__
     if level.parent is None:
+        for prepare in before_first:
+            prepare()
         share(_SHARED_STATE, own)
     own["top"] = level
 

@@ -95,14 +95,6 @@ class DispatchMode(TorchDispatchMode):
         return False  # else the first operator imports the compiler, which takes seconds
 
 
-def install_removable(name: str, key: str, kernel: Kernel) -> Callable[[], None]:
-    """Like `install`. Returns the function that takes the kernel out again."""
-    own: Any = torch.library.Library(name.partition("::")[0], "IMPL")
-    own.m.impl(name, key, kernel, True)
-    remove: Callable[[], None] = own._destroy
-    return remove
-
-
 def call_kernel(op: Op, key: str, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(getattr(_Key, key), *args, **kwargs)
 
@@ -141,13 +133,19 @@ def find(name: str) -> Op:
 
 def kernel_of(name: str, key: str) -> Kernel:
     """The kernel now in place. It takes the key set first, and outlives its replacement."""
-    kernel: Kernel = torch.library.get_kernel(name, key).call_boxed
+    kernel: Kernel = torch.library.get_kernel(
+        name, BATCHED if key == BATCHED_DEFAULT else key
+    ).call_boxed
     return kernel
 
 
-def install(name: str, key: str, kernel: Kernel) -> None:
-    # Library.impl would note the slot as taken, and then refuse a user's own register_vmap.
-    library(name.partition("::")[0]).m.impl(name, key, kernel, True)  # type: ignore[union-attr]
+def install(name: str, key: str, kernel: Kernel) -> Callable[[], None]:
+    """Put a kernel on top of the one in place. Returns the function that takes it off again."""
+    # torch.library would note the slot as taken, and then refuse a user's own register_vmap.
+    own = _C._dispatch_library("IMPL", name.partition("::")[0], "", __file__, 0)
+    own.impl(name, key, kernel, True)
+    remove: Callable[[], None] = own.reset
+    return remove
 
 
 @contextlib.contextmanager

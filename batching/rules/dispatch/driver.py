@@ -1,5 +1,6 @@
 """The kernel that we put on an operator: it picks the first way to run that applies."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from batching.rules.generic import table, twins, ways
 class Gate:
     """Stands in for an operator's kernel at one key, and defers to it outside our levels."""
 
-    def __init__(self, name: str, key: str, is_native: bool) -> None:
+    def __init__(
+        self, name: str, key: str, is_native: bool, step_aside: Callable[[str, str], None]
+    ) -> None:
         self.name = name
         self.key = key
         # Without a native kernel, the previous one is PyTorch's own loop, or a way through.
@@ -30,6 +33,13 @@ class Gate:
         self.previous = _kernel_in_place(name, key)
         self.handlers = registry.handlers.setdefault(name, [])
         self.signature: Signature = None  # type: ignore[assignment]
+        self.step_aside = step_aside
+        # The calls in a row from outside our levels, and how many of them it lets by.
+        self.foreign_calls, self.patience = 0, 32
+
+    def come_back(self) -> None:
+        self.previous = _kernel_in_place(self.name, self.key)
+        self.patience *= 2
 
     def __call__(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         signature = self.signature
@@ -37,7 +47,12 @@ class Gate:
         if signature is None or (self.is_custom and signature.op is not dispatcher.find(self.name)):
             signature = self.signature = Signature(dispatcher.find(self.name))
         if state.top is None:
+            self.foreign_calls += 1
+            if self.foreign_calls > self.patience and not self.is_custom:
+                self.foreign_calls = 0
+                self.step_aside(self.name, self.key)
             return self._defer(keys, args, kwargs)
+        self.foreign_calls = 0
         if signature.writes and (level := levels.current()) and level.run.copies is not None:
             copies = level.run.copies
             copies.before_write(self.name, signature.writes, args, kwargs)
@@ -151,9 +166,7 @@ def _kernel_in_place(name: str, key: str) -> Kernel:
         # Under a dispatch mode, a Python kernel looks up the latest one for its key: our gate.
         function = table.known()[dispatcher.find(name)]
         return lambda keys, /, *args, **kwargs: function(*args, **kwargs)
-    return dispatcher.kernel_of(
-        name, dispatcher.BATCHED if key == dispatcher.BATCHED_DEFAULT else key
-    )
+    return dispatcher.kernel_of(name, key)
 
 
 def _any_mapped(values: Any, number: int) -> bool:

@@ -1,17 +1,31 @@
-"""Puts our gates on the operators: on first use, and again when new operators may have appeared."""
+"""Puts our gates on the operators: on first use, and again when new operators may have appeared.
+
+A gate slows `torch.vmap` too. So one that sees only such calls steps aside, until our next level.
+"""
 
 import importlib
 import pkgutil
 import sys
 import threading
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from batching.core import levels
 from batching.core.internals import dispatcher, modes, native
 from batching.core.internals.dispatcher import BATCHED, BATCHED_DEFAULT, FRONT, MODE
 
+if TYPE_CHECKING:
+    from batching.rules.dispatch.driver import Gate
+
 _lock = threading.RLock()
-_gates: dict[tuple[str, str], Any] = {}
+_gates: dict[tuple[str, str], "Gate"] = {}
+# How to remove each gate that is in place.
+_installed: dict[tuple[str, str], Callable[[], None]] = {}
+_aside: set[tuple[str, str]] = set()
+# A kernel that has been removed may still be running.
+_removed: dict[tuple[str, str], list[dispatcher.Kernel]] = {}
+_users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 # Operators that need no second look.
 _settled: set[str] = set()
 # For each custom operator with a user's rule: how to remove its gate, and its registrations.
@@ -21,11 +35,36 @@ _modules = sys.modules
 _stamp: tuple[int, ...] = ()
 
 
+class _Seen(threading.local):
+    stamp: tuple[int, ...] = ()
+
+
+_seen = _Seen()
+
+
 def load() -> None:
     """Make sure that every operator has its gate. Cheap when nothing has changed."""
     stamp = len(_defined), len(_implemented), len(_described), len(_libraries), len(_modules)
-    if stamp != _stamp:
-        _refresh(stamp)
+    if stamp != _seen.stamp:
+        with _lock, dispatcher.quietly():
+            _users.add(threading.current_thread())
+            while _aside:
+                _install_at(*(slot := next(iter(_aside))))
+                _aside.remove(slot)
+            if stamp != _stamp:
+                _refresh(stamp)
+            _seen.stamp = stamp
+
+
+def step_aside(name: str, key: str) -> None:
+    """From a gate, outside our levels. It stays if another thread could open one meanwhile."""
+    slot, here = (name, key), threading.current_thread()
+    with _lock:
+        if slot in _installed and not any(x is not here and x.is_alive() for x in _users):
+            _seen.stamp = ()
+            _aside.add(slot)
+            _removed.setdefault(slot, []).append(dispatcher.kernel_of(name, key))
+            _installed.pop(slot)()
 
 
 def is_generic(name: str) -> bool:
@@ -35,18 +74,17 @@ def is_generic(name: str) -> bool:
 
 def _refresh(stamp: tuple[int, ...]) -> None:
     global _stamp
-    with _lock, dispatcher.quietly():
-        if not dispatcher.is_prepared():
-            _first_load()
-        for name in set(dispatcher.operator_names()) - _settled:
-            if _needs_gate(name):
-                _install(name)
-            # A custom operator may be defined anew, without the rule that it has now.
-            if name.startswith(("aten::", "batching::", "profiler::")) or is_generic(name):
-                _settled.add(name)
-        for name in list(_on_top):
-            _keep_on_top(name)
-        _stamp = stamp
+    if not dispatcher.is_prepared():
+        _first_load()
+    for name in set(dispatcher.operator_names()) - _settled:
+        if _needs_gate(name):
+            _install(name)
+        # A custom operator may be defined anew, without the rule that it has now.
+        if name.startswith(("aten::", "batching::", "profiler::")) or is_generic(name):
+            _settled.add(name)
+    for name in list(_on_top):
+        _keep_on_top(name)
+    _stamp = stamp
 
 
 def _first_load() -> None:
@@ -65,6 +103,7 @@ def _first_load() -> None:
     # A loop switches MODE on without a level, which the native kernels there do not expect.
     for name in dispatcher.names_with_kernel(MODE):
         _install_at(name, MODE)
+    levels.before_first[:] = [load]
     registry.listeners[:] = [_install_late]
     dispatcher.prepare()
 
@@ -122,11 +161,11 @@ def _install_at(name: str, key: str) -> None:
 
     # The gate is kept before it is installed, so that a retry never takes it for the native kernel.
     if (name, key) not in _gates:
-        _gates[name, key] = Gate(name, key, _is_native(name, key)), False
-    gate, installed = _gates[name, key]
-    if not installed:
-        dispatcher.install(name, key, gate)
-        _gates[name, key] = gate, True
+        _gates[name, key] = Gate(name, key, _is_native(name, key), step_aside)
+    elif (name, key) in _aside and (name, key) not in _installed:
+        _gates[name, key].come_back()
+    if (name, key) not in _installed:
+        _installed[name, key] = dispatcher.install(name, key, _gates[name, key])
 
 
 def _keep_on_top(name: str) -> None:
@@ -140,7 +179,7 @@ def _keep_on_top(name: str) -> None:
         remove()
     remove = None
     if _schema(name) is not None and _is_native(name, BATCHED):
-        remove = dispatcher.install_removable(name, BATCHED, Gate(name, BATCHED, is_native=True))
+        remove = dispatcher.install(name, BATCHED, Gate(name, BATCHED, True, step_aside))
     elif _schema(name) is not None:
         _install_at(name, BATCHED_DEFAULT)
     _on_top[name] = remove, dispatcher.registrations(name)
