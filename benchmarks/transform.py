@@ -16,11 +16,11 @@ def _looped(f: Callable[..., Tensor], *args: Tensor) -> Callable[[], Tensor]:
     return lambda: torch.stack([f(*example) for example in zip(*args)])
 
 
-def tiny(target: float, **options: Any) -> Case:
+def tiny(target: float, f: Callable[..., Tensor] = torch.sin, **options: Any) -> Case:
     x = torch.randn(8, 4)
-    ours, theirs = batching.vmap(torch.sin, **options), torch.vmap(torch.sin)
+    ours, theirs = batching.vmap(f, **options), torch.vmap(f)
     contenders = {OURS: lambda: ours(x), "torch.vmap": lambda: theirs(x)}
-    return Case(_looped(torch.sin, x), contenders, {"torch.vmap": target})
+    return Case(_looped(f, x), contenders, {"torch.vmap": target})
 
 
 def dictionary() -> Case:
@@ -91,7 +91,8 @@ def own_trips(n: Tensor) -> Tensor:
 
 
 CASES = {
-    "sin on [8, 4]": lambda: tiny(5),
+    "sin on [8, 4]": lambda: tiny(4),
+    "sin on [8, 4], in a lambda": lambda: tiny(4, lambda x: x.sin()),
     'sin on [8, 4], "auto"': lambda: tiny(1, chunk_size="auto"),
     "identity on 200 tensors": dictionary,
     "two-way if": lambda: _against_loop(two_way, 20, torch.randn(EXAMPLES)),
