@@ -63,7 +63,8 @@ def bags(
     if weights is not None:
         weights = fold(weights, in_dims[6], size)
     starts = offsets[:, :count] + torch.arange(size, device=offsets.device).unsqueeze(1) * length
-    flat = indices.flatten()[: None if count else 0].long(), starts.flatten()
+    # The kernel ignores the strides of the indices.
+    flat = indices.contiguous().view(-1)[: None if count else 0].long(), starts.flatten()
     output, _, sizes, best = info.op(table, *flat, by_count, mode, sparse, weights, False, padding)
     sizes = sizes.view(size, count)
     best = unfold(best, size) % max(rows, 1) if mode == _MAX else torch.zeros_like(sizes)
