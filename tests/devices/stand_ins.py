@@ -62,6 +62,29 @@ def _fused_dropout(x, keep):
     return x * mask, (mask > 0).to(torch.uint8)
 
 
+def _lstm_step(gates, memory):
+    admit, keep, new, show = gates.chunk(4, 1)
+    memory = keep.sigmoid() * memory + admit.sigmoid() * new.tanh()
+    return show.sigmoid() * memory.tanh(), memory
+
+
+def _lstm_cell(from_input, from_hidden, memory, input_bias=None, hidden_bias=None):
+    assert from_input.ndim == 2 and from_input.shape == from_hidden.shape
+    gates = from_input + from_hidden + (0 if input_bias is None else input_bias + hidden_bias)
+    return *_lstm_step(gates, memory), gates
+
+
+def _lstm_cell_backward(of_hidden, of_memory, before, after, workspace, has_bias):
+    admit, keep, new, show = as_if_contiguous(workspace).chunk(4, 1)
+    admit, keep, new, show = admit.sigmoid(), keep.sigmoid(), new.tanh(), show.sigmoid()
+    of_hidden, of_memory = (0 if x is None else x for x in (of_hidden, of_memory))
+    total = of_memory + of_hidden * show * (1 - after.tanh() ** 2)
+    slopes = new * admit * (1 - admit), before * keep * (1 - keep), admit * (1 - new**2)
+    of_show = of_hidden * after.tanh() * show * (1 - show)
+    gates = torch.cat([*(total * slope for slope in slopes), of_show], 1)
+    return gates, total * keep, gates.sum(0) if has_bias else None
+
+
 @contextlib.contextmanager
 def cuda_kernels():
     with torch.library._scoped_library("aten", "IMPL") as library:
@@ -69,6 +92,8 @@ def cuda_kernels():
         library.impl(name, _attention, "CPU")
         library.impl(f"{name}_backward", _attention_backward, "CPU")
         library.impl("_fused_dropout", _fused_dropout, "CPU")
+        library.impl("_thnn_fused_lstm_cell", _lstm_cell, "CPU")
+        library.impl("_thnn_fused_lstm_cell_backward_impl", _lstm_cell_backward, "CPU")
         yield
 
 

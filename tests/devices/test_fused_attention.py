@@ -136,6 +136,14 @@ def test_fused_dropout_follows_randomness(draw, way):
         vmap(way(draw), fallback="allow")(xs)
 
 
+def test_a_looped_kernel_draws_as_the_loop_does():
+    xs, results = torch.randn(3, 8), []
+    for mapper in loop, lambda f: vmap(f, randomness="different", fallback="allow"):
+        torch.manual_seed(1)
+        results.append(mapper(DRAWS["dropout"])(xs))
+    assert_same(*results)
+
+
 def test_a_fused_kernel_that_loops_says_so():
     with pytest.raises(FallbackError, match="draws its own dropout mask"):
         vmap(DRAWS["attention"], randomness="same", fallback="error")(torch.ones(2, 1, 2, 8, 4))

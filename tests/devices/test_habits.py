@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from batching import vmap
 from batching.core.internals import dispatcher
 from batching.rules.operators import cells
-from tests.devices.stand_ins import Launches, aten
+from tests.devices.stand_ins import Launches, aten, cuda_kernels
 from tests.oracle import assert_like_loop, assert_same, loop
-from tests.rules.layers import assert_sample_grads, randn, scalar
+from tests.rules.layers import assert_any_mapping, assert_sample_grads, randn, scalar
 
 
 def operands(launches, name):
@@ -121,6 +121,18 @@ def test_steps_in_the_fused_cells(make, monkeypatch):
     assert_like_loop(f, stack_module_state(models)[0], x)
     assert len(calls) == 5
     assert_sample_grads(models[0], x.detach())
+
+
+def test_the_fused_lstm_cell():
+    def f(gates, memory, bias):
+        return aten._thnn_fused_lstm_cell(gates, gates.cos(), memory, bias, bias * 2)[:2]
+
+    args = randn(3, 1, 8), randn(3, 1, 2), randn(3, 8)
+    with cuda_kernels():
+        assert_any_mapping(f, *args)
+        pull = vjp(f, *(x[0] for x in args))[1]
+        with torch.no_grad():
+            assert_like_loop(pull, tuple(torch.randn(2, 3, 1, 2, dtype=torch.float64)))
 
 
 @pytest.mark.parametrize("randomness", ["same", "different"])

@@ -1,6 +1,7 @@
 """Compares a function with the loop in every way that its arguments can be mapped."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -82,12 +83,15 @@ def _assert_nested(func, batches, inner, tol):
     assert_same(got, loop(loop(func, inner), outer)(*args), tol)
 
 
-def assert_raises_like_loop(func, *args, in_dims=0):
+def assert_raises_like_loop(func, *args, in_dims=0, match=None):
+    """The loop's type of error, and its words unless `match` gives ours. Sizes may differ."""
     with pytest.raises((RuntimeError, IndexError, ValueError, TypeError)) as expected:
         loop(func, in_dims)(*args)
-    with pytest.raises(expected.type) as found:
+    with pytest.raises(expected.type, match=match) as found:
         vmap(func, in_dims, fallback="error")(*args)
     assert found.type is expected.type
+    ours, theirs = (" ".join(re.findall("[a-z]+", str(each.value))) for each in (found, expected))
+    assert match or theirs in ours
 
 
 def assert_no_loop(func, *batches):

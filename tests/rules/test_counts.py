@@ -53,8 +53,8 @@ def test_a_fixed_number_of_classes_needs_no_split_under_grad():
 @pytest.mark.parametrize("bad", [-1, 3])
 def test_a_class_out_of_range_raises(bad):
     labels = torch.tensor([[0, 1], [bad, 2]])
-    assert_raises_like_loop(lambda x: F.one_hot(x, 3), labels)
-    assert_raises_like_loop(F.one_hot, -labels.abs())
+    assert_raises_like_loop(lambda x: F.one_hot(x, 3), labels, match="outside the range")
+    assert_raises_like_loop(F.one_hot, -labels.abs(), match="outside the range")
     assert_raises_like_loop(lambda x: x.bincount(minlength=4), labels - 1)
 
 

@@ -103,3 +103,9 @@ def test_sparse_gradients(lookup):
     pull = lambda output: torch.autograd.grad(output, table)[0].to_dense()
     assert_same(pull(vmap(f, fallback="error")(ids).sum()), pull(loop(f)(ids).sum()))
     assert_like_loop(lambda ids: pull(f(ids)), ids, fallback="allow")
+
+
+def test_bags_of_one_index_that_is_shared_or_has_gaps():
+    ids, offsets = torch.tensor([[1, 3], [2, 0], [3, 1]]), torch.zeros(3, 1, dtype=torch.int64)
+    f = lambda ids, table, offsets: F.embedding_bag(ids[:1], table, offsets)
+    assert_any_mapping(f, ids, randn(3, 4, 2), offsets)

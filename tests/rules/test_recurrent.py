@@ -193,25 +193,23 @@ def test_cudnn_operators_are_rewritten_without_cudnn(make, mode):
 
     def backward(seed):
         inputs = x[0], params, 4, none, h, c, none, seed, None, None
-        return aten._cudnn_rnn_backward(*inputs, *settings, none, [True] * 4)[3]
+        grads = aten._cudnn_rnn_backward(*inputs, *settings, none, [True] * 4)
+        return [grads[0], *grads[3]]
 
     seeds = torch.randn(3, 2, 5, 8)
-    want = loop(lambda seed: list(torch.autograd.grad(layer(x[0]), params, seed)))(seeds)
+    first = x[0].clone().requires_grad_()
+    want = loop(lambda seed: list(torch.autograd.grad(layer(first), [first, *params], seed)))(seeds)
     assert_same(vmap(backward)(seeds), want, 1e-5)
-
-
-@pytest.mark.parametrize("bias_dim", [0, None])
-def test_shapes_of_the_cuda_lstm_cell_on_meta_tensors(bias_dim):
-    gates, c = torch.empty(3, 2, 16, device="meta"), torch.empty(2, 4, device="meta")
-    bias = gates[:, 0] if bias_dim == 0 else gates[0, 0]
-    f = lambda gates, bias: aten._thnn_fused_lstm_cell(gates, gates, c, bias, bias)
-    outputs = vmap(f, (0, bias_dim), fallback="error")(gates, bias)
-    assert [x.shape for x in outputs] == [(3, 2, 4), (3, 2, 4), (3, 2, 16)]
-    g = lambda seed, saved: aten._thnn_fused_lstm_cell_backward_impl(seed, None, c, c, saved, True)
-    grads = vmap(g, fallback="error")(outputs[0], outputs[2])
-    assert [x.shape for x in grads] == [(3, 2, 16), (3, 2, 4), (3, 16)]
 
 
 def test_the_output_may_be_changed_in_place():
     model = nn.GRU(3, 4).double()
     assert_sample_grads(model, randn(3, 5, 3).detach(), call=lambda model, x: model(x)[0].relu_())
+
+
+@every_kind
+def test_slight_dropout_between_layers_changes_little(make):
+    model, x = make(3, 4, dropout=1e-12, **DEEP).double(), randn(3, 2, 5, 3)
+    assert_like_loop(model, x, wrt=model.parameters(), randomness="different")
+    packed = lambda x: model(pack_padded_sequence(x, [5, 2], True))[1]
+    assert_like_loop(packed, x, wrt=model.parameters(), randomness="different")

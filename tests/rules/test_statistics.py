@@ -65,7 +65,8 @@ def test_quantile(func, shape, dim, keepdim):
 
 
 def test_a_quantile_out_of_range_raises():
-    assert_raises_like_loop(torch.quantile, torch.rand(2, 3), torch.tensor([0.5, 1.5]))
+    lower = lambda x, q: x.quantile(q, interpolation="lower")
+    assert_raises_like_loop(lower, torch.rand(2, 3), torch.tensor([0.5, 1.1]), match="outside")
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max", "prod"])

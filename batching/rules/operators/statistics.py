@@ -8,8 +8,8 @@ from torch import Tensor
 from batching.core.internals import operators
 from batching.rules.arguments import aligned, batch_first, example_shape, is_mapped
 from batching.rules.operators.annotations import Dims, Number, Result
-from batching.rules.operators.checks import checked_rule, fails, flattened, position
-from batching.rules.registry import Info, rule
+from batching.rules.operators.checks import anywhere, checked_rule, fails, flattened, position
+from batching.rules.registry import Info, decomposition, rule
 
 
 @checked_rule("quantile", "nanquantile", when=lambda x, q, *rest, **options: not is_mapped(q))
@@ -31,6 +31,14 @@ def quantile(
         return info.op(x, q, at, keepdim, interpolation=method), out_dim
     result = info.op(flattened(x), q, 1, False, interpolation=method)
     return result[(..., *(None,) * ((x.ndim - 1) * keepdim))], out_dim
+
+
+@decomposition("quantile.default", "nanquantile.default", when=lambda x, q, *_, **__: is_mapped(q))
+def check_quantiles(x: Tensor, q: Tensor, *rest: object, **options: str) -> Tensor:
+    """PyTorch leaves out its check of `q` for a mapped tensor, and may then round it into range."""
+    if q.is_cpu and anywhere(outside := (q < 0) | (q > 1)) and outside.any():
+        raise RuntimeError("quantile got a q outside the range 0 to 1. Divide percentages by 100.")
+    return NotImplemented
 
 
 def _segments(

@@ -7,6 +7,7 @@ A 0-d tensor in a subscript acts as an int in a plain call, and never reaches th
 mapped one does, and has to act as an int all the same.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from batching.core import levels
 from batching.core.internals import dispatcher, native
 from batching.rules.aliasing import picks
 from batching.rules.arguments import batch_first, example_shape
+from batching.rules.operators.annotations import Dims, Result
 from batching.rules.operators.checks import checked_rule, is_index
 from batching.rules.operators.masks import hits
 from batching.rules.registry import Info
@@ -25,18 +27,18 @@ Indices = list[Any]
 _MASKS = (torch.bool, torch.uint8)
 
 
-def _is_unusual(x: Tensor, indices: Indices, *rest: Any) -> bool:
+def _is_unusual(x: Tensor, indices: Indices, *rest: object) -> bool:
     for index in indices:
         if index is not None and (index.dtype in _MASKS or index.numel() == 0 or not index.ndim):
             return True
     return False
 
 
-def _is_unusual_write(x: Tensor, indices: Indices, *rest: Any) -> bool:
+def _is_unusual_write(x: Tensor, indices: Indices, *rest: object) -> bool:
     return any(index is None for index in indices) or _is_unusual(x, indices)
 
 
-def _fits(shape: torch.Size, indices: Indices, dims: list[Any]) -> bool:
+def _fits(shape: torch.Size, indices: Indices, dims: Dims) -> bool:
     """Whether the indices have valid dtypes, and each mask the shape of the dims that it covers."""
     used = 0
     for index, dim in zip(indices, dims):
@@ -56,7 +58,7 @@ def _is_scalar(index: Tensor | None, dim: int | None) -> bool:
     return dim is not None or native.is_mapped(index)
 
 
-def _refuse_scalar_masks(info: Info, indices: Indices, dims: list[Any]) -> None:
+def _refuse_scalar_masks(info: Info, indices: Indices, dims: Dims) -> None:
     """Python has taken such a mask for an index of one dim, and sliced the wrong dims after it."""
     if any(_is_scalar(x, dim) and x.dtype in _MASKS for x, dim in zip(indices, dims)):
         cause, cure = "a mapped 0-d bool is used as an index", "Use torch.where or an `if`."
@@ -66,7 +68,7 @@ def _refuse_scalar_masks(info: Info, indices: Indices, dims: list[Any]) -> None:
 class _Subscript:
     """Indices as integers, with a leading dim for the examples if any of them is mapped."""
 
-    def __init__(self, size: int, indices: Indices, dims: list[Any]) -> None:
+    def __init__(self, size: int, indices: Indices, dims: Dims) -> None:
         self.size = size
         columns: list[tuple[Any, bool]] = []
         for index, dim in zip(indices, dims):
@@ -90,7 +92,7 @@ class _Subscript:
 
     def over_batch(self, x: Tensor) -> tuple[Indices, int]:
         """The indices for a tensor with the examples in dim 0, and where they put their dims."""
-        if not self.is_mapped and (self.start or self.used == 1):
+        if not self.is_mapped and (self.start or self.used == 1 or self.rank == 0):
             return [None, *self.indices], self.start
         return [_padded(torch.arange(self.size, device=x.device), self.rank), *self.indices], 0
 
@@ -115,7 +117,7 @@ def _padded(tensor: Tensor, rank: int) -> Tensor:
 
 
 @checked_rule("index.Tensor", "_unsafe_index.Tensor", when=_is_unusual)
-def index(info: Info, in_dims: Any, x: Tensor, indices: Indices) -> Any:
+def index(info: Info, in_dims: Sequence[Any], x: Tensor, indices: Indices) -> Result:
     _refuse_scalar_masks(info, indices, in_dims[1])
     if not _fits(example_shape(x, in_dims[0]), indices, in_dims[1]):
         return NotImplemented
@@ -137,13 +139,13 @@ def index(info: Info, in_dims: Any, x: Tensor, indices: Indices) -> Any:
 )
 def index_put(
     info: Info,
-    in_dims: Any,
+    in_dims: Sequence[Any],
     x: Tensor,
     indices: Indices,
     values: Tensor,
     accumulate: bool,
     unsafe: bool = False,
-) -> Any:
+) -> Result:
     size, in_place = info.batch_size, dispatcher.is_mutable(info.op)
     _refuse_scalar_masks(info, indices, in_dims[1])
     if not _fits(example_shape(x, in_dims[0]), indices, in_dims[1]):
@@ -167,7 +169,7 @@ def index_put(
 
 
 def _put_through_mask(
-    x: Tensor, indices: Indices, dims: list[Any], values: Tensor, accumulate: bool
+    x: Tensor, indices: Indices, dims: Dims, values: Tensor, accumulate: bool
 ) -> Tensor | None:
     """The result, if one mask gets the same values at all hits, whose number is then no matter."""
     given = [n for n, index in enumerate(indices) if index is not None]
