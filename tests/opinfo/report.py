@@ -38,7 +38,11 @@ def _entries(rows, statuses):
         if row.status in statuses:
             grouped.setdefault(row.entry, []).append(row)
     lines = [
-        (f"`{entry}`", ", ".join(row.mode for row in found), found[0].detail.replace("|", "/"))
+        (
+            f"`{entry}`",
+            ", ".join(name for name in MODES if any(row.mode == name for row in found)),
+            found[0].detail.replace("|", "/"),
+        )
         for entry, found in sorted(grouped.items())
     ]
     return _table(["Entry", "Modes", "Cause"], lines) if lines else "None.\n"
@@ -52,7 +56,10 @@ def page(rows, options):
         totals.append([name, MODES[name].summary, *(counts[status] for status in STATUSES)])
     sections = [
         _INTRODUCTION.format(
-            version=version, samples=options.samples, seed=options.seed, device=options.device
+            version=version,
+            samples=options.samples,
+            seed=" ".join(map(str, options.seed)),
+            device=options.device,
         ),
         _table(["Mode", "What it tries", *STATUSES], totals),
         "## What still loops\n",

@@ -52,7 +52,7 @@ def _all_samples(number, dtype, requires_grad, seed, device):
     ]
 
 
-def _samples(number, mode, options, rng):
+def _samples(number, mode, seed, options, rng):
     supported = opinfo.op_db[number].supported_dtypes(torch.device(options.device).type)
     dtypes = sorted(
         supported, key=lambda dtype: (dtype != mode.dtype, dtype != torch.float32, str(dtype))
@@ -61,29 +61,29 @@ def _samples(number, mode, options, rng):
         dtypes = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
     dtypes = [dtype for dtype in dtypes if dtype in _OTHER_DTYPES] if mode.any_dtype else dtypes[:1]
     for dtype in dtypes:
-        samples = _all_samples(number, dtype, mode.differentiates, options.seed, options.device)
+        samples = _all_samples(number, dtype, mode.differentiates, seed, options.device)
         yield from rng.sample(samples, min(-(-options.samples // len(dtypes)), len(samples)))
 
 
 def _child(jobs, options, pipe):
     if options.device != "cpu":
         _prepare()
-    for number, name in jobs:
+    for number, name, seed in jobs:
         op = opinfo.op_db[number]
-        rng = random.Random(f"{options.seed} {op.full_name} {name}")
-        for index, sample in _samples(number, MODES[name], options, rng):
-            torch.manual_seed(options.seed)
+        rng = random.Random(f"{seed} {op.full_name} {name}")
+        for index, sample in _samples(number, MODES[name], seed, options, rng):
+            torch.manual_seed(seed)
             for n, case in enumerate(MODES[name].cases(sample, rng)):
                 signal.alarm(_CASE_SECONDS)  # a hang shows as a crash
                 tensors = " ".join(f"{str(x.dtype)[6:]}{list(x.shape)}" for x in case.tensors)
-                label = f"sample {index}.{n}: {tensors} in_dims={case.dims} {case.note}"
+                label = f"seed {seed} sample {index}.{n}: {tensors} in_dims={case.dims} {case.note}"
                 for verdict in verdicts(op, case):
                     pipe.send((label, verdict))
         pipe.send(None)
 
 
 def sweep(jobs, options):
-    """Yield a row for each job: the number of an entry and the name of a mode."""
+    """Yield a row for each job: the number of an entry, the name of a mode and a seed."""
     # An accelerator cannot be used after a fork.
     context = multiprocessing.get_context("fork" if options.device == "cpu" else "spawn")
     jobs = deque(jobs)
@@ -94,7 +94,7 @@ def sweep(jobs, options):
         writer.close()
         alive = True
         while jobs and alive:
-            number, name = jobs.popleft()
+            number, name, _ = jobs.popleft()
             cases = {"": ("skipped", "no cases")}
             try:
                 cases.update(iter(reader.recv, None))
@@ -108,12 +108,17 @@ def sweep(jobs, options):
         process.join()
 
 
+def worst_of_seeds(rows):
+    ordered = sorted(rows, key=lambda row: STATUSES.index(row.status))
+    return list({(row.mode, row.entry): row for row in ordered}.values())
+
+
 def _options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mode", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--only", nargs="+", metavar="NAME", help="entries, by name")
     parser.add_argument("--samples", type=int, default=4, help="most samples of an entry")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, nargs="+", default=[0])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--every", type=int, default=1, help="take one entry in so many")
     parser.add_argument("--docs", type=Path, metavar="FILE", help="write the page of results")
@@ -136,11 +141,12 @@ def _prepare():
 def main():
     parser, options = _options()
     jobs = [
-        (number, name)
+        (number, name, seed)
+        for seed in options.seed
         for number, op in enumerate(opinfo.op_db)
         for name in options.mode
         if {op.name, op.full_name} & set(options.only or [op.name])
-        and (number + options.seed) % max(options.every, 1) == 0
+        and (number + seed) % max(options.every, 1) == 0
         and getattr(op, MODES[name].needs)
     ]
     if not jobs or options.samples < 1:
@@ -151,6 +157,7 @@ def main():
         rows.append(row)
         if row.status not in ("skipped", "rejected", "vectorised"):
             print(*row, sep="\t", flush=True)
+    rows = worst_of_seeds(rows)
     for name in options.mode:
         counts = Counter(row.status for row in rows if row.mode == name)
         print(f"{name}:", *(f"{status}={counts[status]}" for status in STATUSES))
