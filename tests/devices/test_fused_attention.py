@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.func import grad, vjp
 
 from batching import FallbackError, per_example, vmap
-from batching.rules.operators import attention
+from batching.rules.operators import attention_dropout
 from tests.devices.stand_ins import Launches, aten, cuda_kernels, efficient_attention
 from tests.oracle import assert_like_loop, assert_same, loop
 from tests.rules.layers import assert_any_mapping, randn, scalar
@@ -150,18 +150,20 @@ def test_a_fused_kernel_that_loops_says_so():
 
 
 @pytest.mark.parametrize("ending", ["split", "loop"])
+@pytest.mark.parametrize("way", [lambda f: f, under_grad, per_example])
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
-def test_an_example_keeps_its_attention_mask_through_a_split(as_on_a_gpu, ending, monkeypatch):
+def test_an_example_keeps_its_mask_through_a_split(as_on_a_gpu, way, ending, monkeypatch):
     if as_on_a_gpu:
-        monkeypatch.setattr(attention, "_draws_as_dropout_does", lambda query: False)
-    q, mask = randn(64, 1, 2, 7, 3), torch.rand(7, 7) > 0.2
-    first = lambda q: attend(q, q[:, :1].sin(), q[:, :1].cos(), mask, 0.5, enable_gqa=True)
+        monkeypatch.setattr(attention_dropout, "_draws_as_dropout_does", lambda query: False)
+    q, mask = randn(24, 1, 2, 7, 3), torch.rand(7, 7) > 0.2
+    layer = way(lambda q: attend(q, q[:, :1].sin(), q[:, :1].cos(), mask, 0.5, enable_gqa=True))
+    first = lambda q: layer(q) + torch.rand(())
 
     def f(q):
         y = first(q)
         if ending == "loop":
             float(y.detach().sum())
-        return y if y[0, 0, 0, 0] > 0 else y + 0
+        return [y + 0, y][int(y[0, 0, 0, 0] > 0.5)]
 
     results = []
     for each in first, f:

@@ -1,26 +1,21 @@
 """Scaled dot-product attention. The examples become more rows of one plain call."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from batching.core import draws, levels
 from batching.core.internals import native, operators
-from batching.core.internals.dispatcher import Op
-from batching.rules import arguments
 from batching.rules.arguments import batch_first, example_shape
 from batching.rules.operators import dropout, random
 from batching.rules.operators.annotations import Dims, Result
 from batching.rules.operators.folding import GRID_LIMIT, in_blocks, needs_grad
-from batching.rules.registry import Info, decomposition, kernel, rule
+from batching.rules.registry import Info, decomposition, rule
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 
-def _weights(
+def weights_of(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, **options: object
 ) -> Tensor:
     if mask is not None and mask.dtype == torch.bool:
@@ -29,7 +24,7 @@ def _weights(
     return operators.attention_by_steps(query, key, nothing, mask, 0.0, causal, **options)[1]
 
 
-def _weigh(weights: Tensor, value: Tensor, enable_gqa: object = False, **options: object) -> Tensor:
+def weigh(weights: Tensor, value: Tensor, enable_gqa: object = False, **options: object) -> Tensor:
     if enable_gqa:
         value = value.repeat_interleave(weights.shape[-3] // value.shape[-3], -3)
     return weights @ value
@@ -85,8 +80,8 @@ def step_by_step(
     **options: object,
 ) -> Tensor:
     """The fused kernels have no forward derivative, and keep their dropout mask to themselves."""
-    weights = _weights(query, key, value, mask, causal, **options)
-    return _weigh(torch.dropout(weights, p, True), value, **options)
+    weights = weights_of(query, key, value, mask, causal, **options)
+    return weigh(torch.dropout(weights, p, True), value, **options)
 
 
 @rule(ATTENTION, when=lambda q, k, v, mask, p, *_, **__: p == 0, front=True)
@@ -184,97 +179,3 @@ def fold_mask(mask: Tensor, shape: torch.Size, as_heads: bool) -> Tensor:
     if math.prod(mask.shape[:-3]) != 1:
         mask = mask.expand(*shape[:-1], -1, -1, -1)
     return mask.flatten(0, -4)
-
-
-@decomposition(ATTENTION, when=lambda q, k, v, mask, p, *_, **__: p > 0, front=True)
-def with_dropout(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    p: float,
-    causal: bool,
-    **options: object,
-) -> Tensor:
-    """A fused kernel draws anew for each of its rows, which is what "different" asks for."""
-    args = query, key, value, mask, p, causal
-    in_steps = partial(step_by_step, query, key, value, mask, p, causal, **options)
-    maps = [levels.find(number) for number in native.open_vmaps()]
-    if random.open_loop() is not None or not maps:
-        return NotImplemented
-    if any(level is None or level.options.randomness != "different" for level in maps):
-        return in_steps()
-    if not native.innermost_is_vmap():
-        # Where no kernel fits, PyTorch draws into the weights, which fails if they are shared.
-        is_mapped = all(native.mapped_size(query, n) is not None for n in native.open_vmaps())
-        if is_mapped and not (_draws_as_dropout_does(query) or any(map(random.is_taped, maps))):
-            return NotImplemented
-        return in_steps()
-    if random.is_taped(maps[-1]) and _draws_as_dropout_does(query):
-        return in_steps()
-    random.announce(maps[-1], ATTENTION, args, {})
-    if not random.is_taped(maps[-1]):
-        output: Tensor = arguments.run_rule(attention, ATTENTION, args, options)
-        random.conclude(maps[-1])
-        return output
-    keep = arguments.run_rule(_dropout_mask, ATTENTION, args, options)
-    weights = _weights(query, key, value, mask, causal, **options)
-    return _weigh(dropout.masked(weights, keep, p), value, **options)
-
-
-def _draws_as_dropout_does(query: Tensor) -> bool:
-    """The CPU has no fused kernel with dropout, and calls the operator of that name."""
-    return query.is_cpu
-
-
-def _dropout_mask(
-    info: Info,
-    in_dims: Dims,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    *settings: object,
-    **options: object,
-) -> Result:
-    """The mask that a fused kernel would draw here, so that a tape can hold it.
-
-    With equal scores, and columns of the identity for values, the kernel returns those columns of
-    its mask. Shapes and dtypes stay, and with them the choice of kernel.
-    """
-    if mask is not None:
-        mask = torch.ones_like(mask) if mask.dtype == torch.bool else _filled(mask, 0)
-    query, key = _filled(query, 0), _filled(key, 0)
-    value = batch_first(value, in_dims[2], info.batch_size)
-    dims = *in_dims[:2], 0, *in_dims[3:]
-    length, width = value.shape[-2:]
-    places = torch.arange(length, device=value.device)[:, None]
-    offsets = places - torch.arange(width, device=value.device)
-    rewind = _rewinder(value.device)
-    columns = []
-    for start in range(0, max(length, 1), max(width, 1)):
-        rewind()
-        identity = _filled(value, 0).masked_fill(offsets == start, 1)
-        output, _ = attention(info, dims, query, key, identity, mask, *settings, **options)
-        columns.append(output != 0)
-    return random.settle(
-        info.level, dropout.NATIVE_DROPOUT, torch.cat(columns, -1)[..., :length]
-    ), 0
-
-
-def _filled(tensor: Tensor, number: float) -> Tensor:
-    """Unlike `full_like`, it requires grad if the tensor does."""
-    return tensor.masked_fill(tensor.new_ones((), dtype=torch.bool), number)
-
-
-def _rewinder(device: torch.device) -> Callable[[], None]:
-    key, source = draws.source_of(None, device)
-    return partial(draws.restore, {key: (source, draws.state_of(source))})
-
-
-@kernel(ATTENTION)
-def in_taped_loop(op: Op, keys: torch.DispatchKeySet, *args: object, **options: object) -> Tensor:
-    """An example that left a vectorised run has the mask of that run on its tape."""
-    if random.is_taped(random.open_loop()) and dropout.draws_inside(op, args):
-        return step_by_step(*args, **options)  # type: ignore[arg-type]
-    return NotImplemented

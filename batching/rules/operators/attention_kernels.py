@@ -68,7 +68,7 @@ def _draws_by_row(op: Op, given: dict[str, Any]) -> bool:
     A backward call may if its forward call did. That one returned its seeds as mapped.
     """
     info = arguments.info_for(op, given.values(), native.depth())
-    if info.randomness != "different" or random.is_taped(info.level):
+    if info.randomness != "different":
         return False
     return "out" not in given or any(is_mapped(given.get(name)) for name in _SEEDS)
 

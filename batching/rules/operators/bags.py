@@ -27,9 +27,18 @@ def bags_with_hidden_grad(*args: object) -> tuple[Tensor, ...]:
 
 @rule("_embedding_bag", "_embedding_bag_forward_only")
 def bags(
-    info: Info, in_dims: Dims, table: Tensor, indices: Tensor, offsets: Tensor, *options: Any
+    info: Info,
+    in_dims: Dims,
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    by_count: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    has_end: bool,
+    padding: int,
 ) -> Results:
-    by_count, mode, sparse, weights, has_end, padding = options
     size, (rows, _) = info.batch_size, example_shape(table, in_dims[0])
     indices, offsets = (
         batch_first(indices, in_dims[1], size),
@@ -78,8 +87,20 @@ def _bag_of_each(offsets: Tensor, length: int) -> Tensor:
 
 
 @decomposition(operators.embedding_bag_backward)
-def bags_backward(*args: Any) -> Tensor:
-    grad, indices, offsets, _, sizes, best, rows, by_count, mode, sparse, weights, padding = args
+def bags_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    bag_of_each: Tensor,
+    sizes: Tensor,
+    best: Tensor,
+    rows: int,
+    by_count: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    padding: int,
+) -> Tensor:
     if sparse:
         sparse_backward()
     sizes = sizes[: len(grad)].unsqueeze(1)

@@ -59,9 +59,10 @@ def _of_linear(
     target: Tensor,
     bias: Tensor | None,
     weight: Tensor | None,
-    *options: Any,
+    reduction: str,
+    ignored: int,
+    dtype: torch.dtype,
 ) -> Tensor:
-    reduction, ignored, dtype = options
     logits = F.linear(x, table, bias).to(torch.promote_types(x.dtype, dtype))
     weight = None if weight is None else weight.to(logits.dtype)
     losses = F.cross_entropy(logits, target, weight, ignore_index=ignored, reduction=reduction)
@@ -70,12 +71,14 @@ def _of_linear(
 
 def _chunked(*args: Any) -> tuple[Tensor, ...]:
     """The operator also returns gradients prepared in advance. Autograd finds them here."""
-    loss = _of_linear(*args[:7], args[10])
+    x, table, target, bias, weight, reduction, ignored = args[:7]
+    loss = _of_linear(x, table, target, bias, weight, reduction, ignored, dtype=args[10])
     return loss, *(loss.new_empty(0) for _ in range(3))
 
 
 def _chunked_rows(*args: Any) -> Tensor:
-    return _of_linear(*args[:5], "none", args[5], args[8])
+    x, table, target, bias, weight, ignored = args[:6]
+    return _of_linear(x, table, target, bias, weight, "none", ignored, dtype=args[8])
 
 
 # The operators behind F.linear_cross_entropy. PyTorch defines them late, with rules that loop.

@@ -1,7 +1,5 @@
 """Linear, bilinear and PReLU layers, and each example's weight gradient."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -96,9 +94,18 @@ def mm_by_onednn(info: Info, in_dims: Dims, x: Tensor, weight: Tensor) -> Result
 
 
 @decomposition("_trilinear")
-def trilinear(*args: Any) -> Tensor:
+def trilinear(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    a_lacks: list[int],
+    b_lacks: list[int],
+    c_lacks: list[int],
+    summed: list[int],
+    unrolled: int,
+) -> Tensor:
     """The product of three tensors, each unsqueezed at its own dims, summed over some dims."""
-    tensors, missing, summed = args[:3], args[3:6], args[6]
+    tensors, missing = (a, b, c), (a_lacks, b_lacks, c_lacks)
     rank = tensors[0].ndim + len(missing[0])
     operands: list[Tensor | list[int]] = []
     for tensor, dims in zip(tensors, missing):

@@ -1,7 +1,5 @@
 """Losses. Each row's loss is computed with the examples folded in, and then reduced by example."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -21,6 +19,8 @@ from batching.rules.registry import Info, decomposition, rule
 aten = torch.ops.aten
 
 _NONE, _MEAN, _SUM = range(3)
+
+Lengths = Tensor | list[int]
 
 
 def _reduce(losses: Tensor, reduction: int, shape: torch.Size) -> Tensor:
@@ -50,8 +50,17 @@ def _class_weights(weight: Tensor, dim: int | None, targets: Tensor, classes: in
 
 
 @rule("multi_margin_loss", when=lambda x, *_: x.ndim <= 2)
-def multi_margin(info: Info, in_dims: Dims, x: Tensor, target: Tensor, *rest: Any) -> Result:
-    size, (p, margin, weight, reduction) = info.batch_size, rest
+def multi_margin(
+    info: Info,
+    in_dims: Dims,
+    x: Tensor,
+    target: Tensor,
+    p: int,
+    margin: float,
+    weight: Tensor | None,
+    reduction: int,
+) -> Result:
+    size = info.batch_size
     rows, targets = _as_rows(x, in_dims[0], size), batch_first(target, in_dims[1], size)
     shape = targets.shape[1:]
     targets = targets.reshape(rows.shape[:2])
@@ -64,8 +73,18 @@ def multi_margin(info: Info, in_dims: Dims, x: Tensor, target: Tensor, *rest: An
 
 
 @rule("multi_margin_loss_backward")
-def multi_margin_backward(info: Info, in_dims: Dims, grad: Tensor, x: Tensor, *rest: Any) -> Result:
-    size, (target, p, margin, weight, reduction) = info.batch_size, rest
+def multi_margin_backward(
+    info: Info,
+    in_dims: Dims,
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    p: int,
+    margin: float,
+    weight: Tensor | None,
+    reduction: int,
+) -> Result:
+    size = info.batch_size
     rows = _as_rows(x, in_dims[1], size)
     targets = batch_first(target, in_dims[2], size).reshape(rows.shape[:2])
     grad = _spread(grad, in_dims[0], reduction, rows)
@@ -87,19 +106,34 @@ def multilabel_margin(
 
 
 @rule("multilabel_margin_loss_backward")
-def multilabel_margin_backward(info: Info, in_dims: Dims, grad: Tensor, *args: Any) -> Result:
-    size, reduction = info.batch_size, args[2]
-    rows, targets, is_target = (_as_rows(args[n], in_dims[n + 1], size) for n in (0, 1, 3))
+def multilabel_margin_backward(
+    info: Info,
+    in_dims: Dims,
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    reduction: int,
+    is_target: Tensor,
+) -> Result:
+    size = info.batch_size
+    rows, targets = _as_rows(x, in_dims[1], size), _as_rows(target, in_dims[2], size)
+    is_target = _as_rows(is_target, in_dims[4], size)
     grad = _spread(grad, in_dims[0], reduction, rows).flatten()
     found = info.op(grad, rows.flatten(0, 1), targets.flatten(0, 1), _NONE, is_target.flatten(0, 1))
-    return found.view(size, *example_shape(args[0], in_dims[1])), 0
+    return found.view(size, *example_shape(x, in_dims[1])), 0
 
 
 @rule("nll_loss_forward", "nll_loss2d_forward", when=has_unusual_size)
 def nll(
-    info: Info, in_dims: Dims, x: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+    info: Info,
+    in_dims: Dims,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
 ) -> Results:
-    size, (reduction, ignored) = info.batch_size, options
+    size = info.batch_size
     if in_dims[2] is not None:
         return NotImplemented
     rows, targets = (
@@ -118,16 +152,17 @@ def nll(
     return (_reduce(losses, reduction, torch.Size(shape)), total), 0
 
 
-def _smooths_classes(x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> bool:
-    return 0 < options[2] <= 1 and x.shape != target.shape and mapped_anywhere(target, weight)
+def _smooths_classes(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, smoothing: float
+) -> bool:
+    return 0 < smoothing <= 1 and x.shape != target.shape and mapped_anywhere(target, weight)
 
 
 @decomposition("cross_entropy_loss", when=_smooths_classes, front=True)
 def smoothed_cross_entropy(
-    x: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, smoothing: float
 ) -> Tensor:
     """PyTorch's own masks a temporary in place, and selects the rows that count."""
-    reduction, ignored, smoothing = options
     dim = min(x.ndim - 1, 1)
     scores, skipped = x.log_softmax(dim), target == ignored
     sharp: Tensor = aten.nll_loss_nd(scores, target, weight, reduction, ignored)
@@ -145,8 +180,8 @@ def smoothed_cross_entropy(
 
 
 def _ctc_arguments(
-    size: int, dims: Dims, scores: Tensor, targets: Tensor, *lengths: Tensor | list[int]
-) -> tuple[Tensor | list[int], ...]:
+    size: int, dims: Dims, scores: Tensor, targets: Tensor, *lengths: Lengths
+) -> tuple[Lengths, ...]:
     """The scores, the targets and both lengths, with the examples as more sequences."""
     per_example = [
         batch_first(each, dim, size).reshape(size, -1) if isinstance(each, Tensor) else each
@@ -162,17 +197,35 @@ def _ctc_arguments(
 
 
 @rule("_ctc_loss")
-def ctc(info: Info, in_dims: Dims, *args: Any) -> Results:
+def ctc(
+    info: Info,
+    in_dims: Dims,
+    scores: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    *options: int,
+) -> Results:
     size = info.batch_size
-    results = info.op(*_ctc_arguments(size, in_dims, *args[:4]), *args[4:])
+    inputs = _ctc_arguments(size, in_dims, scores, targets, input_lengths, target_lengths)
+    results = info.op(*inputs, *options)
     return unfold_all(results, size), 0
 
 
 @rule("_ctc_loss_backward")
-def ctc_backward(info: Info, in_dims: Dims, grad: Tensor, *args: Any) -> Result:
+def ctc_backward(
+    info: Info,
+    in_dims: Dims,
+    grad: Tensor,
+    scores: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    *rest: Tensor | int,
+) -> Result:
     size = info.batch_size
-    inputs = _ctc_arguments(size, in_dims[1:], *args[:4])
-    saved = fold_all(args[4:], in_dims[5:], size)
+    inputs = _ctc_arguments(size, in_dims[1:], scores, targets, input_lengths, target_lengths)
+    saved = fold_all(rest, in_dims[5:], size)
     return unfold(info.op(fold(grad, in_dims[0], size), *inputs, *saved), size, 1), 1
 
 

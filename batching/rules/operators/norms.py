@@ -88,15 +88,25 @@ def batch_norm_with_update_backward(*args: object) -> Gradients:
 
 @rule("native_group_norm")
 def group_norm(
-    info: Info, in_dims: Dims, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
+    info: Info,
+    in_dims: Dims,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rows: int,
+    channels: int,
+    places: int,
+    groups: int,
+    eps: float,
 ) -> Results:
-    size, (rows, channels, places, groups, eps) = info.batch_size, rest
+    size = info.batch_size
     if in_dims[1] is None and in_dims[2] is None:
         into, sizes = 0, (size * rows, channels, places, groups)
     else:
         into, sizes = 1, (rows, size * channels, places, size * groups)
         if isinstance(size, int) and size > (most := GRID_LIMIT // groups) > 0:
-            return in_blocks(most, group_norm, info, in_dims, x, weight, bias, *rest)
+            args = x, weight, bias, rows, channels, places, groups, eps
+            return in_blocks(most, group_norm, info, in_dims, *args)
         weight, bias = fold_all([weight, bias], in_dims[1:], size)
     results = info.op(fold(x, in_dims[0], size, into).contiguous(), weight, bias, *sizes, eps)
     results = unfold_all(results, size, into)
@@ -152,9 +162,9 @@ def layer_norm_of_any_size(
 
 
 @decomposition("native_layer_norm_backward", when=_mixes_dtypes)
-def layer_norm_backward(*args: Any) -> Gradients:
+def layer_norm_backward(*args: object) -> Gradients:
     grads = aten.native_layer_norm_backward(
         *(x.float() if isinstance(x, Tensor) else x for x in args)
     )
     like = args[1], args[5], args[6]
-    return tuple(None if grad is None else grad.to(x.dtype) for grad, x in zip(grads, like))
+    return tuple(None if grad is None else grad.to(x) for grad, x in zip(grads, like))
