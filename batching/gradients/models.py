@@ -21,14 +21,14 @@ class ModelSnapshot:
     """
 
     def __init__(self, model: nn.Module, owner: str, chosen: Container[str] | None = None) -> None:
-        trainable = {name: x for name, x in model.named_parameters() if x.requires_grad}
+        self.modules, named = modules.contents(model)
+        trainable = {name: x for name, x in named.items() if x.requires_grad}
         self.left_out: list[Tensor] = [
             trainable.pop(name)
             for name in [*trainable]
             if chosen is not None and name not in chosen
         ]
         self.names, self.parameters = list(trainable), list(trainable.values())
-        self.modules = list(model.modules())
         for name, parameter in trainable.items():
             if nn.parameter.is_lazy(parameter):
                 raise ValueError(

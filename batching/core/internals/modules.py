@@ -12,3 +12,23 @@ def has_forward_pre_hooks(module: nn.Module) -> bool:
 def is_compiled(module: nn.Module) -> bool:
     """By `module.compile()` or by `torch.compile(module)`."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def contents(model: nn.Module) -> tuple[list[nn.Module], dict[str, nn.Parameter]]:
+    """`model.modules()` and `model.named_parameters()`, which would take five times as long."""
+    if type(model).named_parameters is not nn.Module.named_parameters:
+        return list(model.modules()), dict(model.named_parameters())
+    found: dict[int, nn.Module] = {}
+    parameters: dict[int, tuple[str, nn.Parameter]] = {}
+
+    def visit(module: nn.Module, prefix: str) -> None:
+        found[id(module)] = module
+        for name, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in parameters:
+                parameters[id(parameter)] = prefix + name, parameter
+        for name, child in module._modules.items():
+            if child is not None and id(child) not in found:
+                visit(child, f"{prefix}{name}.")
+
+    visit(model, "")
+    return list(found.values()), dict(parameters.values())

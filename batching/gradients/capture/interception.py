@@ -36,9 +36,11 @@ _VIEWS = _named(
     "chunk split split_with_sizes unbind contiguous to float double type"
 )
 _DIFFERENTIABLE_ATTRIBUTES = _named("T mT H mH real imag")
+# A quarter of a model's calls, which no mode below has any business with.
+_DESCRIBERS = _named("shape ndim dtype device size dim")
 # No gradient flows to the first argument of these.
 _READERS = _named(
-    "size dim numel stride __len__ __hash__ __repr__ __format__ is_contiguous is_floating_point "
+    "numel stride __len__ __hash__ __repr__ __format__ is_contiguous is_floating_point "
     "is_complex data_ptr element_size storage_offset untyped_storage get_device detach item tolist "
     "new_zeros new_ones new_empty new_full new_tensor zeros_like ones_like empty_like full_like"
 )
@@ -69,6 +71,8 @@ class _Interception(modes.Mode):
         self.run, self.slots = run, run.slots
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _DESCRIBERS:
+            return func(*args, **kwargs)
         slots = self.slots
         # `_mentions`, written out, since this runs for every call of the model.
         for value in (*args, *kwargs.values()) if kwargs else args:

@@ -155,10 +155,13 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Output:
-    def norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return torch.layer_norm(x, normalized_shape, weight, bias, eps)
 
-    return _trailing_norm(run, norm, input, normalized_shape, weight, bias)
+    leading = input.ndim - len(normalized_shape)
+    if leading < 0:
+        return NotImplemented
+    return _affine(run, norm, tuple(range(1, leading + 1)), input, weight, bias)
 
 
 def rms_norm(
@@ -168,26 +171,13 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Output:
-    def norm(x: Tensor, weight: Tensor | None = None, bias: None = None) -> Tensor:
+    def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return torch.rms_norm(x, normalized_shape, weight, eps)
 
-    return _trailing_norm(run, norm, input, normalized_shape, weight, None)
-
-
-def _trailing_norm(
-    run: ForwardPass,
-    norm: Callable[..., Tensor],
-    input: Tensor,
-    shape: Sequence[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
-) -> Output:
-    if input.ndim < len(shape) or not input.numel():
+    leading = input.ndim - len(normalized_shape)
+    if leading < 0:
         return NotImplemented
-    width = math.prod(shape)
-    return _affine(
-        run, norm, lambda x: x.reshape(x.shape[0], -1, width).sum(1), input, weight, bias
-    )
+    return _affine(run, norm, tuple(range(1, leading + 1)), input, weight, None)
 
 
 def group_norm(
@@ -198,34 +188,33 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Output:
-    def norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return F.group_norm(x.flatten(0, 1), num_groups, weight, bias, eps).view(x.shape)
 
-    def total(x: Tensor) -> Tensor:
-        return x.sum([1, *range(3, x.ndim)])
-
-    fits = input.ndim >= 2 and input.numel()
-    return _affine(run, norm, total, input, weight, bias) if fits else NotImplemented
+    if input.ndim < 2:
+        return NotImplemented
+    return _affine(run, norm, (1, *range(3, input.ndim + 1)), input, weight, bias)
 
 
 def _affine(
     run: ForwardPass,
-    norm: Callable[..., Tensor],
-    total: Callable[[Tensor], Tensor],
+    norm: Callable[[Tensor, Tensor | None, Tensor | None], Tensor],
+    positions: tuple[int, ...],
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
 ) -> Output:
-    """`norm(input) * weight + bias`. `total` sums over the positions that share a weight."""
-    if not are_shared(weight, bias):
+    """`norm(input) * weight + bias`. Along the dims `positions`, elements share a weight."""
+    if not (are_shared(weight, bias) and input.numel()):
         return NotImplemented
     (weight, slot), (bias, bias_slot) = run.weight(weight), run.weight(bias)
 
     def explain(grad: Tensor, x: Tensor) -> Found:
         if slot:
-            yield slot, Dense(total(norm(x.to(grad.dtype)).mul_(grad)))
+            scaled = norm(x if x.dtype == grad.dtype else x.to(grad.dtype), None, None).mul_(grad)
+            yield slot, Dense(scaled.sum(positions) if positions else scaled)
         if bias_slot:
-            yield bias_slot, Dense(total(grad))
+            yield bias_slot, Dense(grad.sum(positions) if positions else grad)
 
     with run.physical(input) as (x,):
         output = run.tap(norm(x, weight, bias), (slot, bias_slot), explain, x)

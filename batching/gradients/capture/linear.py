@@ -5,9 +5,10 @@ Each function takes the run and then PyTorch's arguments, as one example sees th
 NotImplemented for a call that it does not cover.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,10 +17,14 @@ from torch import Tensor
 from batching.core.internals import dispatcher, native
 from batching.gradients.capture import taps
 from batching.gradients.capture.forward import ForwardPass, Output, are_shared, autocast
-from batching.gradients.capture.taps import Slot
-from batching.gradients.factors.terms import Dense, Outer, Term
+from batching.gradients.capture.taps import Explain, Found, Slot, Use
+from batching.gradients.factors.terms import Dense, Outer
 from batching.kernels import products
 from batching.rules.arguments import batch_first
+
+# After the explanation come weight and bias, whether the weight is [inputs, outputs], and whether
+# its gradient is wanted. In a tuple, autograd does not take the two tensors for inputs.
+_Layer = tuple[Use, Explain, Tensor, Tensor | None, bool, bool]
 
 
 def linear(run: ForwardPass, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Output:
@@ -41,16 +46,6 @@ def mm(run: ForwardPass, input: Tensor, mat2: Tensor) -> Output:
 
 def addmm(run: ForwardPass, input: Tensor, mat1: Tensor, mat2: Tensor) -> Output:
     return _product(run, mat1, mat2, input, True) if mat1.ndim == 2 else NotImplemented
-
-
-class _Layer(NamedTuple):
-    # As [rows, columns], for `input @ weight.T + bias`.
-    weight: Tensor
-    bias: Tensor | None
-    slot: Slot | None
-    bias_slot: Slot | None
-    # Whether the slot's matrix is the transpose of `weight`.
-    turned: bool
 
 
 def _product(
@@ -77,43 +72,47 @@ def _product(
             x = batch_first(x, dim, level.size)
         if dispatcher.any_autocast():
             x, weight, bias = autocast(x), run.cast(weight), run.cast(bias)
-        layer = _Layer(weight.detach().T if flipped else weight, bias, slot, bias_slot, turned)
-        output = _apply(x, run.taps.anchor, run.use(slot, bias_slot), layer)
+        explain = functools.partial(_explain, slot, bias_slot, turned)
+        layer = run.use(slot, bias_slot), explain, weight, bias, flipped, slot is not None
+        output = _apply(x, run.taps.anchor, layer)
     return native.attach(output, 0, level.number)
+
+
+def _explain(
+    slot: Slot | None, bias_slot: Slot | None, turned: bool, grad: Tensor, x: Tensor | None = None
+) -> Found:
+    """`turned` says that the slot's matrix has a row for each input, not for each output."""
+    size, *steps, rows = grad.shape
+    count = math.prod(steps)
+    if len(steps) != 1:
+        grad = grad.reshape(size, count, rows)
+    if slot and x is not None:
+        x = x if len(steps) == 1 else x.view(size, count, x.shape[-1])
+        yield slot, Outer(x, grad) if turned else Outer(grad, x)
+    if bias_slot:
+        yield bias_slot, Dense(grad if count == 1 else grad.sum(1))
 
 
 class _LinearTap(taps.Tap):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor, use: taps.Use, layer: _Layer) -> Tensor:  # type: ignore[override]
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, layer: _Layer) -> Tensor:  # type: ignore[override]
+        ctx.use, ctx.explain, weight, bias, ctx.flipped, keeps_input = layer
         x = x.contiguous()
-        weight, bias, slot, bias_slot, turned = layer
-        ctx.use, ctx.layer = use, (slot, bias_slot, turned)
-        ctx.save_for_backward(weight, x if slot else None)
+        ctx.save_for_backward(*((weight, x) if keeps_input else (weight,)))
         ctx.set_materialize_grads(False)
         # Not a view in autograd's eyes, so it may be changed in place.
-        return products.linear(x, weight, bias).detach()
+        return products.linear(x, weight.T if ctx.flipped else weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        use, (slot, bias_slot, turned) = ctx.use, ctx.layer
-        found: list[tuple[Slot, Term]] = []
-        of_input = None
+        of_input, saved = None, ()
         if grad is not None:
-            weight, x = ctx.saved_tensors
+            weight, *saved = ctx.saved_tensors
             grad = grad if grad.layout is torch.strided else grad.to_dense()
             if ctx.needs_input_grad[0]:
-                of_input = products.linear(grad, weight.T)
-            size, *steps, rows = grad.shape
-            count = math.prod(steps)
-            if len(steps) != 1:
-                grad = grad.reshape(size, count, rows)
-            if slot:
-                x = x if len(steps) == 1 else x.view(size, count, x.shape[-1])
-                found.append((slot, Outer(x, grad) if turned else Outer(grad, x)))
-            if bias_slot:
-                found.append((bias_slot, Dense(grad if count == 1 else grad.sum(1))))
-        use.taps.receive(use, found)
-        return of_input, None, None, None
+                of_input = products.linear(grad, weight if ctx.flipped else weight.T)
+        ctx.use.taps.receive(ctx.use, ctx.explain, grad, saved)
+        return of_input, None, None
 
 
 _apply = taps.applier(_LinearTap)

@@ -30,6 +30,9 @@ Explain = Callable[..., Found]
 # Gets a parameter's number and its gradient.
 Take = Callable[[int, ParameterGradient], None]
 
+# In elements, of gradients and saved tensors that have yet to be explained.
+_MOST_HELD = 1 << 16
+
 
 class Use(NamedTuple):
     """One call of a layer, with the numbers of its parameters."""
@@ -78,8 +81,7 @@ class Tap(torch.autograd.Function):
         if not use.taps.keeps_graph:
             # It may hold tensors, which autograd would not free.
             ctx.explain = None
-        dense = grad if grad is None or grad.layout is torch.strided else grad.to_dense()
-        use.taps.receive(use, () if dense is None else explain(dense, *ctx.saved_tensors))
+        use.taps.receive(use, explain, grad, () if grad is None else ctx.saved_tensors)
         return grad, None, None, None, None
 
 
@@ -127,18 +129,39 @@ class Taps:
         self.take, self.keeps_graph = take, keep_graph
         self.waiting = list(self.counts)
         self.found: dict[int, list[tuple[Region | None, Term]]] = {}
+        self.arrived: list[tuple[Use, Explain, Tensor | None, Sequence[Tensor]]] = []
+        self.held = 0
         if any(self.counts):
             # An accelerator's own thread would see neither our levels nor the caller's contexts.
             with torch.autograd.set_multithreading_enabled(False):
                 seed = torch.ones_like(losses)
                 torch.autograd.grad(losses, self.anchor, seed, keep_graph, allow_unused=True)
 
-    def receive(self, use: Use, explained: Found) -> None:
-        found, waiting = self.found, self.waiting
-        for (number, region), term in explained:
-            whole = term if use.rows is None else terms.spread(term, use.rows, self.size)
-            found.setdefault(number, []).append((region, whole))
-        for number in use.numbers:
-            waiting[number] -= 1
-            if not waiting[number] and number in found:
-                self.take(number, ParameterGradient(self.parameters[number], found.pop(number)))
+            with torch.no_grad():
+                self._explain_arrived()
+
+    def receive(
+        self, use: Use, explain: Explain, grad: Tensor | None, saved: Sequence[Tensor]
+    ) -> None:
+        """Small layers wait for each other: one after another, they take half the host's time."""
+        self.arrived.append((use, explain, grad, saved))
+        if grad is not None:
+            self.held += grad.numel()
+            for tensor in saved:
+                self.held += tensor.numel()
+            if self.held > _MOST_HELD:
+                self._explain_arrived()
+
+    def _explain_arrived(self) -> None:
+        found, waiting, arrived = self.found, self.waiting, self.arrived
+        self.arrived, self.held = [], 0
+        for (_, numbers, rows), explain, grad, saved in arrived:
+            if grad is not None:
+                dense = grad if grad.layout is torch.strided else grad.to_dense()
+                for (number, region), term in explain(dense, *saved):
+                    whole = term if rows is None else terms.spread(term, rows, self.size)
+                    found.setdefault(number, []).append((region, whole))
+            for number in numbers:
+                waiting[number] -= 1
+                if not waiting[number] and number in found:
+                    self.take(number, ParameterGradient(self.parameters[number], found.pop(number)))
