@@ -17,6 +17,7 @@ _EACH = "each example"
 
 Source = torch.Generator | torch.device
 States = dict[Hashable, tuple[Source, Tensor]]
+DEFAULT_KEY = tensors.identity(torch.default_generator)
 
 # How often we have put a generator back, which must not be taken for the function's doing.
 rewinds = 0
@@ -138,11 +139,14 @@ def tape_for(tape: list[Draw], rows: Tensor | int) -> list[Draw]:
 
 def source_of(generator: torch.Generator | None, device: torch.device) -> tuple[Hashable, Source]:
     """A key for what a draw takes its numbers from, and that source."""
-    source: Source = generator or torch.default_generator
-    if generator is None and device.type != "cpu":
+    if generator is not None:
+        return key_of(generator), generator
+    if device.type == "cpu":
+        return DEFAULT_KEY, torch.default_generator
+    if device.index is None:
         with native.without_modes(), native.without_transforms():
-            source = torch.empty(0, device=device).device if device.index is None else device
-    return key_of(source), source
+            device = torch.empty(0, device=device).device
+    return device, device
 
 
 def key_of(source: Source) -> Hashable:
@@ -161,8 +165,8 @@ def restore(states: States) -> None:
 
 
 def state_of(source: Source) -> Tensor:
-    with native.without_modes(), native.without_transforms():
-        if isinstance(source, torch.device):
-            saved: Tensor = torch.get_device_module(source).get_rng_state(source)
-            return saved
+    if not isinstance(source, torch.device):
         return source.get_state()
+    with native.without_modes(), native.without_transforms():
+        saved: Tensor = torch.get_device_module(source).get_rng_state(source)
+        return saved

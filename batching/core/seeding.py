@@ -49,7 +49,7 @@ class Witness:
         # The states from which draws have moved on, since we last rewound a generator ourselves.
         self.spent: set[int] = set()
         self.rewinds = draws.rewinds
-        self.last: tuple[Source, bytes] | None = None
+        self.last: tuple[Hashable, Source, bytes] | None = None
         # The generators that have moved since they were first seen.
         self.advanced: set[Hashable] = set()
 
@@ -60,15 +60,15 @@ class Witness:
             if self._fails_probe(key, source, state):
                 return True
             state = generators.as_bytes(draws.state_of(source))
-        self.sources[key], self.last = source, (source, state)
+        self.sources[key], self.last = source, (key, source, state)
         return self._was_set(key, source, state)
 
     def after_draw(self) -> None:
         if self.last is not None:
-            (source, before), self.last = self.last, None
+            (key, source, before), self.last = self.last, None
             if generators.as_bytes(draws.state_of(source)) != before:
                 self.spent.add(hash(before))
-                self.advanced.add(draws.key_of(source))
+                self.advanced.add(key)
 
     def close(self) -> bool:
         """Whether the function has set a state after its last draw, for the next example."""
@@ -85,7 +85,7 @@ class Witness:
                         self.mark.removed_from(saved)
 
     def _is_marked(self, key: Hashable) -> bool:
-        return self.mark is not None and key == draws.key_of(torch.default_generator)
+        return self.mark is not None and key == draws.DEFAULT_KEY
 
     def _was_set(self, key: Hashable, source: Source, state: bytes) -> bool:
         if self.rewinds != draws.rewinds:

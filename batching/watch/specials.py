@@ -42,7 +42,7 @@ def _make_tensor(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> 
     """`torch.tensor([[c, -s], [s, c]])` is a stack of mapped values."""
     slot = _MAKERS[func]
     data = args[slot] if len(args) > slot else kwargs.get("data")
-    if not isinstance(data, (list, tuple)) or not any(map(native.is_mapped, tensors_of([data]))):
+    if not (isinstance(data, (list, tuple)) and any(map(native.is_mapped, tensors_of(data)))):
         return NotImplemented
     like = args[0] if slot else None
     dtype = kwargs.get("dtype") or (like.dtype if like is not None else _common_dtype(data))

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-grouped_mm: Callable[..., Tensor] = torch._grouped_mm
+# What a TorchFunctionMode sees of `F.grouped_mm`.
+grouped_mm_function: Callable[..., Tensor] = torch._grouped_mm
 # The class of the nodes at which gradients reach a leaf, which is their `variable`.
 LEAF_NODE: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.internals import graphs
+from batching.core.internals import graphs, operators
 from batching.gradients.capture.forward import ForwardPass, Output, are_shared, autocast
 from batching.gradients.capture.taps import Found
 from batching.gradients.factors.terms import Dense, Lookup, Outer, Patches, Routed
@@ -41,7 +41,7 @@ def grouped_mm(
         x, grad = (each.masked_fill(groups[..., None] == len(weight), 0) for each in (x, grad))
         yield slot, Routed(Outer(grad, x) if turned else Outer(x, grad), groups, len(weight))
 
-    output = graphs.grouped_mm(run.mapped(input), weight, offs, None, out_dtype)
+    output = operators.grouped_mm(run.mapped(input), weight, offs, None, out_dtype)
     with run.physical(output, input, offs) as (output, x, ends):
         output = run.tap(output.contiguous(), [slot], explain, x, ends)
     return run.attach(output)
@@ -222,7 +222,7 @@ def _affine(
 
 
 TAPPED: dict[object, Callable[..., Output]] = {
-    graphs.grouped_mm: grouped_mm,
+    graphs.grouped_mm_function: grouped_mm,
     F.embedding: embedding,
     F.layer_norm: layer_norm,
     F.rms_norm: rms_norm,

@@ -119,6 +119,8 @@ _apply = taps.applier(_LinearTap)
 
 TAPPED: dict[object, Callable[..., Output]] = {
     F.linear: linear,
-    **dict.fromkeys((torch.mm, Tensor.mm), mm),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), addmm),
+    torch.mm: mm,
+    Tensor.mm: mm,
+    torch.addmm: addmm,
+    Tensor.addmm: addmm,
 }

@@ -91,7 +91,7 @@ _TAP_NODES: set[type] = set()
 def applier(kind: type[Tap]) -> Callable[..., Tensor]:
     """`kind.apply` without its Python wrapper, which is for transforms and costs as much again."""
     _TAP_NODES.add(graphs.node_class(kind))
-    return super(torch.autograd.Function, kind).apply  # type: ignore[no-any-return]
+    return super(torch.autograd.Function, kind).apply  # type: ignore[no-any-return, misc]
 
 
 place = applier(Tap)
