@@ -22,8 +22,14 @@ def is_contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) ->
 
 
 def contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if len(args) == 1 and not kwargs and level.run.copies is None and args[0].is_contiguous():
-        return args[0]
+    if len(args) == 1 and not kwargs and level.run.copies is None:
+        if args[0].is_contiguous():
+            return args[0]
+        data, dim = native.detach(args[0], level.number)
+        if dim == 0 and native.depth() == 1 and data.stride(0) == max(data.stride()):
+            # The copy that one example would make too, without the gate on `clone`.
+            with native.innermost_lifted():
+                return native.attach(data.contiguous(), 0, level.number)
     already = is_contiguous(level, func, args, kwargs)
     if already is NotImplemented:
         return reshape(level, func, args, kwargs)

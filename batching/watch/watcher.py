@@ -22,8 +22,8 @@ from batching.watch.sites import Sites
 from batching.watch.specials import SPECIAL
 
 # Most calls of a model are these, which read no data and make no tensor.
-_PASSIVE = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point}
-_PASSIVE |= {
+PASSIVE = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point}
+PASSIVE |= {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested")
 }
 
@@ -70,17 +70,17 @@ class Watcher(modes.Mode):
         return self._failures().outcome(error)
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self.__torch_function__(func, (), args, kwargs)
+        return self.__torch_function__(func, None, args, kwargs)
 
     @native.never_compiled
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS
     ) -> Any:
-        if is_dynamo_compiling() or func in _PASSIVE:
+        # Without `types`, the call comes from a mode above, which has asked the compiler already.
+        if (types is not None and is_dynamo_compiling()) or func in PASSIVE:
             return func(*args, **kwargs)
         level = self.level
         run = level.run
-        asked = run.questions
         try:
             if (
                 run.copies is not None
@@ -99,16 +99,16 @@ class Watcher(modes.Mode):
             if (result := scalars.retry_on_device(func, args, kwargs)) is not NotImplemented:
                 return result
             if run.scheduled and run.signal is None and not self._is_bystander():
-                # A rule that asks a question has split off the examples that it rejects.
-                given = ((), {}) if run.questions > asked else (args, kwargs)
-                self._failures().note(error, func, *given)
+                self._failures().note(error, func, args, kwargs)
             raise
         if isinstance(result, Tensor):
             if level_of(result) == level.number:
                 return result
             return self._note(result, func, args, kwargs)
         if type(result) is tuple and result and isinstance(result[0], Tensor):
-            return tuple([self._note(x, func, args, kwargs) for x in result])
+            for x in result:
+                if type(x) is not Tensor or level_of(x) != level.number:
+                    return tuple([self._note(x, func, args, kwargs) for x in result])
         return result
 
     def _is_bystander(self) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -181,9 +181,8 @@ def mode_excluded() -> Any:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_MODE_KEY))
 
 
-def inside_kernel() -> bool:
-    """Whether a transform is now handling an operator, or transforms are switched off."""
-    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_FRONT_KEY))
+# Whether a transform is now handling an operator, or transforms are switched off.
+inside_kernel: Callable[[], bool] = partial(_C._dispatch_tls_is_dispatch_key_excluded, _FRONT_KEY)
 
 
 def is_tracing() -> bool:

@@ -61,6 +61,9 @@ def call_under(mode: TorchFunctionMode, function: Callable[..., T], *args: Any) 
 class Mode(TorchFunctionMode):
     """A mode that can hand a call to the one below it without the cost of a second dispatch."""
 
+    # The mode whose place this one has taken.
+    below: "Mode | None" = None
+
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Deal with a call, usually by way of `self.proceed`."""
         raise NotImplementedError
@@ -86,7 +89,9 @@ def call_over(mode: Mode, function: Callable[..., T], *args: Any) -> T:
     below = _C._get_function_stack_at(height - 1) if height else None
     if not isinstance(below, Mode):
         vars(mode).pop("proceed", None)
+        mode.below = None
         return call_under(mode, function, *args)
+    mode.below = below
     mode.proceed = below.handle  # type: ignore[method-assign]
     try:
         pop_mode()

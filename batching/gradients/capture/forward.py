@@ -1,5 +1,6 @@
 """One vectorised run of the loss: which tensors stand for parameters, and what a layer needs."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import NotImplementedType
@@ -36,7 +37,7 @@ class ForwardPass:
         # By the id of a parameter, or of a view of one that `views` keeps alive. A parameter that
         # is left out has no slot, and is detached so that autograd records nothing for its sake.
         self.slots: dict[int, Slot | None] = dict.fromkeys(map(id, left_out))
-        self.slots.update((id(parameter), Slot(n)) for n, parameter in enumerate(parameters))
+        self.slots.update(zip(map(id, parameters), _whole_slots(len(parameters))))
         self.views: list[Tensor] = []
         # By the ids of a parameter and of the level's rows, which the copy's tap keeps alive.
         self.copies: dict[tuple[int, int], Tensor] = {}
@@ -135,6 +136,11 @@ class _Physical(native.innermost_lifted):
         except BaseException:
             self.__exit__()
             raise
+
+
+@functools.lru_cache(maxsize=8)
+def _whole_slots(count: int) -> list[Slot]:
+    return [Slot(number) for number in range(count)]
 
 
 def are_shared(*tensors: Tensor | None) -> bool:

@@ -12,15 +12,18 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from batching.core import levels
 from batching.core.internals import dispatcher, modes, native, operators
 from batching.gradients.capture import contractions, layers, linear, recurrent
 from batching.gradients.capture.forward import ForwardPass
 from batching.rules.arguments import tensors_of
+from batching.watch.watcher import PASSIVE
 
 T = TypeVar("T")
 
+_NO_KEYWORDS: dict[str, Any] = {}
 _SEQUENCES = (list, tuple)
 _TAPPED = {**linear.TAPPED, **layers.TAPPED, **contractions.TAPPED, **recurrent.TAPPED}
 
@@ -36,11 +39,9 @@ _VIEWS = _named(
     "chunk split split_with_sizes unbind contiguous to float double type"
 )
 _DIFFERENTIABLE_ATTRIBUTES = _named("T mT H mH real imag")
-# A quarter of a model's calls, which no mode below has any business with.
-_DESCRIBERS = _named("shape ndim dtype device size dim")
 # No gradient flows to the first argument of these.
 _READERS = _named(
-    "numel stride __len__ __hash__ __repr__ __format__ is_contiguous is_floating_point "
+    "stride __len__ __hash__ __repr__ __format__ is_contiguous "
     "is_complex data_ptr element_size storage_offset untyped_storage get_device detach item tolist "
     "new_zeros new_ones new_empty new_full new_tensor zeros_like ones_like empty_like full_like"
 )
@@ -71,14 +72,22 @@ class _Interception(modes.Mode):
         self.run, self.slots = run, run.slots
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in _DESCRIBERS:
+        return self.__torch_function__(func, None, args, kwargs)
+
+    @native.never_compiled
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS
+    ) -> Any:
+        """This runs for every call of the model, so it spares every frame that it can."""
+        if (types is not None and is_dynamo_compiling()) or func in PASSIVE:
             return func(*args, **kwargs)
         slots = self.slots
-        # `_mentions`, written out, since this runs for every call of the model.
         for value in (*args, *kwargs.values()) if kwargs else args:
             if id(value) in slots or (isinstance(value, _SEQUENCES) and _mentions(slots, value)):
                 return self._with_parameter(func, args, kwargs)
-        return self.proceed(func, args, kwargs)
+        if self.below is None:
+            return func(*args, **kwargs)
+        return self.below.__torch_function__(func, None, args, kwargs)
 
     def _with_parameter(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         run, layer = self.run, _TAPPED.get(func)
