@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import batching.autograd as _autograd  # noqa: F401 (it lets Functions and checkpoints into a map)
 from batching.core.errors import FallbackError, FallbackWarning
 from batching.entry.transform import vmap
 

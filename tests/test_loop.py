@@ -9,26 +9,9 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd.functional import jacobian
-from torch.utils.checkpoint import checkpoint
 
 from batching import FallbackError, FallbackWarning, vmap
 from tests.oracle import assert_like_loop, assert_same, loop
-
-
-class OldStyle(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.round()
-
-    @staticmethod
-    def backward(ctx, g):
-        return g * 3
-
-
-def calls_backward(x):
-    leaf = x.detach().requires_grad_()
-    leaf.sin().sum().backward()
-    return leaf.grad * x
 
 
 def hooks(x):
@@ -48,10 +31,6 @@ LOOPED = {
     "numpy": lambda x: x * torch.from_numpy(np.sort(x.detach().numpy())),
     "asarray": lambda x: x * np.asarray(x.detach()).max().item(),
     "format": lambda x: x * len(f"{x[0]:.2f}"),
-    "old style": OldStyle.apply,
-    "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=False),
-    "reentrant checkpoint": lambda x: x + checkpoint(torch.sin, x, use_reentrant=True).detach(),
-    "backward": calls_backward,
     "hook": hooks,
     "thread": on_another_thread,
     "vectorize": lambda x: x * jacobian(torch.sin, x.detach(), vectorize=True).sum(),

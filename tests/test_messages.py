@@ -58,6 +58,7 @@ TRIGGERS = {
     Message.COMPILED: lambda: compiled_backward(),
     Message.ESCAPED: use_after_the_map,
     Message.CANNOT_BATCH: under_vmap(lambda x: x.sum().item()),
+    Message.CAPTURED_WRITE: lambda: torch.func.grad(torch.ones(()).add_)(torch.ones(())),
     Message.OUT_OF_MEMORY: lambda: torch.empty(2**60, dtype=torch.uint8),
     Message.FAKE_HAS_NO_DATA: numpy_of_a_fake,
     Message.META_HAS_NO_DATA: lambda: torch.ones((), device="meta").item(),

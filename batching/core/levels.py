@@ -60,6 +60,8 @@ class Run:
     counter: tuple[Tensor, bool] | None = None
     # Gives the tensor that takes the place of one from outside, under a grad level or a tap.
     stand_in: Callable[[Tensor], Tensor] | None = None
+    # Under a gradient function, calls a checkpointed part of the loss as the loss was called.
+    reenter: Callable[..., Any] | None = None
     # Whether `per_example` has stepped out of the level for now.
     suspended = False
     # In a loop, whether a random draw is on its way through.

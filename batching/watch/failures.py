@@ -37,6 +37,8 @@ class Failures:
             place = user_place(error.__traceback__)
             raise outputs.leaked(level.options, f"a value at {place}") from error
         if message is None:
+            if messages.identify(error) is Message.CAPTURED_WRITE:
+                return  # whatever the values, and a Jacobian catches it
             if any((native.mapped_size(x, level.number) or 0) > 1 for x in tensors):
                 self.doubts.append((error, _test_without_data(type(error), func, args, kwargs)))
             return

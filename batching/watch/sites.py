@@ -83,4 +83,7 @@ class Sites:
             seed = torch.empty(self.level.size, device=result.device)
         # Under nested maps, the result may be mapped at another level already.
         anchor = native.attach(seed, 0, self.level.number) + result.detach().new_zeros(())
-        return anchor.new_empty(result.shape, dtype=result.dtype).copy_(result)
+        mapped = anchor.new_empty(result.shape, dtype=result.dtype)
+        if result.requires_grad and result.is_leaf:
+            return mapped.copy_(result.detach()).requires_grad_()
+        return mapped.copy_(result)

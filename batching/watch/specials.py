@@ -30,9 +30,6 @@ _RESHAPERS |= {Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel}
 _RESHAPERS |= _operators("reshape", "reshape_as", "flatten", "ravel")
 _MEMORY_READERS = {Tensor.numpy, Tensor.__array__, Tensor.tolist}
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
-_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
-_IS_LEAF = Tensor.is_leaf.__get__  # type: ignore[attr-defined]
 _STRIDERS = {torch.as_strided, torch.as_strided_, torch.as_strided_copy, torch.as_strided_scatter}
 _STRIDERS |= {Tensor.as_strided, Tensor.as_strided_, Tensor.as_strided_scatter}
 _STRIDERS |= _operators("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
@@ -79,27 +76,6 @@ def _get_data(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     return args[0].detach() if native.is_mapped(args[0]) else NotImplemented
 
 
-def _ask_autograd(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`requires_grad`, `is_leaf` and `grad_fn`, which a batched wrapper hides."""
-    tensor = args[0]
-    while native.is_batched(tensor):
-        tensor = native.unwrapped(tensor)
-    if tensor is args[0] or not tensor.requires_grad:
-        return NotImplemented
-    if func == _GRAD_FN:
-        cause = "the grad_fn of a mapped tensor is read, as by a module with backward hooks"
-        levels.refuse(cause, "Remove the hooks, or use requires_grad.", level=level)
-    return func == _REQUIRES_GRAD
-
-
-def _register_hook(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """In a loop, each example has its own such tensor, and its own gradient for the hook."""
-    if not native.is_wrapped(args[0]) and native.storage_id(args[0]) in level.run.made:
-        cause = "a gradient hook is put on a tensor that the function has made"
-        levels.refuse(cause, "Put the hook on a tensor outside the map.", level=level)
-    return NotImplemented
-
-
 def _to_int(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Examples that differ as floats may well agree as ints."""
     x = args[0]
@@ -143,7 +119,6 @@ SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys(_MAKERS, _make_tensor),
     **dict.fromkeys(_MEMORY_READERS, _read_memory),
     _GET_DATA: _get_data,
-    **dict.fromkeys((_REQUIRES_GRAD, _GRAD_FN, _IS_LEAF), _ask_autograd),
     **dict.fromkeys(_FILLERS, _fill),
     Tensor.__int__: _to_int,
     Tensor.__getitem__: picks.subscript,
@@ -155,7 +130,6 @@ SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
     Tensor.view: layouts.view,
     Tensor.view_as: layouts.view,
     **dict.fromkeys(_STRIDERS, layouts.as_strided),
-    Tensor.register_hook: _register_hook,
     Tensor.add_: counters.note_step,
     Tensor.__float__: counters.note_read,
     **direct.DIRECT,

@@ -61,7 +61,7 @@ def test_gradient_checkpointing(reentrant):
     loss = lambda batch: model(**batch, use_cache=False).loss
     want = total_norms(loop_grads(loss, model, batch)[0])
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    torch.testing.assert_close(per_sample_grad_norm(loss, model, fallback="allow")(batch), want)
+    torch.testing.assert_close(per_sample_grad_norm(loss, model, fallback="error")(batch), want)
 
 
 def test_pretrained_distilgpt2():

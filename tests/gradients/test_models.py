@@ -84,6 +84,8 @@ def until_small(model, x):
 
 
 VECTORISED = {
+    "checkpoint": lambda m, x: checkpoint(m, x, use_reentrant=False),
+    "older autograd.Function": lambda m, x: F.linear(x, Reverse.apply(m[0].weight)),
     "weight decay": lambda m, x: model_and_decay(m, x),
     "einsum": lambda m, x: torch.einsum("bi,oi->bo", x, m[0].weight) + m[0](x),
     "elements": lambda m, x: x * m[0].weight[1] + m[0].weight[2, 3] + m[0].weight.diag(),
@@ -158,9 +160,7 @@ def frozen_for_a_while(model, x):
 
 LOOPED = {
     "frozen for a while": frozen_for_a_while,
-    "checkpoint": lambda m, x: checkpoint(m, x, use_reentrant=False),
     "numpy": lambda m, x: m(torch.from_numpy(x.numpy() * 2)),
-    "older autograd.Function": lambda m, x: F.linear(x, Reverse.apply(m[0].weight)),
     "tensor hook": hooked,
     "torch.func.grad of the weights": adapted,
 }

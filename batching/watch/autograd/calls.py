@@ -1,24 +1,106 @@
 """What the watcher does about autograd. Each special call may return NotImplemented."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from batching.core import levels
-from batching.core.internals import native
+from batching.core.internals import autograd, native
 from batching.core.levels import Level
-from batching.watch.autograd import functions
+from batching.rules.arguments import tensors_of
+from batching.watch.autograd import backward
+
+_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
+_IS_LEAF = Tensor.is_leaf.__get__  # type: ignore[attr-defined]
+
+# The pack hooks that do to a tensor of all the examples just what they would do to each one's.
+_accepted: "weakref.WeakSet[Callable[..., object]]" = weakref.WeakSet()
+_OFFLOADS = torch.autograd.graph.save_on_cpu().pack_hook.__code__
+
+
+def accept_hooks() -> None:
+    """Let the saved-tensor hooks that are now on top work on the tensors of all the examples."""
+    _accepted.add(native.saved_tensor_hooks(False)[0])
 
 
 def hooks_changed(level: Level) -> None:
     """Called before each PyTorch call while the function has saved-tensor hooks of its own."""
-    cause = "saved-tensor hooks are used, as in activation checkpointing"
-    levels.refuse(cause, "Turn checkpointing off and use chunk_size to save memory.", level=level)
+    hooks = native.saved_tensor_hooks(False)
+    if hooks is None or hooks[0] in _accepted or hooks[0] is Tensor.detach:
+        return
+    if getattr(hooks[0], "__code__", None) is not _OFFLOADS or autograd.count_derivatives():
+        cause = "the function has saved-tensor hooks, which expect the tensors of one example"
+        levels.refuse(cause, "Put the hooks around the mapped function.", level=level)
 
 
-def _apply_function(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return func(functions.with_vmap_rule(args[0], level.options), *args[1:], **kwargs)
+def _ask_autograd(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`requires_grad`, `is_leaf` and `grad_fn`, which a batched wrapper hides."""
+    tensor = args[0]
+    while native.is_batched(tensor):
+        tensor = native.unwrapped(tensor)
+    if tensor is args[0] or not tensor.requires_grad:
+        return NotImplemented
+    if func == _REQUIRES_GRAD:
+        return True
+    # An example of the caller's leaf is a view of it. One that the function made is a leaf itself.
+    if tensor.is_leaf and not _is_argument(tensor, level):
+        return True if func == _IS_LEAF else None
+    if func == _GRAD_FN:
+        cause = "the grad_fn of a mapped tensor is read, as by a module with backward hooks"
+        levels.refuse(cause, "Remove the hooks, or use requires_grad.", level=level)
+    return False
+
+
+def _is_argument(tensor: Tensor, level: Level | None) -> bool:
+    storage = native.storage_id(tensor)
+    while level is not None:
+        if any(native.storage_id(x) == storage for x in tensors_of(level.run.inputs)):
+            return True
+        level = level.parent
+    return False
+
+
+def _require_grad(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Checkpointed models ask for this only to start the graph, which needs no grad level."""
+    tensor, wanted = args[0], args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+    if not (wanted and native.is_batched(tensor)) or autograd.count_derivatives():
+        return NotImplemented
+    plain = native.plain(tensor)
+    with native.without_modes(), autograd.outside_transforms():
+        if not plain.requires_grad and _is_argument(plain, level):
+            return NotImplemented
+        plain.requires_grad_()
+    return None if func == _SET_REQUIRES_GRAD else tensor
+
+
+def _register_hook(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In a loop, each example has its own such tensor, and its own gradient for the hook."""
+    if not native.is_wrapped(args[0]) and native.storage_id(args[0]) in level.run.made:
+        cause = "a gradient hook is put on a tensor that the function has made"
+        levels.refuse(cause, "Put the hook on a tensor outside the map.", level=level)
+    return NotImplemented
+
+
+def _differentiate(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A pullback that is mapped over its cotangents, as in a Jacobian."""
+    cotangents = tensors_of([kwargs.get("grad_outputs")])
+    if not (kwargs.get("create_graph") and any(map(native.is_mapped, cotangents))):
+        return NotImplemented
+    from batching.rules.operators import recurrent_kernels  # its rules load in a fixed order
+
+    with recurrent_kernels.for_mapped_cotangents(tensors_of([args[0]])):
+        return func(*args, **kwargs)
 
 
 SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
-    native.apply_function: _apply_function,
+    **dict.fromkeys((_REQUIRES_GRAD, _GRAD_FN, _IS_LEAF), _ask_autograd),
+    **dict.fromkeys((Tensor.requires_grad_, _SET_REQUIRES_GRAD), _require_grad),
+    Tensor.register_hook: _register_hook,
+    torch.autograd.grad: _differentiate,
+    **backward.SPECIAL,
 }

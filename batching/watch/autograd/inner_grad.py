@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.internals import modes, native
+from batching.core.internals import autograd, modes, native
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
+from batching.watch.autograd.ledger import ledger_of
+from batching.watch.autograd.own_grads import OwnGrads
 
-_ABOUT_THE_ORIGINAL = {
+ABOUT_THE_ORIGINAL = {
     getattr(getattr(Tensor, name), access)
     for name in ("grad", "grad_fn", "is_leaf", "data")
     for access in ("__get__", "__set__")
@@ -27,7 +29,12 @@ class GradLevel:
         self.level = level
         self.number = level.number + 1
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self.originals: dict[int, Tensor] = {}
         level.run.stand_in = self._stand_in
+        ledger = ledger_of(level)
+        self.grads = ledger.own = OwnGrads(
+            ledger, self._stand_in, lambda x: self.originals.get(id(x))
+        )
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         allowed = native.requires_grad_allowed()
@@ -36,19 +43,24 @@ class GradLevel:
             # Opened under no_grad, it would hide even `enable_grad` code from outer autograd.
             with torch.enable_grad():
                 native.open_grad()
-            return function(*args)
+            result = function(*args)
+            self.grads.close()
+            return result
         finally:
             native.allow_requires_grad(allowed)
 
     def prepare(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if func in _ABOUT_THE_ORIGINAL or native.depth() < self.number:
+        if func in ABOUT_THE_ORIGINAL or native.depth() < self.number:
             return args, kwargs
         if func is torch.autograd.grad:
             self._check_history(args[1] if len(args) > 1 else kwargs["inputs"])
-        return modes.substitute(self._stand_in, args), modes.substitute(self._stand_in, kwargs)
+        args, kwargs = modes.substitute(self._stand_in, (args, kwargs))
+        if self.grads.shown:
+            self.grads.note_use(func, tensors_of((*args, *kwargs.values())))
+        return args, kwargs
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        if native.level_of(tensor) == self.number:
+        if native.level_of(tensor) == self.number or autograd.has_ended(tensor):
             return tensor
         if native.level_of(tensor) > self.number:
             return self._under_wrappers(tensor)
@@ -57,6 +69,7 @@ class GradLevel:
             if native.needs_grad(tensor):
                 wrapper.requires_grad_()
             self.stand_ins[id(tensor)] = tensor, wrapper
+            self.originals[id(wrapper)] = tensor
         return self.stand_ins[id(tensor)][1]
 
     def _under_wrappers(self, tensor: Tensor) -> Tensor:
@@ -78,7 +91,7 @@ class GradLevel:
         wanted = [
             native.plain(tensor)
             for tensor in tensors_of([inputs])
-            if native.level_of(tensor) < self.number and native.plain(tensor).requires_grad
+            if -1 <= native.level_of(tensor) < self.number and native.plain(tensor).requires_grad
         ]
         if not wanted:
             return

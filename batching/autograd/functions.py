@@ -1,0 +1,224 @@
+"""An autograd.Function inside a map or a Jacobian, with or without `setup_context`.
+
+Its `forward` runs in place, as ordinary mapped code without gradients. A node for its `backward`
+is then put on the results.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from batching.autograd import nodes
+from batching.autograd.context import Context, Stored
+from batching.autograd.derivatives import FunctionDerivatives, Side, outline
+from batching.autograd.operands import as_seen
+from batching.core import levels
+from batching.core.internals import autograd, dispatcher, modes, native
+from batching.core.levels import Level
+from batching.rules.arguments import tensors_of
+
+
+class _State(threading.local):
+    in_jacobian = False
+
+
+state = _State()
+
+
+def _is_inside() -> bool:
+    if levels.state.top is None and not state.in_jacobian:
+        return False
+    if not autograd.transforms_are_active() or dispatcher.inside_kernel():
+        return False
+    level = _innermost_level()
+    return state.in_jacobian if level is None else level.run.scheduled and not level.run.suspended
+
+
+def _innermost_level() -> Level | None:
+    return next(filter(None, map(levels.find, reversed(native.open_vmaps()))), None)
+
+
+@native.never_compiled
+def _apply(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+    has_rule = function.vmap is not Function.vmap and autograd.has_setup_context(function)
+    # Within two forward modes, PyTorch hides a Function's `jvp` from the outer one.
+    if has_rule and (not state.in_jacobian or autograd.transforms().count("Jvp") < 2):
+        return _plain_apply(function, *args, **kwargs)
+    if autograd.has_setup_context(function):
+        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+    elif kwargs:
+        return _plain_apply(function, *args, **kwargs)
+    return _Call(function, args, has_rule).run(kwargs)
+
+
+class _Call:
+    def __init__(self, function: type[Function], args: tuple[Any, ...], has_rule: bool) -> None:
+        self.function = function
+        self.args = args
+        self.has_rule = has_rule
+        self.is_old_style = not autograd.has_setup_context(function)
+        self.positions = [n for n, x in enumerate(args) if isinstance(x, Tensor)]
+        self.inputs = as_seen([args[n] for n in self.positions])
+        self.ctx = Context()
+        needs = dict(zip(self.positions, map(native.needs_grad, self.inputs)))
+        self.ctx.needs_input_grad = tuple(needs.get(n, False) for n in range(len(args)))
+        self.records = torch.is_grad_enabled() and any(needs.values())
+        self.level = _innermost_level()
+
+    def run(self, kwargs: dict[str, Any]) -> Any:
+        needs_node = self.records or autograd.in_forward_mode()
+        draws = self.level and self.level.draws
+        drawn = draws.count if draws else 0
+        with torch.no_grad(), autograd.forward_mode_enabled(False):
+            result = self._forward(kwargs)
+        results = list(result) if isinstance(result, tuple) else [result]
+        if self.records and draws and draws.count != drawn and _holds_random_state(self.ctx):
+            self._give_up("keeps the random state, to draw the same numbers in its backward pass")
+        results = self._recorded(results) if needs_node else list(map(self._unlinked, results))
+        if not isinstance(result, tuple):
+            return results[0]
+        return result._make(results) if hasattr(result, "_make") else tuple(results)
+
+    def _forward(self, kwargs: dict[str, Any]) -> Any:
+        function, ctx, args = self.function, self.ctx, self.args
+        if self.is_old_style and self.records:
+            guard = _OnlyInputs([args[n] for n in self.positions], self._give_up)
+            return modes.call_over(guard, function.forward, ctx, *args)
+        if self.is_old_style:
+            return function.forward(ctx, *args)
+        if self.has_rule:
+            constants = [x.detach() if isinstance(x, Tensor) else x for x in args]
+            result = _plain_apply(function, *constants, **kwargs)
+        else:
+            result = function.forward(*args, **kwargs)
+        function.setup_context(ctx, args, result)
+        return result
+
+    def _unlinked(self, result: Any) -> Any:
+        """A result that has no gradient, although it may be an input or a view of one."""
+        if not isinstance(result, Tensor) or _is_among(result, self.ctx.dirty_tensors):
+            return result
+        return result.detach() if native.needs_grad(result) else result
+
+    def _recorded(self, results: list[Any]) -> list[Any]:
+        ctx = self.ctx
+        positions = [
+            n
+            for n, x in enumerate(results)
+            if isinstance(x, Tensor)
+            and (x.is_floating_point() or x.is_complex())
+            and not _is_among(x, ctx.non_differentiable)
+        ]
+        if not positions:
+            return list(map(self._unlinked, results))
+        outputs = [results[n] for n in positions]
+        is_dirty = [_is_among(x, ctx.dirty_tensors) for x in outputs]
+        layout, stored, constants = self._lay_out(outputs, is_dirty)
+        derivatives = FunctionDerivatives(
+            self.function,
+            stored,
+            Side([outline(x) for x in self.args], self.positions),
+            Side([outline(x) for x in results], positions),
+        )
+        with autograd.forward_mode_enabled(False):
+            values = [
+                x.detach().clone() if own else x.detach() for x, own in zip(outputs, is_dirty)
+            ]
+            values = as_seen([*values, *(x.detach() for x in constants)])
+        with native.without_modes():
+            attached = nodes.attach(derivatives, layout, [*self.inputs, *values])
+        if any(callable(x) or hasattr(x, "__dict__") for x in stored.others.values()):
+            _keep_examples()
+        results = list(map(self._unlinked, results))
+        for n, output, linked, own in zip(positions, outputs, attached, is_dirty):
+            # Writing the same values again puts the node into the history of a changed input.
+            results[n] = output.copy_(linked) if own else linked
+        return results
+
+    def _lay_out(
+        self, outputs: list[Tensor], is_dirty: list[bool]
+    ) -> tuple[nodes.Layout, Stored, list[Tensor]]:
+        count = len(self.inputs)
+        layout = nodes.Layout(count, len(outputs), [], [])
+        slots = {id(x): count + n for n, x in enumerate(outputs)}
+        slots |= {id(self.args[position]): n for n, position in enumerate(self.positions)}
+        slots |= {id(x): count + n for n, x in enumerate(outputs) if is_dirty[n]}
+        constants: list[Tensor] = []
+
+        def keep(tensor: Tensor, is_checked: bool) -> int:
+            if id(tensor) not in slots:
+                self._check_constant(tensor)
+                slots[id(tensor)] = count + len(outputs) + len(constants)
+                constants.append(tensor)
+            slot = slots[id(tensor)]
+            layout.kept.append(slot)
+            # As an attribute of its own node, an output would never be freed.
+            layout.checked.append(is_checked or count <= slot < count + len(outputs))
+            return len(layout.kept) - 1
+
+        return layout, Stored(self.ctx, keep), constants
+
+    def _check_constant(self, tensor: Tensor) -> None:
+        if not self.is_old_style:
+            return
+        storages = {native.storage_id(self.args[n]) for n in self.positions}
+        if self.records and native.needs_grad(tensor) and native.storage_id(tensor) not in storages:
+            self._give_up("keeps a tensor with a graph of its own")
+        is_nested = state.in_jacobian and autograd.count_derivatives() > 1
+        if is_nested and (tensor.is_floating_point() or tensor.is_complex()):
+            raise RuntimeError(
+                f"{self.function.__name__}.forward keeps a tensor that is neither an argument nor "
+                f"a result, so a second derivative would miss how that tensor changes. Save the "
+                f"arguments, and compute it again in backward."
+            )
+
+    def _give_up(self, what: str) -> NoReturn:
+        cause = f"the autograd.Function {self.function.__name__} {what}"
+        cure = "Pass it every tensor that needs a gradient, and save only values in ctx."
+        if self.level is None:
+            raise RuntimeError(f"Under a Jacobian, {cause}. {cure}")
+        levels.refuse(cause, cure, level=self.level)
+
+
+class _OnlyInputs(modes.Mode):
+    """A `forward` that uses a parameter from elsewhere may fill its `.grad` behind our back."""
+
+    def __init__(self, inputs: Sequence[Tensor], give_up: Callable[[str], NoReturn]) -> None:
+        self.storages = set(map(native.storage_id, inputs))
+        self.give_up = give_up
+
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for x in tensors_of((*args, *kwargs.values())):
+            if native.needs_grad(x) and native.storage_id(x) not in self.storages:
+                self.give_up("uses a tensor that requires grad and is none of its arguments")
+        result = self.proceed(func, args, kwargs)
+        self.storages.update(map(native.storage_id, tensors_of([result])))
+        return result
+
+
+def _is_among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
+    return any(tensor is other for other in others)
+
+
+def _holds_random_state(ctx: Context) -> bool:
+    values = list(vars(ctx).values())
+    return any(isinstance(x, torch.Generator) for x in values) or any(
+        x.dtype == torch.uint8 and not native.is_mapped(x) for x in tensors_of(values)
+    )
+
+
+def _keep_examples() -> None:
+    """An object in `ctx` may hold mapped tensors, and use them in the backward pass."""
+    level = levels.state.top
+    while level is not None:
+        level.run.keeps_examples, level = True, level.parent
+
+
+_plain_apply = autograd.divert(vars(Function)["apply"].__func__, _apply, _is_inside)

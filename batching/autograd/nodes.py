@@ -1,0 +1,167 @@
+"""Puts derivatives that are written for one example on outputs that have been computed already.
+
+The node goes down through the open transforms. Each map on the way maps its derivatives, by the
+scheduler, so they may branch, write or loop like any mapped function.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from batching.core import levels
+from batching.core.internals import autograd, native
+from batching.core.levels import Level
+from batching.entry.transform import vmap
+from batching.rules.arguments import batch_first
+
+Gradients = Sequence[Tensor | None]
+
+
+class Layout(NamedTuple):
+    """A node's operands are its inputs, then the values of its outputs, then constants."""
+
+    inputs: int
+    outputs: int
+    # The operands that the derivatives get: those that autograd saves and checks, and the rest.
+    kept: list[int]
+    checked: list[bool]
+
+    @property
+    def output_slice(self) -> slice:
+        return slice(self.inputs, self.inputs + self.outputs)
+
+
+class Derivatives(Protocol):
+    name: str
+
+    def backward(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+        """From a gradient for each output to one for each input."""
+
+    def jvp(self, kept: Sequence[Tensor], tangents: Gradients) -> Gradients:
+        """From a tangent for each input to one for each output."""
+
+
+def attach(derivatives: Derivatives, layout: Layout, operands: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs, now part of the graph. Call this with no mode enabled."""
+    if not native.innermost_is_vmap():
+        return list(native.apply_function(Node, derivatives, layout, *operands))
+    number = native.depth()
+    level = levels.find(number)
+    size = native.innermost_size() if level is None else level.size
+    inner, dims = zip(*(native.detach(x, number) for x in operands))
+    with native.innermost_lifted():
+        if level is not None and level.run.suspended:
+            return attach(derivatives, layout, operands)
+        outputs = _attach_below(derivatives, layout, inner, dims, level, size)
+    return [native.attach(x, 0, number) for x in outputs]
+
+
+def _attach_below(
+    derivatives: Derivatives,
+    layout: Layout,
+    operands: Sequence[Tensor],
+    dims: Sequence[int | None],
+    level: Level | None,
+    size: int,
+) -> list[Tensor]:
+    operands, dims, span = list(operands), list(dims), layout.output_slice
+    # Even a shared output gets a copy for each example, since `backward` need not be linear.
+    operands[span] = [
+        batch_first(x, dim, size).clone() if dim is None else x.movedim(dim, 0)
+        for x, dim in zip(operands[span], dims[span])
+    ]
+    dims[span] = [0] * layout.outputs
+    return attach(_Mapped(derivatives, layout, dims, level, size), layout, operands)
+
+
+class _Mapped:
+    """The derivatives for all the examples of a level."""
+
+    def __init__(
+        self,
+        inner: Derivatives,
+        layout: Layout,
+        dims: list[int | None],
+        level: Level | None,
+        size: int,
+    ) -> None:
+        self.name = inner.name
+        self.inner = inner
+        self.input_dims = dims[: layout.inputs]
+        self.kept_dims = [dims[n] for n in layout.kept]
+        self.options: dict[str, Any] = {"batch_size": size, "randomness": "different"}
+        if level is not None:
+            self.options.update(fallback=level.options.fallback, axis_name=level.options.axis_name)
+            if level.options.randomness == "same":
+                self.options["randomness"] = "same"
+
+    def backward(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+        found = self._map(self.inner.backward, kept, grads, [0] * len(grads))
+        return [
+            None if grad is None else grad.sum(0) if dim is None else grad.movedim(0, dim)
+            for grad, dim in zip(found, self.input_dims)
+        ]
+
+    def jvp(self, kept: Sequence[Tensor], tangents: Gradients) -> Gradients:
+        return self._map(self.inner.jvp, kept, tangents, self.input_dims)
+
+    def _map(
+        self,
+        method: Callable[[Sequence[Tensor], Gradients], Gradients],
+        kept: Sequence[Tensor],
+        given: Gradients,
+        dims: Sequence[int | None],
+    ) -> Gradients:
+        def one(kept: list[Tensor], given: list[Tensor | None]) -> Gradients:
+            return method(kept, given)
+
+        one.__name__ = one.__qualname__ = f"{self.name}.{method.__name__}"
+        dims = [None if x is None else dim for x, dim in zip(given, dims)]
+        return vmap(one, (self.kept_dims, dims), **self.options)(list(kept), list(given))
+
+
+class Node(torch.autograd.Function):
+    @staticmethod
+    def forward(derivatives: Derivatives, layout: Layout, *operands: Tensor) -> tuple[Tensor, ...]:
+        # Not views in autograd's eyes, so they may be changed in place.
+        return tuple(x.detach() for x in operands[layout.output_slice])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.derivatives, layout, *operands = inputs
+        ctx.layout, ctx.count = layout, len(operands)
+        operands[layout.output_slice] = output
+        kept = [operands[n] for n in layout.kept]
+        saved = [x if is_checked else None for x, is_checked in zip(kept, layout.checked)]
+        ctx.unchecked = [None if is_checked else x for x, is_checked in zip(kept, layout.checked)]
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        found = ctx.derivatives.backward(_kept(ctx), grads)
+        return None, None, *found, *[None] * (ctx.count - len(found))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        # PyTorch turns forward mode off here, which hides the work from outer forward modes too.
+        with autograd.forward_mode_enabled(True):
+            kept = [forward_ad.unpack_dual(x).primal for x in _kept(ctx)]
+            return tuple(ctx.derivatives.jvp(kept, tangents[2 : 2 + ctx.layout.inputs]))
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: Any, derivatives: Derivatives, layout: Layout, *operands: Tensor
+    ) -> tuple[tuple[Tensor, ...], int]:
+        """For a map outside a transform that differentiates."""
+        dims, level = in_dims[2:], levels.find(native.depth() + 1)
+        size = next(x.shape[dim] for x, dim in zip(operands, dims) if dim is not None)
+        return tuple(_attach_below(derivatives, layout, operands, dims, level, size)), 0
+
+
+def _kept(ctx: Any) -> list[Tensor]:
+    return [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.unchecked)]

@@ -1,0 +1,147 @@
+"""PyTorch's private autograd API, and our way into two of its Python functions."""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.function import once_differentiable
+
+from batching.core.internals import native
+
+_C: Any = torch._C
+_ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
+
+transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
+forward_mode_enabled = forward_ad._set_fwd_grad_enabled
+
+
+def transforms() -> list[str]:
+    """The kind of each open transform, outermost first: "Vmap", "Grad", "Jvp" or another."""
+    return [layer.key().name for layer in _C._functorch.get_interpreter_stack() or ()]
+
+
+def count_derivatives() -> int:
+    """How many of the open transforms differentiate."""
+    return sum(kind in ("Grad", "Jvp") for kind in transforms())
+
+
+def has_ended(tensor: Tensor) -> bool:
+    """Whether it is the wrapper of a closed grad level. A pullback still needs its graph."""
+    return native.level_of(tensor) == -2
+
+
+def outside_transforms() -> contextlib.ExitStack:
+    """A context in which no transform is open."""
+    stack = contextlib.ExitStack()
+    while native.depth():
+        stack.enter_context(native.innermost_lifted())
+    return stack
+
+
+def leaves(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from these would fill."""
+    with native.without_modes():
+        roots = [x for x in tensors if x.requires_grad]
+        found = {id(x): x for x in roots if x.grad_fn is None}
+        waiting = [x.grad_fn for x in roots if x.grad_fn is not None]
+    seen = {None, *waiting}
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, _C._functions.AccumulateGrad):
+            found[id(node.variable)] = node.variable
+        for after, _ in node.next_functions:
+            if after not in seen:
+                seen.add(after)
+                waiting.append(after)
+    return list(found.values())
+
+
+def in_forward_mode() -> bool:
+    """Whether forward mode is at work, in `torch.func.jvp` or in a dual level."""
+    return forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled()
+
+
+def has_setup_context(function: type[torch.autograd.Function]) -> bool:
+    return function.setup_context is not torch.autograd.Function.setup_context
+
+
+def is_once_differentiable(backward: Callable[..., Any]) -> bool:
+    is_marker = lambda f: getattr(f, "__code__", None) is _ONCE_DIFFERENTIABLE  # noqa: E731
+    return is_marker(inspect.unwrap(backward, stop=is_marker))
+
+
+def is_node_attribute(name: str) -> bool:
+    """Whether the `ctx` of a plain call has this attribute."""
+    return hasattr(torch.autograd.function.BackwardCFunction, name)
+
+
+def is_selective(context: object) -> bool:
+    """Whether this is the forward context of a selective checkpoint."""
+    return isinstance(context, torch.utils.checkpoint._CachingTorchDispatchMode)
+
+
+@contextlib.contextmanager
+def recording_without_hooks() -> Iterator[None]:
+    """A context with grad mode on, in which autograd itself keeps the tensors that it saves."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        yield
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def is_library_operator(func: object) -> bool:
+    """Whether this is an operator from outside PyTorch's core, such as a `custom_op`."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return not func._qualified_op_name.startswith("aten::")
+    return isinstance(func, torch._ops.OpOverload) and func.namespace != "aten"
+
+
+def divert(
+    function: Any, other: Callable[..., Any], when: Callable[[], bool]
+) -> Callable[..., Any]:
+    """Send the calls of a Python function to `other` while `when()`. Returns the old function.
+
+    The function keeps its identity and takes new code, so that a reference which was taken before
+    we were imported is diverted too.
+    """
+    if "undiverted" not in vars(function):
+        function.undiverted = types.FunctionType(
+            function.__code__,
+            function.__globals__,
+            function.__name__,
+            function.__defaults__,
+            function.__closure__,
+        )
+        function.undiverted.__kwdefaults__ = function.__kwdefaults__
+        function.__signature__ = inspect.signature(function)
+    plain: Callable[..., Any] = function.undiverted
+    code = plain.__code__
+
+    def choose() -> Callable[..., Any]:
+        return other if when() else plain
+
+    def entry(*args: Any, _choose: Any, **kwargs: Any) -> Any:
+        return _choose()(*args, **kwargs)
+
+    def entry_with_closure(*args: Any, _choose: Any, **kwargs: Any) -> Any:
+        if False:  # new code must have as many free variables as the old
+            return plain
+        return _choose()(*args, **kwargs)
+
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(choose.__code__, frames._FrameExecStrategy(skip, skip))
+    function.__kwdefaults__ = {"_choose": choose}
+    # torch.compile goes by the file name to leave PyTorch's own frames alone.
+    function.__code__ = (entry_with_closure if code.co_freevars else entry).__code__.replace(
+        co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=code.co_firstlineno
+    )
+    return plain

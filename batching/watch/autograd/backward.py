@@ -1,0 +1,116 @@
+"""`.backward()` inside a map, and the `.grad` attributes that it fills.
+
+Where the function never looks at them, only their sum over the examples matters, and one ordinary
+backward pass below the map gives it. Otherwise the run needs a grad level: see own_grads.py.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from batching.core import levels, questions
+from batching.core.internals import autograd, native
+from batching.core.levels import Level, Need
+from batching.rules.arguments import tensors_of
+from batching.watch.autograd.ledger import Ledger, ledger_of, refuse
+
+_GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
+_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
+
+
+def _backward(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    outputs = list(tensors_of([args[0]]))
+    given = kwargs.get("gradient", kwargs.get("grad_tensors"))
+    seeds = list(given) if isinstance(given, (list, tuple)) else [given] * len(outputs)
+    inputs = kwargs.get("inputs")
+    inputs = None if inputs is None else list(tensors_of([inputs]))
+    ledger, create_graph = ledger_of(level), bool(kwargs.get("create_graph"))
+    if level.run.reenter is not None:
+        refuse(level, "the loss of a gradient function calls .backward() itself")
+    if not outputs or len(seeds) != len(outputs):
+        refuse(level, ".backward() is given graph edges, or not one gradient for each tensor")
+    if not all(map(native.needs_grad, outputs)):
+        _without_graph(level, ledger)
+    seeds = [_seed(output) if seed is None else seed for output, seed in zip(outputs, seeds)]
+    if ledger.own is not None and native.depth() == 2:
+        return ledger.own.backward(outputs, seeds, inputs, create_graph)
+    stack = [levels.find(number) for number in range(1, native.depth() + 1)]
+    if not all(each and each.run.scheduled and not each.run.suspended for each in stack):
+        refuse(level, ".backward() is called within another transform")
+    sizes = [each.size for each in stack if each is not None]
+    with autograd.outside_transforms():
+        ends, seeds = ([_for_all(x, sizes) for x in each] for each in (outputs, seeds))
+        leaves = autograd.leaves(ends) if inputs is None else list(map(native.plain, inputs))
+        if not all(leaf.is_leaf for leaf in leaves):
+            refuse(level, ".backward() is asked for the gradient of a tensor that is no leaf")
+        ledger.check_hooks(leaves)
+        if not ledger.looked_at.isdisjoint(map(id, leaves)):
+            _need_grad_level(level)
+        # The graph is kept because a part of it may be from before the call, and serve each chunk.
+        grads = torch.autograd.grad(ends, leaves, seeds, True, create_graph, allow_unused=True)
+    ledger.add(leaves, grads)
+
+
+def _without_graph(level: Level, ledger: Ledger) -> NoReturn:
+    # A mapped tensor that is made with `requires_grad=True` starts a graph only at a grad level.
+    if ledger.own is None:
+        _need_grad_level(level)
+    raise RuntimeError(
+        f"{level.options.name}: .backward() is called on a tensor that does not require grad. "
+        f"Compute it from a tensor that does, with grad mode on."
+    )
+
+
+def _seed(output: Tensor) -> Tensor:
+    if output.numel() != 1 or not output.is_floating_point():
+        raise RuntimeError(
+            f".backward() is called on a tensor of shape {list(output.shape)} and dtype "
+            f"{output.dtype}, with no gradient. Reduce it to a real scalar, or pass a gradient."
+        )
+    return torch.ones_like(output)
+
+
+def _for_all(tensor: Tensor, sizes: list[int]) -> Tensor:
+    """The plain tensor with a leading dim for each level, whether that level maps it or not."""
+    with torch.enable_grad():
+        data, numbers = questions.by_level(tensor)
+        data = data[tuple(slice(None) if n + 1 in numbers else None for n in range(len(sizes)))]
+        return data.expand(*sizes, *data.shape[len(sizes) :])
+
+
+def _need_grad_level(level: Level) -> NoReturn:
+    cause = "the function works with each example's own .grad"
+    levels.retry(cause, "Use torch.autograd.grad.", Need.GRAD_LEVEL, level=level)
+
+
+def _access_grad(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if native.level_of(args[0]) > level.number + (Need.GRAD_LEVEL in level.run.needs):
+        return NotImplemented
+    ledger = ledger_of(level)
+    if ledger.own is not None:
+        return ledger.own.get(args[0]) if func == _GET_GRAD else ledger.own.set(*args)
+    plain = native.plain(args[0])
+    # A run that is given up must not have cleared a gradient.
+    if id(plain) in ledger.filled or func == _SET_GRAD or (ledger.filled and plain is not args[0]):
+        _need_grad_level(level)
+    grad: Tensor | None = func(*args)
+    ledger.looked_at.update(id(x) for x in (plain, grad) if x is not None)
+    return grad
+
+
+def _zero(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not level.run.when_done:
+        return NotImplemented
+    ledger = ledger_of(level)
+    if ledger.own is None and id(args[0]) in ledger.looked_at:
+        _need_grad_level(level)
+    return NotImplemented if ledger.own is None else ledger.own.zero(args[0])
+
+
+SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
+    **dict.fromkeys((Tensor.backward, torch.autograd.backward), _backward),
+    **dict.fromkeys((_GET_GRAD, _SET_GRAD), _access_grad),
+    Tensor.zero_: _zero,
+}

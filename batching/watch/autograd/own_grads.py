@@ -1,0 +1,187 @@
+"""Each example's own `.grad` attributes, in a run with a grad level.
+
+In the loop, the `.grad` of a parameter passes from one example to the next. The examples can run
+together if none of them depends on that: they only add to it, or they clear it first or last.
+"""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import levels, updates
+from batching.core.internals import autograd, native
+from batching.watch.autograd.ledger import Ledger, refuse
+
+_CARRIED_OVER = "the function uses a .grad that the examples before it have added to"
+# What `zero_grad` does to a gradient before it zeroes it.
+_CLEARERS = {Tensor.zero_, Tensor.requires_grad_, Tensor.detach_}
+
+
+class Need(enum.Enum):
+    # Only the first example finds a `.grad` empty, so `zero_grad` is shown what the others see.
+    FILLED_GRADS = enum.auto()
+
+
+class _Entry:
+    """The `.grad` of one leaf."""
+
+    value: Tensor | None = None
+    # Whether it was set before anything else, and so owes nothing to earlier examples.
+    is_reset = False
+    is_filled = False
+    is_read = False
+    # Whether it was asked for before it was filled or set, and what the function then got.
+    is_peeked = False
+    shown: Tensor | None = None
+
+    def __init__(self, parameter: Tensor | None) -> None:
+        """`parameter` is the leaf from outside that all the examples share, if this is one."""
+        self.parameter = parameter
+        with native.without_modes():
+            self.before = None if parameter is None else parameter.grad
+
+
+class OwnGrads:
+    def __init__(
+        self,
+        ledger: Ledger,
+        stand_in: Callable[[Tensor], Tensor],
+        original: Callable[[Tensor], Tensor | None],
+    ) -> None:
+        self.ledger = ledger
+        self.level = ledger.level
+        self.stand_in = stand_in
+        self.original = original
+        # By the id of a leaf at the grad level.
+        self.entries: dict[int, tuple[Tensor, _Entry]] = {}
+        # By the id of what stands in for a gradient that the function has peeked at.
+        self.shown: dict[int, _Entry] = {}
+
+    def _entry(self, leaf: Tensor) -> _Entry:
+        if id(leaf) not in self.entries:
+            original = self.original(leaf)
+            with native.without_modes():
+                is_shared = original is not None and not native.is_wrapped(original)
+                is_parameter = is_shared and original.is_leaf and original.requires_grad  # type: ignore[union-attr]
+            self.entries[id(leaf)] = leaf, _Entry(original if is_parameter else None)
+        return self.entries[id(leaf)][1]
+
+    def note_use(self, func: Any, tensors: Iterable[Tensor]) -> None:
+        """Call before an operator, with its arguments at the grad level."""
+        for tensor in tensors:
+            if id(tensor) in self.shown and func not in _CLEARERS:
+                self.shown[id(tensor)].is_read = True
+
+    def get(self, tensor: Tensor) -> Tensor | None:
+        entry = self._entry(self.stand_in(tensor))
+        if entry.parameter is None or entry.is_reset:
+            return entry.value
+        self.ledger.looked_at.add(id(entry.parameter))
+        if entry.is_filled:
+            entry.is_read = True
+            return entry.value
+        if not entry.is_peeked:
+            entry.is_peeked, entry.shown = True, entry.before
+            if entry.before is None and Need.FILLED_GRADS in self.level.run.needs:
+                with native.without_modes(), autograd.outside_transforms():
+                    entry.shown = torch.zeros_like(entry.parameter)
+            if entry.shown is not None:
+                self.shown[id(self.stand_in(entry.shown))] = entry
+        return entry.shown
+
+    def set(self, tensor: Tensor, value: Tensor | None) -> None:
+        self._set(self._entry(self.stand_in(tensor)), value)
+
+    def _set(self, entry: _Entry, value: Tensor | None) -> None:
+        entry.is_reset = entry.is_reset or not entry.is_read
+        entry.value = None if value is None else self.stand_in(value)
+        self.ledger.looked_at.discard(id(entry.parameter))
+
+    def zero(self, tensor: Tensor) -> Any:
+        if (entry := self.shown.get(id(tensor))) is None:
+            return NotImplemented
+        self._set(entry, torch.zeros_like(tensor))
+        return entry.value
+
+    def backward(
+        self,
+        outputs: Sequence[Tensor],
+        seeds: Sequence[Tensor],
+        inputs: Sequence[Tensor] | None,
+        create_graph: bool,
+    ) -> None:
+        if self.level.rows is not None:
+            refuse(self.level, "a branch calls .backward(), and the function uses .grad")
+        leaves = autograd.leaves(outputs) if inputs is None else inputs
+        self.ledger.check_hooks(leaves)
+        grads = torch.autograd.grad(outputs, leaves, seeds, True, create_graph, allow_unused=True)
+        for leaf, grad in zip(leaves, grads):
+            if grad is not None:
+                entry = self._entry(leaf)
+                if self._has_history(leaf, entry):
+                    self._owe(leaf, grad)
+                    continue
+                # A copy, since the function may change it in place.
+                entry.value = grad.clone() if entry.value is None else entry.value + grad
+                entry.is_filled = True
+
+    def _has_history(self, leaf: Tensor, entry: _Entry) -> bool:
+        """Whether the gradient passes on through this tensor in the loop, where it is no leaf."""
+        original = self.original(leaf)
+        return entry.parameter is None and original is not None and native.needs_grad(original)
+
+    def _owe(self, leaf: Tensor, grad: Tensor) -> None:
+        original, number = self.original(leaf), self.level.number
+        assert original is not None
+        plain, dim = native.detach(original, number)
+        rows, grad_dim = native.detach(native.detach_grad(grad, number + 1), number)
+        with native.without_modes(), autograd.outside_transforms():
+            self.ledger.check_hooks(autograd.leaves([plain]))
+            if grad_dim is None:
+                rows, grad_dim = rows.expand(self.level.size, *rows.shape), 0
+            self.ledger.add(
+                [plain], [rows.sum(grad_dim) if dim is None else rows.movedim(grad_dim, dim)]
+            )
+
+    def close(self) -> None:
+        """Once the function has returned, leave in each parameter what the last example would."""
+        shared = [pair for pair in self.entries.values() if pair[1].parameter is not None]
+        if any(id(entry.parameter) in self.ledger.filled for _, entry in shared):
+            refuse(self.level, _CARRIED_OVER)
+        for _, entry in shared:
+            self._check(entry)
+        for leaf, entry in shared:
+            if entry.is_reset or (entry.is_read and entry.is_filled):
+                self._leave(entry)
+            elif entry.value is not None:
+                self._owe(leaf, entry.value)
+
+    def _check(self, entry: _Entry) -> None:
+        is_cleared_last = entry.before is None and entry.value is None
+        is_invented = entry.shown is not None and entry.before is None
+        if is_invented and not entry.is_reset:
+            refuse(self.level, _CARRIED_OVER)
+        if is_cleared_last or not (entry.is_filled or entry.value is not None):
+            return
+        if entry.is_peeked and entry.shown is None:
+            cause = "the function asks whether a .grad is empty"
+            levels.retry(cause, "Set it to None instead.", Need.FILLED_GRADS, level=self.level)
+        if not entry.is_reset and (entry.is_read or entry.is_peeked):
+            refuse(self.level, _CARRIED_OVER)
+
+    def _leave(self, entry: _Entry) -> None:
+        parameter = entry.parameter
+        assert parameter is not None
+        with native.without_modes():
+            with autograd.outside_transforms():
+                # The groups of a chunk, which have no inputs of their own, move one tensor.
+                if entry.value is None:
+                    parameter.grad = None
+                elif parameter.grad is None or self.level.run.inputs:
+                    parameter.grad = torch.zeros_like(parameter)
+                target = parameter.grad
+            if entry.value is not None and target is not None:
+                updates.advance((target, 0.0, entry.value))
