@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from batching.core.errors import describe, name_of
-from batching.core.internals import native
+from batching.core.internals import messages, native
 from batching.core.options import Options
 from batching.core.values import trees
 from batching.entry.transform import Fallback, Mapped, Randomness
-from batching.jacobians import pullback
+from batching.jacobians import buffers, corrections, pullback
 
 Argnums = int | tuple[int, ...]
 ChunkSize = int | Literal["auto"] | None
@@ -45,7 +45,9 @@ def jacrev(
     tensor([[2., 0.],
             [0., 4.]])
     """
-    return _jacrev("jacrev", func, argnums, has_aux, chunk_size, fallback)
+    return _with_buffers(
+        func, has_aux, lambda f, aux: _jacrev("jacrev", f, argnums, aux, chunk_size, fallback)
+    )
 
 
 def jacfwd(
@@ -61,7 +63,11 @@ def jacfwd(
 
     `chunk_size` counts columns, and `randomness` says whether they share their draws.
     """
-    return _jacfwd("jacfwd", func, argnums, has_aux, randomness, chunk_size, fallback)
+    return _with_buffers(
+        func,
+        has_aux,
+        lambda f, aux: _jacfwd("jacfwd", f, argnums, aux, randomness, chunk_size, fallback),
+    )
 
 
 def hessian(
@@ -80,8 +86,39 @@ def hessian(
     tensor([[0., 6.],
             [6., 2.]])
     """
-    inner = _jacrev("hessian", func, argnums, has_aux, None, fallback)
-    return _jacfwd("hessian", inner, argnums, has_aux, "error", chunk_size, fallback)
+
+    def transform(f: Callable[..., Any], aux: bool) -> Callable[..., Any]:
+        inner = _jacrev("hessian", f, argnums, aux, None, fallback)
+        return _jacfwd("hessian", inner, argnums, aux, "error", chunk_size, fallback)
+
+    return _with_buffers(func, has_aux, transform)
+
+
+def _with_buffers(
+    func: Callable[..., Any],
+    has_aux: bool,
+    transform: Callable[[Callable[..., Any], bool], Callable[..., Any]],
+) -> Callable[..., Any]:
+    """The transform of a function, which may turn out to write into tensors from outside."""
+    direct, writes = transform(func, has_aux), False
+    if torch.compiler.is_compiling():
+        return direct
+
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
+        nonlocal writes
+        if not writes:
+            try:
+                return direct(*args, **kwargs)
+            except RuntimeError as error:
+                if messages.identify(error) is not messages.Message.CAPTURED_WRITE:
+                    raise
+            writes = True
+        copies = buffers.WithCopies(func, has_aux)
+        result, (aux, written) = transform(_named_like(copies, func), True)(*args, **kwargs)
+        copies.write_back(written)
+        return (result, aux) if has_aux else result
+
+    return _named_like(jacobian, func)
 
 
 def _jacrev(
@@ -125,7 +162,8 @@ def _jacfwd(
         return found[1:] if has_aux else found[1]
 
     # Where columns draw apart, each has an aux of its own. The first stands for them all.
-    apart = randomness == "different"
+    # So it has where batch norm moves copies of its statistics.
+    apart = randomness == "different" or isinstance(func, buffers.WithCopies)
     out_dims = (0, None) if has_aux and not apart else 0
     columns = _over_basis(owner, func, column, out_dims, randomness, chunk_size, fallback)
 
@@ -247,7 +285,10 @@ class _Flat:
         args = list(self.args)
         for position, value in zip(self.positions, (chosen,) if self.single else chosen):
             args[position] = value
-        output = self.func(*args, **self.kwargs)
+        if torch.compiler.is_compiling():
+            output = self.func(*args, **self.kwargs)
+        else:
+            output = corrections.call(self.func, args, self.kwargs)
         if self.has_aux:
             if not (isinstance(output, tuple) and len(output) == 2):
                 raise RuntimeError(
