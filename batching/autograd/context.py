@@ -14,10 +14,10 @@ from batching.rules.arguments import tensors_of
 class Context(FunctionCtx):
     """The methods of its base class leave what they are given in these attributes."""
 
-    to_save: Sequence[Any] = ()
-    saved_for_forward: Sequence[Any] = ()
-    dirty_tensors: Sequence[Tensor] = ()
-    non_differentiable: Sequence[Tensor] = ()
+    to_save: tuple[Any, ...] = ()
+    saved_for_forward: tuple[Any, ...] = ()
+    dirty_tensors: tuple[Tensor, ...] = ()
+    non_differentiable: tuple[Tensor, ...] = ()
     materialize_grads = True
     needs_input_grad: tuple[bool, ...] = ()
     saved_tensors: tuple[Any, ...] = ()

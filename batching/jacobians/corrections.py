@@ -75,8 +75,8 @@ def _callables(name: str) -> list[Any]:
     """An operator as a function, as a method, and in `torch.ops`."""
     found = [getattr(owner, name, None) for owner in (torch, Tensor, torch.linalg, torch.ops.aten)]
     found.append(getattr(torch.ops.aten, f"linalg_{name}", None))
-    found += [getattr(x, n) for x in found if hasattr(x, "overloads") for n in x.overloads()]
-    return [func for func in found if func is not None]
+    funcs = [func for func in found if func is not None]
+    return funcs + [getattr(x, n) for x in funcs if hasattr(x, "overloads") for n in x.overloads()]
 
 
 _CORRECTIONS: dict[Any, Correction] = {

@@ -83,7 +83,7 @@ def power(value: Tensor, input: Tensor, exponent: Tensor) -> Tensor:
     return torch.where(chosen, by_logs, input**exponent)
 
 
-def _normalised(x: Tensor, dims: Sequence[int], eps: float, *, centre: bool = True) -> Tensor:
+def _normalised(x: Tensor, dims: list[int], eps: float, *, centre: bool = True) -> Tensor:
     x = x - x.mean(dims, keepdim=True) if centre else x
     return x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
 

@@ -110,4 +110,5 @@ def mark(value: object) -> Hashable:
         return value.dtype, value.layout, value.requires_grad
     if isinstance(value, FunctionType):
         return value.__code__
-    return value if value is None or isinstance(value, (int, str)) else type(value)
+    kind: type = type(value)
+    return value if value is None or isinstance(value, (int, str)) else kind

@@ -224,7 +224,8 @@ class _Groups:
 
     def _loop(self) -> None:
         is_whole = sum(group.size for group in self.looped) == self.chunk.size
-        rows, tapes = set(), {}
+        rows: set[int] = set()
+        tapes = {}
         for group in self.looped:
             if is_whole and not group.tape:
                 continue

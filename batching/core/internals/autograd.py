@@ -50,13 +50,13 @@ def leaves(tensors: Iterable[Tensor]) -> list[Tensor]:
         roots = [x for x in tensors if x.requires_grad]
         found = {id(x): x for x in roots if x.grad_fn is None}
         waiting = [x.grad_fn for x in roots if x.grad_fn is not None]
-    seen = {None, *waiting}
+    seen = set(waiting)
     while waiting:
         node = waiting.pop()
         if isinstance(node, _C._functions.AccumulateGrad):
             found[id(node.variable)] = node.variable
         for after, _ in node.next_functions:
-            if after not in seen:
+            if after is not None and after not in seen:
                 seen.add(after)
                 waiting.append(after)
     return list(found.values())

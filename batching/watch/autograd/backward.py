@@ -23,17 +23,17 @@ _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
 def _backward(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     outputs = list(tensors_of([args[0]]))
     given = kwargs.get("gradient", kwargs.get("grad_tensors"))
-    seeds = list(given) if isinstance(given, (list, tuple)) else [given] * len(outputs)
+    listed = list(given) if isinstance(given, (list, tuple)) else [given] * len(outputs)
     inputs = kwargs.get("inputs")
     inputs = None if inputs is None else list(tensors_of([inputs]))
     ledger, create_graph = ledger_of(level), bool(kwargs.get("create_graph"))
     if level.run.reenter is not None:
         refuse(level, "the loss of a gradient function calls .backward() itself")
-    if not outputs or len(seeds) != len(outputs):
+    if not outputs or len(listed) != len(outputs):
         refuse(level, ".backward() is given graph edges, or not one gradient for each tensor")
     if not all(map(native.needs_grad, outputs)):
         _without_graph(level, ledger)
-    seeds = [_seed(output) if seed is None else seed for output, seed in zip(outputs, seeds)]
+    seeds = [_seed(output) if seed is None else seed for output, seed in zip(outputs, listed)]
     if ledger.own is not None and native.depth() == 2:
         return ledger.own.backward(outputs, seeds, inputs, create_graph)
     stack = [levels.find(number) for number in range(1, native.depth() + 1)]
