@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from batching.control import subsets
-from batching.control.subsets import Subset
 from batching.core import levels, questions
 from batching.core.errors import describe
 from batching.core.internals import dispatcher, native
 from batching.core.levels import Level
-from batching.core.values import trees
+from batching.rejoin.groups.narrowing import Narrowing, narrowing_of
+from batching.rejoin.groups.rows import Rows
+from batching.rejoin.groups.union import Union
 
 
 def cond(
@@ -41,13 +42,15 @@ def cond(
     verdict = _divide("cond: pred is", pred)
     if isinstance(verdict, bool):
         return true_fn(*operands) if verdict else false_fn(*operands)
-    level, groups = verdict
-    parts = []
-    for rows in groups:
-        subset = Subset(level, rows)
-        given = trees.map_tensors(subset.restrict, operands)
-        parts.append((rows, subset.call(cond, pred, true_fn, false_fn, given)))
-    return subsets.join("cond", level, parts)
+
+    def take_branches(narrowing: Narrowing) -> Any:
+        results = {}
+        for rows in _parts(narrowing, verdict[1]):
+            narrowing.enter(rows)
+            results[rows] = subsets.flatten(cond(pred, true_fn, false_fn, operands))
+        return _join("cond", narrowing, results)
+
+    return _narrowed(verdict[0], take_branches)
 
 
 def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: Any) -> Any:
@@ -100,28 +103,46 @@ def _finish(cond_fn: Any, step: Any, pred: Any, carry: Any) -> Any:
     if verdict is False:
         return carry
     level, groups = verdict
-    # Each group of this level waits in a list and not on the stack, however many trips there are.
-    waiting = [(rows, _narrowed(level, rows, (pred, carry))) for rows in groups]
-    parts = []
 
-    def advance(pred: Any, carry: Any) -> Any:
-        verdict, pred, carry = _run(cond_fn, step, pred, carry)
-        if verdict is not False and verdict[0] is level:
-            narrowed = [_narrowed(level, rows, (pred, carry)) for rows in verdict[1]]
-            with native.without_transforms():
-                waiting.extend(zip((running[rows] for rows in verdict[1]), narrowed))
-            return None
-        return carry if verdict is False else _finish(cond_fn, step, pred, carry)
+    def finish_groups(narrowing: Narrowing) -> Any:
+        # The groups wait in a list and not on the stack, however many trips there are.
+        waiting = [(rows, pred, carry) for rows in _parts(narrowing, groups)]
+        results = {}
+        while waiting:
+            rows, *values = waiting.pop()
+            narrowing.enter(rows)
+            verdict, *values = _run(cond_fn, step, *values)
+            if verdict is not False and verdict[0] is level:
+                waiting += [(part, *values) for part in _parts(narrowing, verdict[1])]
+            else:
+                last = values[1] if verdict is False else _finish(cond_fn, step, *values)
+                results[rows] = subsets.flatten(last)
+        return _join("while_loop", narrowing, results)
 
-    while waiting:
-        running, (pred, carry) = waiting.pop()
-        if (done := Subset(level, running).call(advance, pred, carry)) is not None:
-            parts.append((running, done))
-    return subsets.join("while_loop", level, parts)
+    return _narrowed(level, finish_groups)
 
 
-def _narrowed(level: Level, rows: Tensor, values: Any) -> Any:
-    return trees.map_tensors(Subset(level, rows).restrict, values)
+def _narrowed(level: Level, function: Callable[[Narrowing], Any]) -> Any:
+    """Make a call that may run parts of the level."""
+    if (narrowing := narrowing_of(level)) is None:
+        narrowing = Narrowing(level)
+        return narrowing.call(function, narrowing)
+    rows = narrowing.rows
+    try:
+        return function(narrowing)
+    finally:
+        narrowing.enter(rows)
+
+
+def _parts(narrowing: Narrowing, groups: list[Tensor]) -> list[Rows]:
+    with native.without_modes(), native.without_transforms():
+        return [narrowing.rows.part(index) for index in groups]
+
+
+def _join(what: str, narrowing: Narrowing, results: dict[Rows, subsets.Flat]) -> Any:
+    with native.without_modes():
+        union = Union(narrowing, list(results))
+        return subsets.join(what, narrowing.level, list(results.values()), union.copy)
 
 
 def _divide(what: str, pred: Any) -> bool | tuple[Level, list[Tensor]]:
@@ -138,7 +159,7 @@ def _divide(what: str, pred: Any) -> bool | tuple[Level, list[Tensor]]:
         return bool(pred)
     data, numbers = questions.by_level(pred.reshape(()) != 0)
     owners = [levels.find(number) for number in numbers]
-    if data.numel() <= 1 or type(data) is not Tensor or not all(map(_can_divide, owners)):
+    if data.numel() <= 1 or type(data) is not Tensor or None in owners:
         return bool(pred)
     with native.without_modes(), native.without_transforms():
         for dim, level in enumerate(owners):
@@ -147,11 +168,6 @@ def _divide(what: str, pred: Any) -> bool | tuple[Level, list[Tensor]]:
             if (labels := questions.labels_along(data, dim)) is not None:
                 return level, questions.groups(labels)
         return bool(data.reshape(-1)[0])
-
-
-def _can_divide(level: Level | None) -> bool:
-    """The per-sample gradient functions tell their examples apart by run, so they split instead."""
-    return level is not None and level.options.owner == "vmap"
 
 
 def _check_callable(name: str, **functions: Any) -> None:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from batching.control import subsets
-from batching.control.moves import Move
 from batching.core.errors import describe
 from batching.core.internals import native
 from batching.core.levels import Level, state
 from batching.core.values import trees
+from batching.rejoin.groups.moves import Move
 
 
 class _Sum(Move):

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from batching.control import subsets
-from batching.control.subsets import Subset
 from batching.core import levels, loops
 from batching.core.errors import add_note, name_of
-from batching.core.internals import native
-from batching.core.levels import Level
+from batching.core.internals import dispatcher, modes, native, nodes
+from batching.core.levels import Level, state
 from batching.core.values import trees
+from batching.rejoin.groups.moves import Join, Take
+from batching.rejoin.groups.narrowing import restricted
 from batching.watch import refusals
 
 P = ParamSpec("P")
@@ -63,9 +64,9 @@ class _Caller:
         columns = [_examples(leaf, level) for leaf in leaves]
 
         def call(row: int) -> Any:
-            subset = Subset(level, row)
+            subset = _Example(level, row)
             mine = [
-                column[row] if column else subset.restrict(x) if isinstance(x, Tensor) else x
+                column[row] if column else subset.cut(x) if isinstance(x, Tensor) else x
                 for x, column in zip(leaves, columns)
             ]
             try:
@@ -81,7 +82,9 @@ class _Caller:
             results = loops.each_example(level, level.number, call)
         finally:
             level.run.suspended = False
-        return subsets.join(f"per_example({name_of(self.func)})", level, list(enumerate(results)))
+        join = Join(level.number, level.size, list(range(level.size)))
+        what = f"per_example({name_of(self.func)})"
+        return subsets.join(what, level, list(map(subsets.flatten, results)), lambda xs: join(*xs))
 
     def _call(self, args: Any, kwargs: Any, count: int) -> Any:
         can_lift = count > 0 and native.only_vmaps_above(native.depth() - count)
@@ -93,6 +96,69 @@ class _Caller:
                     raise
         self.needs_no_level = True
         return loops.outside_levels(count, self.func, *args, **kwargs)
+
+
+class _Example(torch.overrides.TorchFunctionMode):
+    """Takes one example out of each mapped tensor that reaches an operator, as by a closure."""
+
+    def __init__(self, level: Level, row: int) -> None:
+        super().__init__()
+        self.number = level.number
+        self.take = Take(level.number, level.size, row)
+        # A shared tensor that gets a gradient for each example was not cut down by any branch.
+        if level.rows is not None:
+            with native.without_modes(), native.without_transforms():
+                row = int(level.rows[row])
+        self.take_of_all = Take(level.number, level.full_size or level.size, row)
+        self.outer = state.subset
+        self.depth = native.depth()
+        self.tracks_grad = not native.only_vmaps_above(level.number)
+        self.first_node = nodes.next_number()
+        self.seen: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+
+    def cut(self, tensor: Tensor) -> Tensor:
+        key = id(tensor), torch.is_grad_enabled()
+        if key in self.seen:
+            return self.seen[key][1]
+        original = subsets.stand_in(tensor)
+        result = restricted(original, self.outer)
+        if self._has_examples(original):
+            result = (self.take if native.is_mapped_at(result, self.number) else self.take_of_all)(
+                result
+            )
+        if result is not tensor:
+            self.seen[key] = tensor, result
+        return result
+
+    def _has_examples(self, tensor: Tensor) -> bool:
+        if native.is_mapped_at(tensor, self.number):
+            return True
+        # At a grad level each example has its own gradient, even for a shared tensor.
+        with native.without_modes():
+            return self.tracks_grad and any(
+                self.number < native.level_of(layer) <= self.depth
+                and layer.requires_grad
+                and (layer.grad_fn is None or nodes.number_of(layer.grad_fn) < self.first_node)
+                for layer in native.layers(tensor)
+            )
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            state.subset = self
+            result = modes.call_under(self, function, *args)
+        except BaseException:
+            state.subset = self.outer  # in Python 3.10, Ctrl-C can land as the `finally` begins
+            raise
+        finally:
+            state.subset = self.outer
+        return trees.map_tensors(self.cut, result)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if state.subset is self and not dispatcher.inside_kernel():
+            args, kwargs = modes.substitute(self.cut, (args, kwargs))
+        return func(*args, **(kwargs or {}))
 
 
 def _examples(leaf: Any, level: Level) -> tuple[Tensor, ...] | None:

@@ -1,5 +1,6 @@
 """Linear maps across the examples of one level, applied from anywhere inside that level."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -116,3 +117,43 @@ class Join(Move):
 
     def backward(self, grad: Tensor) -> list[Tensor]:
         return [Take(self.number, self.size, rows)(grad) for rows in self.rows]
+
+
+def _is_direct(number: int, tensors: Sequence[Tensor]) -> bool:
+    """Whether the tensors have no wrapper around that of the level, and will get none."""
+    return max(map(native.level_of, tensors)) <= number == native.depth()
+
+
+def take(tensor: Tensor, number: int, size: int, rows: Tensor) -> Tensor:
+    """`Take`, by a shorter way where there is one. Call it without modes."""
+    inner, dim = native.detach(tensor, number)
+    if dim != 0 or number != native.depth():
+        return Take(number, size, rows)(tensor)
+    return native.attach(inner.index_select(0, _near(rows, inner)), 0, number)
+
+
+def put(
+    tensor: Tensor, number: int, size: int, rows: list[Tensor], parts: Sequence[Tensor]
+) -> Tensor:
+    """A copy of a tensor with parts in some of its rows. Call it without modes."""
+    index = rows[0] if len(rows) == 1 else _joined(rows)
+    if not _is_direct(number, (tensor, *parts)):
+        with native.without_transforms():
+            others = torch.ones(size, dtype=torch.bool).index_fill_(0, index, False).nonzero()[:, 0]
+        return Join(number, size, [others, *rows])(take(tensor, number, size, others), *parts)
+    whole = batch_first(*native.detach(tensor, number), size)
+    pieces = [batch_first(*native.detach(x, number), len(each)) for x, each in zip(parts, rows)]
+    values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    # `index_copy` is faster, but would keep the values alive for its backward pass.
+    if values.requires_grad or number > 1:
+        return native.attach(whole.index_put((index,), values), 0, number)
+    return native.attach(whole.index_copy(0, _near(index, whole), values), 0, number)
+
+
+def _joined(rows: list[Tensor]) -> Tensor:
+    with native.without_transforms():
+        return torch.cat(rows)
+
+
+def _near(rows: Tensor, tensor: Tensor) -> Tensor:
+    return rows if tensor.is_cpu else rows.to(tensor.device)

@@ -1,0 +1,93 @@
+"""What a PyTorch call does with the memory of its arguments."""
+
+import enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core.internals import dispatcher
+from batching.rules.arguments import tensors_of
+
+
+class Effect(enum.Enum):
+    COMPUTES = enum.auto()
+    # Tells of a tensor, or gives a view of it, without reading its elements.
+    VIEWS = enum.auto()
+    SUBSCRIPTS = enum.auto()
+    WRITES = enum.auto()
+    # Changes the shape of a tensor, or its part in autograd.
+    ALTERS = enum.auto()
+    DIFFERENTIATES = enum.auto()
+    # Writes the statistics that are among its arguments.
+    NORMALISES = enum.auto()
+
+
+_NAMES = {
+    Effect.VIEWS: (
+        "__get__ __len__ __hash__ __iter__ size dim ndimension numel nelement stride element_size "
+        "is_contiguous is_floating_point is_complex get_device detach requires_grad_ t transpose "
+        "swapaxes swapdims permute movedim moveaxis adjoint view reshape flatten unflatten ravel "
+        "squeeze unsqueeze expand broadcast_to narrow select diagonal unfold unbind chunk split "
+        "split_with_sizes tensor_split view_as reshape_as expand_as view_as_real view_as_complex"
+    ),
+    Effect.SUBSCRIPTS: "__getitem__",
+    Effect.WRITES: (
+        "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ "
+        "__ipow__ __iand__ __ior__ __ixor__ __ilshift__ __irshift__"
+    ),
+    Effect.ALTERS: (
+        "__set__ t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ resize_ resize_as_ set_ "
+        "as_strided_ detach_ register_hook retain_grad"
+    ),
+    Effect.NORMALISES: "batch_norm instance_norm",
+}
+_BY_NAME = {name: effect for effect, names in _NAMES.items() for name in names.split()}
+_known: dict[object, Effect] = {torch.autograd.grad: Effect.DIFFERENTIATES}
+
+
+def effect_of(func: Any) -> Effect:
+    if (effect := _known.get(func)) is not None:
+        return effect
+    if not is_from_torch(func):
+        return Effect.COMPUTES
+    name = getattr(func, "__name__", "").partition(".")[0]
+    in_place = name.endswith("_") and not name.endswith("__")
+    if isinstance(func, dispatcher.Op):
+        in_place = dispatcher.is_mutable(func)
+    _known[func] = effect = _BY_NAME.get(name, Effect.WRITES if in_place else Effect.COMPUTES)
+    return effect
+
+
+def is_from_torch(func: Any) -> bool:
+    """Methods that are written in C have no module."""
+    module = getattr(func, "__module__", None)
+    return module is None or module.partition(".")[0] == "torch"
+
+
+def written(func: Any, effect: Effect, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if kwargs.get("out") is not None:
+        return list(tensors_of([kwargs["out"]]))
+    if effect is Effect.WRITES and isinstance(func, dispatcher.Op):
+        declared = dispatcher.schema(func).arguments
+        given = {**{slot.name: x for slot, x in zip(declared, args)}, **kwargs}
+        slots = (slot for slot in declared if slot.alias_info and slot.alias_info.is_write)
+        return list(tensors_of(given.get(slot.name) for slot in slots))
+    if effect in (Effect.WRITES, Effect.ALTERS) or kwargs.get("inplace"):
+        return list(tensors_of(args[:1] or list(kwargs.values())[:1]))
+    if effect is Effect.NORMALISES:
+        return list(tensors_of((*args[1:], *kwargs.values())))
+    return []
+
+
+def picks_of(key: object) -> list[Tensor] | None:
+    """The 0-d tensors in a subscript that gives a view. None if it gives a copy."""
+    picks = []
+    for entry in key if isinstance(key, tuple) else (key,):
+        if isinstance(entry, Tensor):
+            if entry.ndim or entry.dtype in (torch.bool, torch.uint8):
+                return None
+            picks.append(entry)
+        elif not (entry is None or entry is ... or type(entry) in (int, slice)):
+            return None
+    return picks
