@@ -1,0 +1,1 @@
+"""Python numbers that differ between examples."""

@@ -1,0 +1,156 @@
+"""Numbers as arguments of PyTorch calls, where each has to act as a Python number would.
+
+A Python number takes the dtype of the tensor that it meets, and so a Number becomes a mapped tensor
+of that dtype. A call that is not listed here gets a real value.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core.internals import native
+from batching.rejoin.groups import effects
+from batching.rejoin.numbers.number import Number, concrete, substitute
+from batching.rules.arguments import tensors_of
+
+Call = tuple[Any, Any, dict[str, Any]]
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _spellings(names: str) -> set[str]:
+    forms = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
+    return {form.format(name) for name in names.split() for form in forms}
+
+
+_ARITHMETIC = _spellings(
+    "add sub subtract rsub mul multiply div divide true_divide truediv floor_divide floordiv "
+    "remainder mod fmod pow and or xor bitwise_and bitwise_or bitwise_xor lshift rshift"
+)
+_POWERS = _spellings("pow")
+_DIVISIONS = _spellings("div divide true_divide truediv")
+_COMPARISONS = _spellings("eq ne lt le gt ge greater less greater_equal less_equal not_equal")
+_PROMOTING = _ARITHMETIC | _COMPARISONS | _spellings("where lerp")
+_CLAMPS = _spellings("clamp clip clamp_min clamp_max")
+# The value takes the dtype of the first argument.
+_FILLS = {"fill_": 1, "masked_fill": 2, "masked_fill_": 2, "__setitem__": 2}
+# The value's position. The calls work out the dtype from a tensor's as they would from a number's.
+_MAKERS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
+_FULL = {"full": 1, "full_like": 1, "new_full": 2}
+
+
+def as_tensor(number: Number, dtype: torch.dtype, device: Any = None) -> Any:
+    """The number as a mapped 0-d tensor, or its value where that dtype may not hold it."""
+    with native.without_modes():
+        with native.without_transforms():
+            data = number.values()
+            if not (
+                dtype.is_floating_point or dtype.is_complex or dtype in (data.dtype, torch.bool)
+            ):
+                limit = torch.iinfo(dtype).max
+                low, high = data.aminmax()
+                if not (low >= torch.iinfo(dtype).min and high <= limit):
+                    data = None  # type: ignore[assignment]
+            data = data if data is None else data.to(device, dtype)
+        if data is not None:
+            return native.attach(data, 0, number.narrowing.number)
+    return number.value()
+
+
+def natural(number: Number) -> Tensor:
+    """What `torch.tensor` makes of such a number."""
+    dtype = torch.get_default_dtype() if number.kind is float else number.data.dtype
+    with native.without_modes(), native.without_transforms():
+        return native.attach(number.values().to(dtype, copy=True), 0, number.narrowing.number)
+
+
+def combine(function: Callable[..., Any], left: Any, right: Any) -> Any:
+    """A Python operator on a Number and a tensor, by way of the tensor's own method."""
+    if isinstance(left, Tensor):
+        return function(left, right)
+    swapped = {operator.lt: "gt", operator.le: "ge", operator.gt: "lt", operator.ge: "le"}
+    name = swapped.get(function, function.__name__.strip("_"))
+    return getattr(right, f"__{name}__" if name in _COMPARISONS else f"__r{name}__")(left)
+
+
+def lowered(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+    """A call that does the same, and has no Number among its arguments."""
+    name = getattr(func, "__name__", "") if effects.is_from_torch(func) else ""
+    if name in ("__getitem__", "__setitem__"):
+        args = (args[0], _key(args[1]), *args[2:])
+    if name in _PROMOTING and all(type(x) is not Number for x in kwargs.values()):
+        return _promoted(func, name, args, kwargs)
+    first = args[0] if args else None
+    if name in _CLAMPS and isinstance(first, Tensor) and first.is_floating_point():
+        # They take two numbers or two tensors.
+        def limit(x: Any) -> Any:
+            if type(x) is Number:
+                return as_tensor(x, first.dtype, first.device)
+            return first.new_full((), x) if isinstance(x, (int, float)) else x
+
+        return func, tuple(map(limit, args)), {key: limit(x) for key, x in kwargs.items()}
+    if name in _FILLS and len(args) > _FILLS[name] and isinstance(first, Tensor):
+        *before, value = args[: _FILLS[name] + 1]
+        if type(value) is Number:
+            args = (*before, as_tensor(value, first.dtype, first.device), *args[len(before) + 1 :])
+    slot = _MAKERS.get(name, _FULL.get(name))
+    if slot is not None and len(args) > slot and not kwargs.get("requires_grad"):
+        return _made(func, name, slot, args, kwargs)
+    return func, concrete(tuple(args)), concrete(kwargs)
+
+
+def _key(key: Any) -> Any:
+    def entry(x: Any) -> Any:
+        return natural(x) if type(x) is Number and x.kind is int else concrete(x)
+
+    return tuple(map(entry, key)) if type(key) is tuple else entry(key)
+
+
+def _promoted(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Call:
+    skipped = name == "where" and func is not Tensor.where
+    places = [0, 2] if func is Tensor.where else range(skipped, len(args))
+    samples = [x.kind(1) if type(x) is Number else x for x in (args[n] for n in places)]
+    like = next(tensors_of(args), None)
+    if like is None or len(samples) < 2:
+        return func, concrete(tuple(args)), kwargs
+    with native.without_modes():
+        dtype, device = torch.result_type(samples[0], samples[-1]), like.device
+    is_exact = not (dtype.is_floating_point or dtype.is_complex)
+    if is_exact and name in _POWERS:  # a negative exponent is an error for a number only
+        return func, concrete(tuple(args)), kwargs
+    if is_exact and name in _DIVISIONS and not kwargs.get("rounding_mode"):
+        dtype = torch.get_default_dtype()
+    # A kernel for half precision keeps the number in float32.
+    wide = torch.float32 if dtype in _HALVES and name in _ARITHMETIC else dtype
+    args = tuple([as_tensor(x, wide, device) if type(x) is Number else x for x in args])
+    if wide is dtype or name.startswith("__i") or (not name.endswith("__") and name.endswith("_")):
+        return func, args, kwargs
+
+    def widened(*values: Any, **options: Any) -> Tensor:
+        result: Tensor = func(
+            *(x.float() if isinstance(x, Tensor) else x for x in values), **options
+        )
+        return result.to(dtype)
+
+    return widened, args, kwargs
+
+
+def _made(func: Any, name: str, slot: int, args: Any, kwargs: dict[str, Any]) -> Call:
+    data, others = args[slot], concrete(tuple(args[:slot]))
+    like = others[0] if others and isinstance(others[0], Tensor) else None
+    dtype = kwargs.get("dtype") or (None if like is None else like.dtype)
+    if type(data) is not Number and name in _FULL:
+        return func, concrete(tuple(args)), concrete(kwargs)
+    entries = substitute(lambda x: natural(x) if dtype is None else as_tensor(x, dtype), data)
+    if type(data) is not Number or not isinstance(entries, Tensor):
+        return func, (*others, entries, *args[slot + 1 :]), kwargs
+    blank = data.kind(0)
+
+    def fill(value: Tensor, *before: Any) -> Tensor:
+        empty: Tensor = func(*before, blank, *args[slot + 1 :], **kwargs)
+        return torch.where(empty == 0, value.to(empty.device), empty)
+
+    return fill, (entries, *others), {}
