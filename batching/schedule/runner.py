@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batching.core import levels, seeding
 from batching.core.internals import native
-from batching.core.levels import Level, Need, Refusal, Signal, Split, state
+from batching.core.levels import Level, Need, Refusal, Retry, Signal, state
 from batching.core.values import outputs
 from batching.core.values.inputs import Batch
 from batching.core.values.outputs import Piece
@@ -71,9 +71,10 @@ def end(plan: Plan, watcher: Watcher, error: BaseException | None) -> bool:
         run.signal = run.signal or error
     elif error is None or isinstance(error, Exception):
         run.signal = watcher.outcome(error)
+    elif isinstance(error, Signal) and error.level.run.questions and plan.start_rejoining():
+        # The examples of an outer map disagree, and may yet rejoin together with these.
+        error.level.run.signal, run.signal = None, Retry(level, error.cause, "", error.place)
     else:
-        if isinstance(error, Split):
-            plan.start_rejoining()
         return False
     if was_seeded and error is None and run.signal is None:
         run.signal = Refusal(level, seeding.CAUSE, seeding.CURE)

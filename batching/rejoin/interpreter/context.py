@@ -1,0 +1,138 @@
+"""What one interpreted run keeps: the mode, the objects, and what it learns for the next run."""
+
+import weakref
+from collections.abc import Hashable
+from types import CodeType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from batching.core import draws, fallbacks, levels
+from batching.core.internals import native
+from batching.core.levels import Level, Signal
+from batching.rejoin.groups.narrowing import Narrowing
+from batching.rejoin.groups.rows import Rows
+from batching.rejoin.interpreter.heap import Heap, Version
+from batching.rejoin.numbers import operands
+from batching.rejoin.numbers.number import holds_number
+from batching.rules.arguments import tensors_of
+
+# The functions in which examples have disagreed. Others run natively for as long as they may.
+BRANCHING: weakref.WeakSet[CodeType] = weakref.WeakSet()
+
+_MOST_PLACES = 32
+# What stopped the interpreter may lie in the data, so it gets another try after so many runs.
+_RUNS_BEFORE_RETRY = 1024
+
+
+class Lessons:
+    """What the runs of one function have shown. They decide its speed, and never its result."""
+
+    def __init__(self) -> None:
+        # The places at which different tensors or objects must not be joined.
+        self.apart: set[Hashable] = set()
+        # Whether to interpret every function, so as to see every object being made.
+        self.is_thorough = False
+        # For how many more runs the function is to run natively.
+        self.pause = 0
+
+
+class World:
+    """All that a group has of its own, apart from its registers."""
+
+    __slots__ = ("draw_count", "random", "rows", "version")
+
+    def __init__(self, rows: Rows, version: Version, like: "World | None" = None) -> None:
+        self.rows = rows
+        self.version = version
+        # Under randomness="same", how far its examples have got in the generators that all read.
+        self.random: dict[Any, Any] = like.random if like else {}
+        self.draw_count: int = like.draw_count if like else 0
+
+
+class Context(Narrowing):
+    def __init__(self, level: Level, lessons: Lessons) -> None:
+        super().__init__(level)
+        self.lessons = lessons
+        self.heap = Heap(self, self._refuse_change)
+        self.world = World(self.all, self.heap.version)
+        self.has_numbers = False
+        # The signal that has to end the run, where repeating one instruction would not do.
+        self.passing: Signal | None = None
+        self.same = level.draws if level.options.randomness == "same" else None
+        self.counted = 0
+        self.arguments = set(map(native.storage_id, tensors_of(level.run.inputs)))
+
+    @property
+    def is_careful(self) -> bool:
+        """Whether code that we do not see could do what the loop would not."""
+        return self.rows is not self.all or self.has_numbers or self.lessons.is_thorough
+
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.has_numbers and (holds_number(args) or (kwargs and holds_number(kwargs))):
+            func, args, kwargs = operands.lowered(func, args, kwargs)
+        return Narrowing.handle(self, func, args, kwargs)
+
+    def before_write(self, target: Tensor) -> None:
+        if native.storage_id(target) in self.arguments and native.is_mapped_at(target, self.number):
+            # The run may yet have to start again. Smaller groups get copies, which allow that.
+            with native.without_modes(), native.without_transforms():
+                labels = torch.arange(self.all.size) * 2 // self.all.size
+            self.end_in_groups(labels, "an argument is changed in place", "Clone it first.")
+        super().before_write(target)
+
+    def end_in_groups(self, labels: Tensor, cause: str, cure: str) -> NoReturn:
+        """Have the scheduler run the function again for the rows of each label."""
+        self.passing = signal = levels.Split(self.level, cause, cure)
+        signal.labels = labels
+        levels.send(signal)
+
+    def save(self) -> None:
+        """Bring the world that runs up to date."""
+        if self.heap.unsaved:
+            self.heap.save()
+        if self.same is not None and self.same.count != self.counted:
+            self.world.draw_count += self.same.count - self.counted
+            self.counted = self.same.count
+            with native.without_modes():
+                starts = self.same.starts.items()
+                self.world.random = {key: (x, draws.state_of(x)) for key, (x, _) in starts}
+
+    def switch(self, world: World) -> None:
+        self.save()
+        if self.same is not None and world.random is not self.world.random:
+            with native.without_modes():
+                draws.restore({**self.same.starts, **world.random})
+        self.world = world
+        self.enter(world.rows)
+        if self.heap.entries:
+            self.heap.show(world.version)
+        self.heap.version = world.version
+
+    def retry(self, cause: str, cure: str = "") -> NoReturn:
+        self.level.run.signal = None
+        levels.retry(cause, cure, None, level=self.level)
+
+    def give_up(self, cause: str, cure: str) -> NoReturn:
+        self.lessons.pause = _RUNS_BEFORE_RETRY
+        cause = f"the examples cannot rejoin, since {cause}"
+        self.level.run.signal = signal = levels.Retry(self.level, cause, cure)
+        fallbacks.record("split", self.level, cause, cure, signal.place)
+        raise signal
+
+    def keep_apart(self, places: set[Hashable]) -> NoReturn:
+        apart = self.lessons.apart
+        if None in places or places <= apart or len(apart) > _MOST_PLACES:
+            super().keep_apart(places)
+        apart |= places
+        self.retry("a branch gives a second name to a value that is changed later", "Clone it.")
+
+    def _refuse_change(self) -> NoReturn:
+        if not self.lessons.is_thorough:
+            self.lessons.is_thorough = True
+            self.retry("a branch changes an object that a helper may have made")
+        self.give_up(
+            "the examples change in different ways an object that is not their own",
+            "Use a list, a dict or a plain object that the function makes, and return the value.",
+        )

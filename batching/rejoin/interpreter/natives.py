@@ -1,0 +1,115 @@
+"""Calls of code that is not interpreted, with guards for what it might do out of sight."""
+
+import contextlib
+import enum
+import functools
+import os
+import sysconfig
+import traceback
+import types
+from typing import Any
+
+import torch
+
+from batching.core.internals import callers
+from batching.rejoin.interpreter import objects, prelude
+from batching.rejoin.interpreter.context import BRANCHING, Context
+from batching.rejoin.interpreter.objects import ATOMS
+from batching.rejoin.numbers.number import concrete, holds_number
+from batching.rejoin.syntax.program import Program
+from batching.rejoin.syntax.statements import program_of
+
+
+class Origin(enum.Enum):
+    PRELUDE = enum.auto()
+    USER = enum.auto()
+    # Library code that is interpreted where it leads to the user's.
+    CALLER = enum.auto()
+    # Library code that always runs natively.
+    TORCH = enum.auto()
+    LIBRARY = enum.auto()
+
+
+_TORCH = os.path.dirname(torch.__file__)
+_PACKAGES = os.path.dirname(_TORCH)
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_STANDARD = sysconfig.get_path("stdlib")
+
+
+@functools.lru_cache(1024)
+def origin_of(file: str) -> Origin:
+    if file == prelude.__file__:
+        return Origin.PRELUDE
+    if file.startswith(_TORCH + os.sep):
+        return Origin.CALLER if file.startswith(callers.CALLER_FILES) else Origin.TORCH
+    if file == contextlib.__file__:
+        return Origin.CALLER
+    folders = (_OURS, os.path.join(_PACKAGES, "numpy"), os.path.join(_PACKAGES, "scipy"))
+    is_standard = file.startswith(_STANDARD + os.sep) and "-packages" not in file
+    if is_standard or file.startswith(("<frozen ", *(folder + os.sep for folder in folders))):
+        return Origin.LIBRARY
+    return Origin.USER
+
+
+def call(
+    context: Context,
+    at: Any,
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    is_repeatable: bool = False,
+) -> Any:
+    """If it `is_repeatable`, the function changes nothing but tensors and its own arguments."""
+    heap, run, drawn = context.heap, context.level.run, context.level.draws
+    states = []
+    if context.is_careful or is_repeatable:
+        given = [getattr(function, "__self__", None), *args, *kwargs.values()]
+        given = [x for x in given if type(x) not in ATOMS]
+        states = [(x, part, objects.read(part)) for x in given for part in objects.parts_of(x)]
+        if context.rows is not context.all:
+            heap.expose([function, *given])
+    asked, before = run.questions, (context.writes, drawn and drawn.count)
+    try:
+        result = heap.adopt(at(function, *args, **kwargs))
+    except BaseException as error:
+        if run.signal is None:
+            if isinstance(error, TypeError) and context.has_numbers:
+                if is_repeatable and holds_number((args, kwargs)):
+                    return call(context, at, function, concrete(args), concrete(kwargs), True)
+                cause = "code that is not interpreted may have rejected a mapped number"
+                at(context.give_up, cause, "Pass it a tensor.")
+            raise
+        if run.questions > asked and _learn(error.__traceback__):
+            at(context.retry, "the examples disagree inside this call")
+        if is_repeatable and before == (context.writes, drawn and drawn.count):
+            for _, part, state in states:
+                objects.write(part, state) if _has_changed(part, state) else None
+        else:
+            context.passing = run.signal
+        raise
+    if run.signal is not None:  # the code has swallowed it
+        context.passing = run.signal
+    for owner, part, state in states:
+        if id(owner) not in heap.made and _has_changed(part, state, part is not owner):
+            heap.change(owner, (args, kwargs))
+    return result
+
+
+def _has_changed(part: object, state: objects.State, may_grow: bool = False) -> bool:
+    """An object that `may_grow` can gain attributes, as one does that computes them lazily."""
+    count = len(state.values) if may_grow else None
+    return not all(objects.are_identical(a[:count], b) for a, b in zip(objects.read(part), state))
+
+
+def _learn(trace: types.TracebackType | None) -> bool:
+    """Note the functions that lead to a disagreement. Returns whether one of them is new."""
+    frames = [frame for frame, _ in traceback.walk_tb(trace)][2:]  # past `call` and `at`
+    known = len(BRANCHING)
+    for frame in frames:
+        origin = origin_of(frame.f_code.co_filename)
+        if origin not in (Origin.USER, Origin.CALLER):
+            break
+        if not isinstance(program_of(frame.f_code, frame.f_globals), Program):
+            break
+        BRANCHING.add(frame.f_code)
+    return len(BRANCHING) > known

@@ -1,0 +1,384 @@
+"""The operations of a program. Each takes the machine, the user's frame, and its operands.
+
+One that asks the examples a question may be started again, so it asks before it changes anything.
+"""
+
+import builtins
+import inspect
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from batching.core.internals import native
+from batching.rejoin.interpreter import calls, natives, objects, prelude, substitutes
+from batching.rejoin.interpreter.iteration import COLLECTIONS, SEQUENCES, Generator, Span
+from batching.rejoin.interpreter.objects import ATOMS
+from batching.rejoin.numbers import readings
+from batching.rejoin.numbers.number import DTYPES, Number, concrete, kind_of
+from batching.rejoin.syntax.program import Mark
+
+if TYPE_CHECKING:
+    from batching.rejoin.interpreter.machine import Machine
+
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+
+_PLAIN = {*ATOMS, tuple, list, dict, set}
+_VIEWS = type({}.values()), type({}.items())
+
+
+def operation(function: Callable[..., Any]) -> Callable[..., Any]:
+    OPERATIONS[function.__name__] = function
+    return function
+
+
+def _throw(error: BaseException) -> NoReturn:
+    raise error
+
+
+def _method(value: object, name: str) -> types.FunctionType | None:
+    """A special method of the value's class, if the user has written it."""
+    method = getattr(type(value), name, None)
+    return method if calls.is_users(method) else None
+
+
+@operation
+def apply(machine: "Machine", at: Any, function: Any, *values: Any) -> Any:
+    for value in values:
+        if type(value) not in _PLAIN:
+            return natives.call(machine, at, function, values, {}, True)
+    return machine.heap.adopt(at(function, *values))
+
+
+@operation
+def update(machine: "Machine", at: Any, function: Any, target: Any, value: Any) -> Any:
+    """An augmented assignment."""
+    if type(target) not in ATOMS and not isinstance(target, Tensor):
+        name = f"__{function.__name__}__"
+        if method := _method(target, name):
+            return calls.call(machine, at, method, (target, value), {})
+        if hasattr(target, name):
+            if hasattr(type(value), "__next__"):
+                return calls.call(machine, at, prelude.update, (function, target, value), {})
+            machine.heap.change(target, value)
+    return apply(machine, at, function, target, value)
+
+
+@operation
+def negate(machine: "Machine", at: Any, value: Any) -> Any:
+    if value is True or value is False:
+        return not value
+    if (number := readings.read(machine, value, bool)) is None:
+        return apply(machine, at, operator.not_, value)
+    machine.has_numbers = True
+    return number ^ True  # type: ignore[operator]
+
+
+@operation
+def identical(machine: "Machine", at: Any, left: Any, right: Any) -> bool:
+    if left is right or right is Mark.EXHAUSTED or right is None:
+        return left is right
+    if Number in (type(left), type(right)) and kind_of(left) is kind_of(right):
+        return at(concrete, left) is at(concrete, right)
+    if isinstance(left, Tensor) and isinstance(right, Tensor):
+        places = machine.aliases.places_of(left)
+        if places and places is machine.aliases.places_of(right):
+            at(machine.keep_apart, places)
+    return False
+
+
+@operation
+def contains(machine: "Machine", at: Any, item: Any, items: Any) -> Any:
+    if hasattr(type(items), "__next__"):
+        return calls.call(machine, at, prelude.contains, (items, item), {})
+    if type(item) is Number and type(items) in (tuple, list) and all(map(kind_of, items)):
+        return sum(item == other for other in items) > 0
+    return apply(machine, at, operator.contains, items, item)
+
+
+@operation
+def make_tuple(machine: "Machine", at: Any, *values: Any) -> tuple[Any, ...]:
+    return values
+
+
+@operation
+def make_slice(machine: "Machine", at: Any, *values: Any) -> slice:
+    return slice(*values)
+
+
+@operation
+def pick(machine: "Machine", at: Any, values: Any, index: int) -> Any:
+    return values[index]
+
+
+@operation
+def append(machine: "Machine", at: Any, items: list[Any], item: Any) -> None:
+    machine.heap.change(items)
+    items.append(item)
+
+
+@operation
+def unpack(machine: "Machine", at: Any, items: Any, count: int, star: int | None) -> Any:
+    if hasattr(type(items), "__next__") or type(items) is Span:
+        most = count + 1 if star is None else None
+        return calls.call(machine, at, prelude.unpack, (_unpack, items, most, count, star), {})
+    values = items if type(items) is tuple else apply(machine, at, tuple, items)
+    if star is None and len(values) == count:
+        return values
+    return machine.heap.adopt(at(_unpack, values, count, star))
+
+
+def _unpack(values: Any, count: int, star: int | None) -> tuple[Any, ...]:
+    if len(values) < count - (star is not None):
+        least = count if star is None else f"at least {count - 1}"
+        raise ValueError(f"not enough values to unpack (expected {least}, got {len(values)})")
+    if star is None and len(values) > count:
+        raise ValueError(f"too many values to unpack (expected {count})")
+    if star is None:
+        return tuple(values)
+    end = len(values) - (count - star - 1)
+    return *values[:star], list(values[star:end]), *values[end:]
+
+
+@operation
+def load_global(machine: "Machine", at: Any, namespace: dict[str, Any], name: str) -> Any:
+    if name in namespace:
+        return namespace[name]
+    if name in vars(builtins):
+        return vars(builtins)[name]
+    at(_throw, NameError(f"name {name!r} is not defined", name=name))
+
+
+@operation
+def load_checked(machine: "Machine", at: Any, value: Any, name: str) -> Any:
+    if value is Mark.UNBOUND:
+        at(_throw, UnboundLocalError(f"the variable {name!r} has no value yet"))
+    return value
+
+
+@operation
+def load_import(machine: "Machine", at: Any, module: Any, name: str) -> Any:
+    found = getattr(module, name, sys.modules.get(f"{module.__name__}.{name}", Mark.UNBOUND))
+    if found is Mark.UNBOUND:
+        at(_throw, ImportError(f"cannot import name {name!r} from {module.__name__!r}"))
+    return found
+
+
+@operation
+def make_cell(machine: "Machine", at: Any, value: Any) -> types.CellType:
+    return machine.heap.add(types.CellType() if value is Mark.UNBOUND else types.CellType(value))
+
+
+@operation
+def load_cell(machine: "Machine", at: Any, cell: types.CellType, name: str) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        pass
+    return load_checked(machine, at, Mark.UNBOUND, name)
+
+
+@operation
+def store_cell(machine: "Machine", at: Any, cell: types.CellType, value: Any) -> None:
+    at(machine.heap.change, cell, value)
+    objects.fill(cell, value)
+
+
+@operation
+def load_attribute(machine: "Machine", at: Any, owner: Any, name: str) -> Any:
+    if type(owner) not in _PLAIN:
+        found = getattr(type(owner), name, None)
+        if type(found) is property and calls.is_users(found.fget):
+            if not hasattr(type(owner), "__getattr__"):  # which would catch its AttributeError
+                return calls.call(machine, at, found.fget, (owner,), {})
+        if hasattr(found, "__get__") and not callable(found) and type(found) is not property:
+            machine.heap.expose_one(owner)  # it may keep what it computes
+    return at(getattr, owner, name)
+
+
+@operation
+def store_attribute(machine: "Machine", at: Any, owner: Any, name: str, value: Any) -> Any:
+    found = getattr(type(owner), name, None)
+    if method := _method(owner, "__setattr__"):
+        return calls.call(machine, at, method, (owner, name, value), {})
+    if type(found) is property and calls.is_users(found.fset):
+        return calls.call(machine, at, found.fset, (owner, value), {})
+    if not (isinstance(owner, Tensor) and inspect.isdatadescriptor(found)):
+        at(machine.heap.change, owner, value)
+    if isinstance(owner, torch.nn.Module):
+        return natives.call(machine, at, setattr, (owner, name, value), {})
+    return at(setattr, owner, name, value)
+
+
+@operation
+def load_item(machine: "Machine", at: Any, owner: Any, key: Any) -> Any:
+    kind = type(owner)
+    if kind is Tensor:
+        return at(operator.getitem, owner, key)
+    if kind in (list, tuple) and type(key) in (Number, Tensor):
+        if (found := _look_up(machine, owner, key)) is not None:
+            return found
+    elif isinstance(owner, dict):
+        key = at(concrete, key)
+        if hasattr(kind, "__missing__") and key not in owner and id(owner) in machine.heap.made:
+            machine.heap.change(owner)
+    if kind not in _PLAIN and (method := _method(owner, "__getitem__")):
+        return calls.call(machine, at, method, (owner, key), {})
+    if isinstance(owner, (Tensor, torch.nn.Module)):
+        return at(operator.getitem, owner, key)
+    return apply(machine, at, operator.getitem, owner, key if kind in _PLAIN else concrete(key))
+
+
+def _look_up(machine: "Machine", table: Any, key: Any) -> Number | None:
+    """`table[key]` without parting the examples, where the table holds numbers of one kind."""
+    index, kinds = readings.read(machine, key), set(map(kind_of, table))
+    if index is None or index.kind is float or len(kinds) != 1 or None in kinds:
+        return None
+    with native.without_modes(), native.without_transforms():
+        rows, dtype = index.values().long(), DTYPES[kinds.pop()]  # type: ignore[index]
+        if not -len(table) <= rows.min() <= rows.max() < len(table):
+            return None
+        if Number not in map(type, table):
+            data = torch.tensor(table, dtype=dtype)[rows]
+        elif all(x.narrowing is machine for x in table if type(x) is Number):
+            blank = torch.empty(len(rows), dtype=dtype)
+            columns = [
+                x.values() if type(x) is Number else torch.full_like(blank, x) for x in table
+            ]
+            data = torch.stack(columns)[rows, torch.arange(len(rows))]
+        else:
+            return None
+    machine.has_numbers = True
+    return Number(data, machine)
+
+
+@operation
+def store_item(machine: "Machine", at: Any, owner: Any, key: Any, value: Any) -> Any:
+    if isinstance(owner, Tensor):
+        return at(operator.setitem, owner, key, value)
+    if method := _method(owner, "__setitem__"):
+        return calls.call(machine, at, method, (owner, key, value), {})
+    if type(key) is slice and hasattr(type(value), "__next__"):
+        return calls.call(machine, at, prelude.store_all, (owner, key, value), {})
+    key = at(concrete, key)
+    at(machine.heap.change, owner, value)
+    if type(owner) in _PLAIN:
+        return at(operator.setitem, owner, key, value)
+    value = value if isinstance(owner, objects.CONTAINERS) else at(concrete, value)
+    return natives.call(machine, at, operator.setitem, (owner, key, value), {}, True)
+
+
+@operation
+def call(machine: "Machine", at: Any, function: Any, names: tuple[str, ...], *values: Any) -> Any:
+    if not names:
+        return calls.call(machine, at, function, values, {})
+    count = len(values) - len(names)
+    return calls.call(machine, at, function, values[:count], dict(zip(names, values[count:])))
+
+
+@operation
+def call_spread(
+    machine: "Machine", at: Any, function: Any, args: Any, names: Any, *values: Any
+) -> Any:
+    kwargs: dict[str, Any] = {}
+    for name, value in zip(names, values):
+        kwargs = at(lambda more: dict(**kwargs, **more), value if name is None else {name: value})  # noqa: B023
+    return calls.call(machine, at, function, args, kwargs)
+
+
+@operation
+def call_bare(
+    machine: "Machine", at: Any, function: Any, kind: Any, is_cell: bool, *first: Any
+) -> Any:
+    """A call without arguments, in a method. It may be that of `super`."""
+    if function is not super:
+        return calls.call(machine, at, function, (), {})
+    return at(super, kind.cell_contents, *(x.cell_contents if is_cell else x for x in first))
+
+
+@operation
+def make_function(
+    machine: "Machine",
+    at: Any,
+    code: types.CodeType,
+    namespace: dict[str, Any],
+    defaults: Any,
+    keyword_defaults: Any,
+    *cells: types.CellType,
+) -> types.FunctionType:
+    function = types.FunctionType(code, namespace, None, defaults or None, cells)
+    function.__kwdefaults__ = keyword_defaults or None
+    return machine.heap.add(function)
+
+
+@operation
+def make_generator(machine: "Machine", at: Any, function: Any, items: Any) -> Any:
+    program = natives.program_of(function.__code__, function.__globals__)
+    if isinstance(program, str):
+        at(machine.give_up, f"a generator expression {program}", "Use a list comprehension.")
+    return calls.start(machine, at, program, function, (items,), {})  # type: ignore[arg-type]
+
+
+@operation
+def iterate(machine: "Machine", at: Any, items: Any) -> Any:
+    """What a loop reads: a sequence, or an iterator."""
+    kind = type(items)
+    if kind in SEQUENCES or kind is Span or kind is Generator:
+        return items
+    if method := _method(items, "__iter__"):
+        return calls.call(machine, at, method, (items,), {})
+    if isinstance(items, _VIEWS):
+        with_keys = isinstance(items, _VIEWS[1])
+        return calls.call(machine, at, prelude.entries, (items.mapping, with_keys), {})
+    if isinstance(items, (tuple, *COLLECTIONS)):
+        return at(tuple, items)
+    return natives.call(machine, at, iter, (items,), {})
+
+
+@operation
+def fetch(machine: "Machine", at: Any, items: Any, index: Any) -> Any:
+    kind = type(items)
+    if kind in SEQUENCES:
+        index = at(concrete, index) if type(index) is Number else index
+        return items[index] if index < len(items) else Mark.EXHAUSTED
+    if kind is Span:
+        return at(items.item, index)
+    if kind is Generator:
+        return items.resumed()
+    if method := _method(items, "__next__"):
+        return calls.call(machine, at, prelude.step, (method, items, Mark.EXHAUSTED), {})
+    return machine.streams.fetch(at, items)
+
+
+@operation
+def suspend(machine: "Machine", at: Any, generator: Generator, item: Any, label: Any) -> Any:
+    generator.suspend(label, machine.registers)
+    return item
+
+
+@operation
+def raise_again(machine: "Machine", at: Any, error: BaseException) -> NoReturn:
+    at(_throw, error)
+    raise AssertionError
+
+
+@operation
+def raise_error(machine: "Machine", at: Any, error: Any, context: Any, *cause: Any) -> None:
+    def throw() -> NoReturn:
+        try:
+            if cause:
+                raise error from cause[0]
+            raise error
+        except BaseException as raised:
+            raised.__context__ = context if context is not raised else raised.__context__
+            raise
+
+    at(throw)
+
+
+# They register themselves with `calls`.
+del substitutes

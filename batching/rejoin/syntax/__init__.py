@@ -1,0 +1,1 @@
+"""From a function to a program: a flat list of instructions on registers."""

@@ -1,0 +1,129 @@
+"""A function as a flat list of instructions, and which registers each of them still needs."""
+
+import ast
+import enum
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+# The registers that every program has.
+RESULT, ERROR, GLOBALS, GENERATOR, UNUSED = range(5)
+
+
+class Mark(enum.Enum):
+    """What a register may hold in place of a value."""
+
+    UNBOUND = enum.auto()
+    # What an iterator gives after its last item.
+    EXHAUSTED = enum.auto()
+
+
+class Unsupported(Exception):
+    """The function has no program. The argument says why, as in "uses `match`"."""
+
+
+class Label:
+    """A position in a program, which may be placed after its first use."""
+
+    position = -1
+
+
+class Instruction:
+    """`registers[writes] = operation(*registers[reads])`, or a jump to one of `targets`."""
+
+    __slots__ = ("at", "frees", "handler", "node", "operation", "reads", "targets", "writes")
+
+    # Makes a call from a frame that has the user's file and line, for tracebacks and warnings.
+    at: Callable[..., Any]
+    # The temporary registers that no later instruction reads.
+    frees: tuple[int, ...]
+
+    def __init__(
+        self,
+        operation: str,
+        reads: tuple[int, ...],
+        writes: int,
+        targets: list[Label],
+        handler: Label,
+        node: ast.AST,
+    ) -> None:
+        self.operation = operation
+        self.reads = reads
+        self.writes = writes
+        self.targets = targets
+        # Where an exception goes, by way of the ERROR register.
+        self.handler = handler
+        self.node = node
+
+
+class Program:
+    """Its last instruction is "end". Only the end of a loop jumps backward."""
+
+    def __init__(self, code: CodeType, module: object) -> None:
+        self.file, self.name = code.co_filename, code.co_name
+        self.module = module
+        self.instructions: list[Instruction] = []
+        # What the registers hold at the start.
+        self.registers: list[object] = [None] * (UNUSED + 1)
+        self.constants = {GLOBALS, GENERATOR, UNUSED}
+        self.variables: dict[str, int] = {}
+        # The registers of the parameters, in the order of `co_varnames`, and of the free variables.
+        self.parameters: list[int] = []
+        self.closure: list[int] = []
+        self.is_generator = False
+        # Where groups may meet: at the start of any statement, or only where paths come together.
+        self.statements: set[int] = set()
+        self.junctions: set[int] = set()
+        self._needed: list[int] = []
+        self._live: dict[int, list[int]] = {}
+
+    def live(self, position: int) -> list[int]:
+        """The registers, constants aside, whose values may be read from this position on."""
+        if position not in self._live:
+            bits = self._needed[position]
+            self._live[position] = [n for n in range(bits.bit_length()) if bits >> n & 1]
+        return self._live[position]
+
+    def finish(self) -> None:
+        for each in self.instructions:
+            self.junctions.update(label.position for label in (*each.targets, each.handler))
+        self.statements |= self.junctions
+        self._find_needs()
+        self._make_callers()
+
+    def _find_needs(self) -> None:
+        code = self.instructions
+        reads = [sum({1 << n for n in each.reads if n not in self.constants}) for each in code]
+        self._needed = needed = [0] * (len(code) + 1)
+        after, before = [0] * len(code), None
+        while needed != before:
+            before = needed.copy()
+            for position in reversed(range(len(code))):
+                each = code[position]
+                later = 0 if each.operation in ("jump", "branch") else needed[position + 1]
+                for label in each.targets:
+                    later |= needed[label.position]
+                after[position] = later
+                on_error = needed[each.handler.position] & ~(1 << ERROR)
+                needed[position] = reads[position] | later & ~(1 << each.writes) | on_error
+        kept = self.constants | {RESULT, ERROR, *self.variables.values()}
+        for each, later in zip(code, after):
+            each.frees = tuple({n for n in each.reads if n not in kept and not later >> n & 1})
+
+    def _make_callers(self) -> None:
+        nodes = list({id(each.node): each.node for each in self.instructions}.values())
+        callers: list[ast.expr] = []
+        for node in nodes:
+            caller = ast.parse("lambda f, /, *a, **k: f(*a, **k)", mode="eval").body
+            for part in ast.walk(caller):
+                ast.copy_location(part, node)
+            callers.append(caller)
+        tree = ast.fix_missing_locations(ast.Expression(ast.Tuple(callers, ast.Load())))
+        namespace = {"__name__": self.module}
+        made = eval(compile(tree, self.file, "eval", dont_inherit=True), namespace)
+        by_node = {
+            id(node): FunctionType(caller.__code__.replace(co_name=self.name), namespace)
+            for node, caller in zip(nodes, made)
+        }
+        for each in self.instructions:
+            each.at = by_node[id(each.node)]
