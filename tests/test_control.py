@@ -132,7 +132,7 @@ def test_finished_examples_are_dropped():
     sizes = []
 
     def body(n):
-        sizes.append(len(native.plain(n)))
+        sizes.append(len(native.plain(n + 0)))
         return (n - 1,)
 
     vmap(lambda n: while_loop(lambda n: n > 0, body, (n,)))(torch.tensor([0, 3, 1, 3, 2]))
@@ -287,9 +287,9 @@ def test_indices_and_counts():
     [
         (lambda x: psum(x, "b"), {"chunk_size": 2}, "chunks"),
         (lambda x: axis_index("b"), {"chunk_size": 2}, "chunks"),
-        (lambda x: psum(x, "b") if x > 0 else x, {}, "split"),
-        (lambda x: x if psum(x, "b") > x else -x, {}, "split"),
-        (lambda x: psum(x, "b") * x.item(), {"fallback": "allow"}, "loop"),
+        (lambda x: psum(x, "b") if x > 0 else x, {}, "branch"),
+        (eval('lambda x: x if psum(x, "b") > x else -x'), {}, "split"),
+        (lambda x: psum(x, "b") * x.numpy().item(), {"fallback": "allow"}, "loop"),
         (lambda x: cond(x > 0, lambda: psum(x, "b"), lambda: x), {}, "branch"),
         (per_example(lambda x: psum(x, "b")), {}, "each example"),
     ],

@@ -27,8 +27,8 @@ XS = torch.tensor([[1.0, 2.0], [-1.0, -2.0], [3.0, 1.0]])
     [
         (torch.sin, "direct", ["1 vectorised run of 3"]),
         (fills, "watched", ["written into a shared tensor", "out += x"]),
-        (branches, "split", ["for a bool", "test_diagnostics.py:11", "if x.sum() > 0:", "cond"]),
-        (lambda x: x * x[0].item(), "loop", ["fallback", "for a float", "per_example"]),
+        (branches, "rejoined", ["for a bool", "test_diagnostics.py:11", "if x.sum() > 0:"]),
+        (lambda x: x * len(str(x[0].item())), "loop", ["fallback", "for a float", "per_example"]),
     ],
 )
 def test_explain(f, step, words):

@@ -26,8 +26,8 @@ def on_another_thread(x):
 
 
 LOOPED = {
-    "item": lambda x: x * math.exp(x[0].item()),
-    "tolist": lambda x: x * max(x.tolist()),
+    "item": lambda x: x * len(str(x[0].item())),
+    "tolist": lambda x: x * len(repr(x.tolist())),
     "numpy": lambda x: x * torch.from_numpy(np.sort(x.detach().numpy())),
     "asarray": lambda x: x * np.asarray(x.detach()).max().item(),
     "format": lambda x: x * len(f"{x[0]:.2f}"),
@@ -93,7 +93,7 @@ def test_a_users_error_surfaces_once_and_unchanged():
 
 def test_an_error_in_the_loop_carries_the_examples_index():
     with pytest.raises(ValueError, match=r"math domain|nonnegative") as caught:
-        vmap(lambda x: math.sqrt(x), chunk_size=3, fallback="allow")(
+        vmap(lambda x: math.sqrt(x.numpy()), chunk_size=3, fallback="allow")(
             torch.tensor([1.0, 2, 3, 4, -5, 6])
         )
     assert "example 4" in caught.value.__notes__[0]

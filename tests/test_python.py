@@ -181,7 +181,7 @@ def test_out_arguments():
 def test_a_mapped_function_remembers_what_it_needed():
     calls = []
     watched = vmap(lambda x, n: calls.append(0) or rotation(x, n))
-    looped = vmap(lambda x, n: calls.append(0) or x * x[0].item(), fallback="allow")
+    looped = vmap(lambda x, n: calls.append(0) or x * x.numpy()[0], fallback="allow")
     for mapped, expected in (watched, 1), (looped, 9):
         mapped(*inputs())
         calls.clear()
@@ -190,7 +190,7 @@ def test_a_mapped_function_remembers_what_it_needed():
 
 
 def test_a_loop_for_one_setting_is_not_remembered_for_another():
-    mapped = vmap(lambda x, slow: x * (x.item() if slow else 2), (0, None), fallback="allow")
+    mapped = vmap(lambda x, slow: x * (x.numpy().item() if slow else 2), (0, None), fallback="allow")
     mapped(torch.randn(3), True)
     assert mapped.__batching_plan__.loops
     calls = []
@@ -263,7 +263,7 @@ def test_a_function_with_no_vmap_rule():
 def test_ten_thousand_paths():
     ns = torch.arange(10_000)
     with pytest.warns(FallbackWarning, match="too many different paths"):
-        assert_same(vmap(lambda n: n + int(n))(ns), ns * 2)
+        assert_same(vmap(lambda n: int(str(int(n))[::-1]))(ns), loop(lambda n: int(str(int(n))[::-1]))(ns))
 
 
 def test_ten_thousand_trips():
@@ -278,9 +278,8 @@ def test_ten_thousand_trips():
 
 
 def test_splitting_gives_way_to_the_loop():
-    def bits(x):
-        return sum(2**n for n, value in enumerate(x) if value > 0)
-
+    # It has no source, so its examples cannot rejoin.
+    bits = eval("lambda x: sum(2**n for n, value in enumerate(x) if value > 0)")
     xs, mapped = torch.randn(2000, 16), vmap(bits, fallback="allow")
     assert_same(mapped(xs), ((xs > 0) * 2 ** torch.arange(16)).sum(1))
     report = explain(mapped, xs)

@@ -14,6 +14,7 @@ from batching.core.draws import Draw, Draws
 from batching.core.internals import autograd, dispatcher, modes, native
 from batching.core.levels import Level, Run, Signal, state
 from batching.core.values.selections import versions
+from batching.rejoin.groups.narrowing import restricted
 from batching.watch.watcher import Watcher
 
 T = TypeVar("T")
@@ -127,7 +128,7 @@ class Replay:
         if self.subset is None or all((own or 0) <= size for own, size in sizes):
             return tensor
         with autograd.recording_without_hooks():
-            cut: Tensor = self.subset.restrict(tensor)
+            cut = restricted(tensor, self.subset)
         self.cuts[id(tensor)] = tensor, cut, versions([cut])
         return cut
 

@@ -14,7 +14,7 @@ from batching.core.internals import dispatcher, modes, native, nodes
 from batching.core.levels import Level, state
 from batching.core.values import trees
 from batching.rejoin.groups.moves import Join, Take
-from batching.rejoin.groups.narrowing import restricted
+from batching.rejoin.groups.narrowing import restricted, stand_in
 from batching.watch import refusals
 
 P = ParamSpec("P")
@@ -120,7 +120,7 @@ class _Example(torch.overrides.TorchFunctionMode):
         key = id(tensor), torch.is_grad_enabled()
         if key in self.seen:
             return self.seen[key][1]
-        original = subsets.stand_in(tensor)
+        original = stand_in(tensor)
         result = restricted(original, self.outer)
         if self._has_examples(original):
             result = (self.take if native.is_mapped_at(result, self.number) else self.take_of_all)(

@@ -10,7 +10,7 @@ from torch import Tensor
 from batching.core.errors import describe
 from batching.core.levels import Level, state
 from batching.core.values import trees
-from batching.rejoin.groups.narrowing import restricted
+from batching.rejoin.groups.narrowing import restricted, stand_in
 from batching.rejoin.numbers import operands
 from batching.rejoin.numbers.number import Number
 
@@ -20,15 +20,6 @@ Flat = tuple[list[Any], Any]
 def current(tensor: Tensor) -> Tensor:
     """The tensor as the open modes would pass it to an operator, for code that goes around them."""
     return restricted(stand_in(tensor), state.subset)
-
-
-def stand_in(tensor: Tensor, level: Level | None = None) -> Tensor:
-    level = level or state.top
-    if level is None:
-        return tensor
-    if level.parent is not None:
-        tensor = stand_in(tensor, level.parent)
-    return tensor if level.run.stand_in is None else level.run.stand_in(tensor)
 
 
 def flatten(result: object) -> Flat:

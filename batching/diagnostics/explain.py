@@ -64,7 +64,8 @@ class Report:
             lines += ["", f"{_HEADINGS[finding.kind]}{times}{inner}: {finding.cause}"]
             if finding.place is not None:
                 lines += [f"  at {finding.place}", f"    {finding.place.source()}".rstrip()]
-            lines.append(f"  To go faster: {finding.cure}")
+            if finding.cure:
+                lines.append(f"  To go faster: {finding.cure}")
         return "\n".join(lines)
 
 
@@ -77,7 +78,7 @@ def explain(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     >>> from batching import explain, vmap
     >>> report = explain(vmap(lambda x: x if x > 0 else -x), torch.tensor([1.0, -2.0]))
     >>> report.step, report.findings[0].cause
-    ('split', 'Python asks a mapped tensor for a bool')
+    ('rejoined', 'Python asks a mapped tensor for a bool')
     """
     plan, args = plan_of("explain", mapped_function, args)
     events: list[Event] = []

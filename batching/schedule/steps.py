@@ -168,6 +168,8 @@ class _Groups:
         level, again = signal.level, self.plan.learn(signal)
         if again and isinstance(signal, Retry):
             fallbacks.record("watched", level, signal.cause, signal.cure, signal.place)
+        elif again:
+            fallbacks.record("rejoined", level, signal.cause, "", signal.place)
         draws = level.draws
         if draws is None or draws is self.schedule.same:
             return again, None

@@ -117,7 +117,7 @@ class Narrowing(modes.Mode):
         """The tensor for these rows, by default the ones that run now."""
         rows = rows or self.rows
         if rows.depth > self.number:
-            tensor = self.stand_in(tensor)
+            tensor = stand_in(tensor)
         elif native.level_of(tensor) == -1:
             return tensor
         stamp = rows, self.writes, torch.is_grad_enabled()
@@ -130,10 +130,6 @@ class Narrowing(modes.Mode):
         result = self._take(tensor, home, rows)
         vars(tensor)[_CUT] = stamp, result
         return result
-
-    def stand_in(self, tensor: Tensor) -> Tensor:
-        stand_in = self.level.run.stand_in
-        return tensor if stand_in is None else stand_in(tensor)
 
     def _take(self, tensor: Tensor, home: Rows, rows: Rows) -> Tensor:
         with native.without_modes():
@@ -275,6 +271,15 @@ class Narrowing(modes.Mode):
             self.proceed(Tensor.copy_, (target, self._put(target, home, copies[key])), {})
         originals = {id(copies[key]): target for key, (target, _) in wide.items()}
         return modes.substitute(lambda x: originals.get(id(x), x), result)
+
+
+def stand_in(tensor: Tensor, level: Level | None = None) -> Tensor:
+    """What takes the tensor's place under the open grad levels and taps."""
+    if (level := level or state.top) is None:
+        return tensor
+    if level.parent is not None:
+        tensor = stand_in(tensor, level.parent)
+    return tensor if level.run.stand_in is None else level.run.stand_in(tensor)
 
 
 def restricted(tensor: Tensor, subset: Subset | None, skipped: Subset | None = None) -> Tensor:

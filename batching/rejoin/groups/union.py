@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batching.core.internals import native
 from batching.rejoin.groups import moves
-from batching.rejoin.groups.narrowing import Narrowing
+from batching.rejoin.groups.narrowing import Narrowing, stand_in
 from batching.rejoin.groups.rows import Rows, united
 
 
@@ -58,7 +58,7 @@ class Union:
 
     def _copy(self, values: Sequence[Tensor]) -> Tensor:
         narrowing, rows, number = self.narrowing, self.rows, self.narrowing.number
-        values = [narrowing.from_outside(narrowing.stand_in(value)) for value in values]
+        values = [narrowing.from_outside(stand_in(value)) for value in values]
         # A value from before the parts were made has all the rows, and need not be cut first.
         covers = []
         for value, part in zip(values, self.parts):

@@ -41,6 +41,7 @@ _KEYED = {"get", "add", "discard", "remove", "pop", "setdefault"}
 _CONSTANT = (tuple, frozenset, re.Pattern, re.Match, contextvars.ContextVar, type)
 # Modules whose functions put a Number into a container, and never look at it.
 _CARRIERS = ("copy", "dataclasses", "collections", "batching.rejoin.interpreter.operations")
+_TAKE_NUMBERS = ("builtins", "_operator", "_heapq", "_bisect")
 _CACHED = type(functools.lru_cache(len))
 _binders: weakref.WeakKeyDictionary[Program, types.CodeType] = weakref.WeakKeyDictionary()
 
@@ -117,7 +118,9 @@ def _builtin(
     if not is_known and machine.rows is not machine.all and not _is_array_reader(owner, name):
         cause = f"a branch calls {name} of a {type(owner).__name__}, which may change it"
         at(machine.give_up, cause, "Move that call out of the branch.")
-    if isinstance(owner, (str, bytes)) or "numpy" in str(getattr(function, "__module__", "")):
+    if not (is_container or getattr(function, "__module__", None) in _TAKE_NUMBERS) and (
+        name not in ("__setattr__", "__init__")
+    ):
         args, kwargs = concrete(args), concrete(kwargs)
     _check_iterators(machine, at, args)
     is_plain = not any(
@@ -201,7 +204,7 @@ def _function(
             cause = f"a branch calls {code.co_name}, which {program}"
             at(machine.give_up, cause, "Move that call out of the branch, or use batching.cond.")
     is_from_torch = origin in (Origin.TORCH, Origin.CALLER)
-    if not is_from_torch and function.__module__ not in _CARRIERS:
+    if code.co_name == "apply" or not (is_from_torch or function.__module__ in _CARRIERS):
         args, kwargs = concrete(args), concrete(kwargs)
     if machine.rows is not machine.all and function in _SETTERS:
         at(machine.give_up, "a branch changes a setting of PyTorch", "Move it out of the branch.")

@@ -206,7 +206,9 @@ class Machine(Context):
         with native.without_modes(), native.without_transforms():
             members = self.rows.members
             indices = questions.groups(signal.labels if members is None else signal.labels[members])
-        if len(indices) > max(_FREE_PARTS, self.all.size / _GROUP_COST):
+        # Chunk after chunk of examples that each run alone is a loop, however small the chunks.
+        is_loop = self.partial is not None and len(indices) == self.all.size > _FREE_GROUPS
+        if is_loop or len(indices) > max(_FREE_PARTS, self.all.size / _GROUP_COST):
             cause = f"{signal.cause}, and gets too many answers"
             instruction.at(self.give_up, cause, signal.cure)
         parts, before, scattered = (

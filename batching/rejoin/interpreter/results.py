@@ -10,6 +10,7 @@ from torch import Tensor
 
 from batching.core.internals import native
 from batching.core.values import trees
+from batching.rejoin.groups.narrowing import stand_in
 from batching.rejoin.groups.union import Union
 from batching.rejoin.interpreter.context import Context
 from batching.rejoin.interpreter.meetings import Group
@@ -72,7 +73,7 @@ def _join(union: Union, column: tuple[Any, ...]) -> Any:
     if len({(x.shape, x.device, x.layout) for x in tensors}) > 1:
         return NotImplemented
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
-    return union.copy([union.narrowing.stand_in(x).to(dtype) for x in tensors])
+    return union.copy([stand_in(x).to(dtype) for x in tensors])
 
 
 def _split(context: Context, groups: list[Group]) -> NoReturn:

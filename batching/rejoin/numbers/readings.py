@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batching.core import questions
 from batching.core.internals import native
-from batching.rejoin.groups.narrowing import Narrowing
+from batching.rejoin.groups.narrowing import Narrowing, stand_in
 from batching.rejoin.numbers import arithmetic
 from batching.rejoin.numbers.number import DTYPES, Number
 
@@ -19,7 +19,7 @@ def _data(narrowing: Narrowing, tensor: Any) -> Tensor | None:
     if type(tensor) is not Tensor or not native.is_wrapped(tensor):
         return None
     if native.level_of(tensor) < narrowing.number:
-        tensor = narrowing.stand_in(tensor)
+        tensor = stand_in(tensor)
     data, numbers = questions.by_level(tensor)
     if numbers != [narrowing.number] or type(data) is not Tensor or data.is_meta:
         return None
