@@ -1,7 +1,7 @@
 """The count of batches that a norm layer advances just before it moves its statistics.
 
 That step involves no example, so a run takes it once. The rule of the norm takes it back, and
-repeats it for each example. These two functions are the watcher's, which alone sees the step.
+repeats it for each example. Two of these functions are the watcher's, which alone sees the step.
 """
 
 from typing import Any
@@ -16,12 +16,15 @@ from batching.core.levels import Level, state
 _CURE = "Give the layer a momentum, or make it with track_running_stats=False."
 
 
+def is_step(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether `add_` with these arguments may be such a step."""
+    adds_one = len(args) == 2 and type(args[1]) is int and args[1] == 1 and not kwargs
+    return adds_one and args[0].ndim == 0 and args[0].dtype == torch.int64
+
+
 def note_step(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if len(args) == 2 and type(args[1]) is int and args[1] == 1 and not kwargs:
-        counter = args[0]
-        is_counter = counter.ndim == 0 and counter.dtype == torch.int64
-        if is_counter and native.storage_id(counter) not in level.run.made:
-            level.run.counter = counter, False
+    if is_step(args, kwargs) and native.storage_id(args[0]) not in level.run.made:
+        level.run.counter = args[0], False
     return NotImplemented
 
 

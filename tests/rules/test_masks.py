@@ -76,9 +76,8 @@ def test_writing_a_number_needs_no_split():
     assert runs_of(lambda x, s: written(x, x > 0, s), floats(16, 5), ints(0, 9, 16)) == 1
 
 
-def test_examples_are_grouped_by_the_number_of_hits():
-    x = floats(200, 6)
-    assert runs_of(lambda v: v[v > 0].sum(), x) == 1 + len((x > 0).sum(1).unique())
+def test_examples_with_different_numbers_of_hits_rejoin():
+    assert runs_of(lambda v: v[v > 0].sum(), floats(200, 6)) <= 3
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from batching.rejoin.groups.aliases import Aliases
 from batching.rejoin.groups.effects import Effect
 from batching.rejoin.groups.poles import Poles
 from batching.rejoin.groups.rows import Rows
+from batching.rules import counters
 from batching.rules.arguments import tensors_of
 
 T = TypeVar("T")
@@ -251,8 +252,14 @@ class Narrowing(modes.Mode):
     ) -> Any:
         """Make the call on copies of the targets' rows, and then put those back."""
         for target in targets:
-            if native.mapped_size(target, self.number) is None:
+            if native.mapped_size(target, self.number) is not None:
+                continue
+            if native.storage_id(target) in self.level.run.made:
                 levels.refuse_write(target, self.level)
+            if func is Tensor.add_ and counters.is_step(args, kwargs):
+                return self.proceed(func, args, kwargs)
+            cause = "a branch changes in place a tensor that all the examples share"
+            self.give_up(cause, "Make that tensor inside the function.")
         if func is Tensor.__setitem__ and effects.picks_of(args[1]) == []:
             view = self._view(*args[:2])
             assert view is not None
