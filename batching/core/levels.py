@@ -197,6 +197,8 @@ def opened_first(
                 push_mode(mode)
                 result = function(*args)
                 pop_mode()
+            if level.run.copies is not None:
+                level.run.copies.finish(args, result)
             del own["top"]
             withdraw(_SHARED_STATE)
             close_to(0)

@@ -12,7 +12,6 @@ from batching.core.internals.dispatcher import count_dispatch_modes
 from batching.core.internals.modes import call_under
 from batching.core.internals.native import level_of, saved_tensor_hooks
 from batching.core.levels import Level, Need, Signal
-from batching.core.values import trees
 from batching.rules.arguments import tensors_of
 from batching.rules.operators import scalars
 from batching.watch.autograd import calls
@@ -58,7 +57,7 @@ class Watcher(modes.Mode):
             else:
                 result = call_under(self, function, *args)
             if run.copies is not None:
-                run.copies.settle((args, trees.tensors_in(result)))
+                run.copies.finish(args, result)
             return result
         finally:
             self.is_over = True

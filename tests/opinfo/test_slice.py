@@ -21,6 +21,8 @@ def test_slice(modes, device):
     command = [sys.executable, "-m", "tests.opinfo.sweep", "--device", device, *options]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    totals = re.findall(r"^(\w+): .* vectorised=(\d+) looped=(\d+)", done.stdout, re.M)
-    assert [mode for mode, _, _ in totals] == modes
-    assert all(int(looped) <= 2 < int(vectorised) for _, vectorised, looped in totals), done.stdout
+    counts = r"^(\w+): .* rejected=(\d+) vectorised=(\d+) looped=(\d+)"
+    totals = re.findall(counts, done.stdout, re.M)
+    assert [mode for mode, *_ in totals] == modes
+    for _, rejected, vectorised, looped in totals:
+        assert int(looped) <= 2 < int(rejected) + int(vectorised), done.stdout

@@ -52,9 +52,11 @@ def compare(seed, way):
     # In inference mode, a write into a shared tensor leaves no trace.
     func, text = program(seed, "W + x[0] + i" if way == "inference" else "W + 1")
     print(text)
-    dim = seed % 4
+    dim = 0 if way == "shortcut" else seed % 4
     x = torch.randn(*[3] * dim, 4, *[3] * (3 - dim), dtype=torch.float64)
     args, dims = (x, torch.randint(3, (4,)), torch.randint(3, (4,))), (dim, 0, 0)
+    if way == "shortcut":
+        return assert_like_loop(func, *args, fallback="allow")
     if way == "nested":
         inner, outer = [(dim, None, 0), (None, 0, None)][:: 1 if seed % 8 < 4 else -1]
         want = loop(loop(func, inner), outer)(*args)
@@ -73,7 +75,7 @@ def compare(seed, way):
         assert_like_loop(tested, *args, in_dims=dims, fallback="allow")
 
 
-@pytest.mark.parametrize("way", ["plain", "backward", "grad", "nested", "inference"])
+@pytest.mark.parametrize("way", ["plain", "shortcut", "backward", "grad", "nested", "inference"])
 def test_random_programs(way):
     for seed in range(150):
         compare(seed, way)

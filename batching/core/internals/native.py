@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch._functorch import predispatch
 from torch._functorch.autograd_function import custom_function_call
 
@@ -192,7 +193,16 @@ def storage_id(tensor: Tensor) -> int:
     """A number that the tensor shares with its views."""
     while is_wrapped(tensor):
         tensor = unwrapped(tensor)
+    if type(tensor) is FunctionalTensor:
+        tensor = tensor.elem
     return _storage_id(tensor) if _has_storage(tensor) else id(tensor)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    """An object that lives as long as the tensor or any of its views."""
+    tensor = plain(tensor)
+    # The compiler gives each view of its functional tensors a storage of its own on the outside.
+    return (tensor.elem if type(tensor) is FunctionalTensor else tensor).untyped_storage()
 
 
 def never_compiled(function: F) -> F:

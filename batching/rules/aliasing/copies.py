@@ -14,6 +14,7 @@ from torch import Tensor
 from batching.core import levels
 from batching.core.internals import native, tensors
 from batching.core.levels import Level, state
+from batching.core.values import trees
 from batching.rules.arguments import tensors_of
 
 # A cause and its cure.
@@ -41,7 +42,7 @@ class Copy:
     def __init__(self, source: Tensor, reason: Reason, is_shared: bool, holds: bool) -> None:
         data = native.plain(source)
         self.source = native.storage_id(data)
-        self.source_storage = weakref.ref(data.untyped_storage())
+        self.source_storage = weakref.ref(native.storage_of(data))
         self.held = data if holds else None
         self.reason = reason
         # No kernel of ours sees a write into a shared tensor.
@@ -79,8 +80,7 @@ class Copies:
         # A reshape lets go of its source if it can, which saves memory and most doubts.
         holds = reason is not LAYOUT or parent in self.records or any(self._copies_of(parent, ()))
         record = Copy(source, reason, is_shared, holds)
-        storage = native.plain(copy).untyped_storage()
-        record.guard = weakref.ref(storage, lambda _: self._forget(key, parent))
+        record.guard = weakref.ref(native.storage_of(copy), lambda _: self._forget(key, parent))
         self.records[key] = record
         self.in_step[parent].add(key)
         return record
@@ -129,6 +129,10 @@ class Copies:
         """Before these values leave the level."""
         self.after_call()
         self.before_read(values)
+
+    def finish(self, args: object, result: object) -> None:
+        """Once the function has returned. The caller can read its arguments and its result."""
+        self.settle((args, trees.tensors_in(result)))
 
     def close(self) -> None:
         self.records, self.level.run.copies = {}, None

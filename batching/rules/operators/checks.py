@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -89,7 +89,8 @@ def require(condition: Tensor, message: str) -> None:
 def _agreed(values: Tensor, cause: str, cure: str) -> int:
     answer = questions.agree(native.attach(values, 0, native.depth() + 1), cause, cure)
     with native.without_transforms():
-        return int(answer)
+        # Unlike `int`, this keeps a size that is a symbol.
+        return cast(int, answer.item())
 
 
 def agreed_size(sizes: Tensor, what: str, cure: str) -> int:
