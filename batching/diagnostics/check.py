@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from batching.core.levels import state
-from batching.core.values import inputs
+from batching.core.values import inputs, trees
 from batching.core.values.inputs import Batch
 from batching.diagnostics import compare, operators
+from batching.diagnostics.compare import Run
 from batching.entry.transform import Mapped, plan_of
 from batching.rules.dispatch import loader
 from batching.schedule import calls, trial
@@ -18,39 +19,34 @@ from batching.schedule.plan import Plan
 
 
 def check(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Run a function made by `vmap` beside the loop, and raise an AssertionError if they differ.
+    """Run a mapped function beside the loop, and raise an AssertionError if they differ.
 
-    It compares structure, shapes, dtypes, values, and the gradients of all that requires grad. Of a
-    function that draws random numbers it compares no values. On a difference it checks each PyTorch
-    call alone, and names the first that differs. Tensor arguments are copied, and stay as they are.
+    It takes what `vmap` or a gradient function returns. It compares structure, shapes, dtypes,
+    values, and the gradients of all that requires grad. Values may differ by the rounding of the
+    lowest precision in use, such as TF32 or autocast's. Of a function that draws random numbers it
+    compares no values. On a difference it checks each PyTorch call alone, and names the first that
+    differs. Tensor arguments are copied, and stay as they are.
 
     >>> import torch
     >>> from batching import check, vmap
     >>> check(vmap(torch.dot), torch.randn(5, 3, requires_grad=True), torch.randn(5, 3))
     """
     plan, args = plan_of("check", mapped_function, args)
-    options = plan.options
-    if not isinstance(getattr(mapped_function, "__func__", mapped_function), Mapped):
-        raise TypeError(f"check: {options.name} was not made by vmap. Check vmap(loss) instead.")
     loader.load()
-    batch = inputs.read(options, args, kwargs)
-    if batch.size == 0:
-        raise ValueError(f"check: the batch of {options.name} is empty. Pass at least one example.")
-    plan = trial.lenient(plan)
-    whole = copy.copy(options)
-    whole.chunk_size = None
+    is_vmap = isinstance(getattr(mapped_function, "__func__", mapped_function), Mapped)
+    if is_vmap:
+        mapped, plain = _runs_of_vmap(plan, args, kwargs)
+    else:
+        mapped, plain = _runs_of_gradients(plan, mapped_function, args, kwargs)
 
-    def mapped() -> Any:
-        return calls.assemble(plan, _copied(batch)).result()
-
-    def looped() -> Any:
+    def looped() -> object:
         try:
             state.only_loops = True
-            return calls.assemble(Plan(whole), _copied(batch)).result()
+            return plain()
         finally:
             state.only_loops = False
 
-    problem = compare.difference(mapped, looped)
+    problem = compare.difference(mapped, looped, are_gradients=not is_vmap)
     if problem is None:
         return
     found = operators.first_difference(mapped)
@@ -60,16 +56,62 @@ def check(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         if found is None
         else f"The first call that differs is {found[0].describe()}\nThere, {found[1]}."
     )
-    raise AssertionError(f"{options.name} differs from the loop: {problem}.\n{detail}")
+    raise AssertionError(f"{plan.options.name} differs from the loop: {problem}.\n{detail}")
+
+
+def _runs_of_vmap(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Run, Run]:
+    batch = inputs.read(plan.options, args, kwargs)
+    _require_examples(plan, batch)
+    lenient, whole = trial.lenient(plan), _unchunked(plan)
+    return (
+        lambda: calls.assemble(lenient, _copied(batch)).result(),
+        lambda: calls.assemble(whole, _copied(batch)).result(),
+    )
+
+
+def _runs_of_gradients(
+    plan: Plan, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Run, Run]:
+    """In a loop, a gradient function takes each example's gradient by ordinary autograd."""
+    function = _compared(function)
+    _require_examples(plan, function.read(args, kwargs))
+
+    def run(own: Plan) -> object:
+        twin = copy.copy(function)
+        twin.__batching_plan__ = own
+        positional, keywords = trees.map_tensors(_own, (args, kwargs))
+        result = twin(*positional, **keywords)
+        return tuple(map(_compared, result)) if type(result) is tuple else _compared(result)
+
+    lenient, whole = trial.lenient(plan), _unchunked(plan)
+    return lambda: run(lenient), lambda: run(whole)
+
+
+def _compared(value: Any) -> Any:
+    """A function that adds noise, or a result that is no tensor, names what stands for it."""
+    return value.__batching_compared__() if hasattr(value, "__batching_compared__") else value
+
+
+def _require_examples(plan: Plan, batch: Batch) -> None:
+    if batch.size == 0:
+        name = plan.options.name
+        raise ValueError(f"check: the batch of {name} is empty. Pass at least one example.")
+
+
+def _unchunked(plan: Plan) -> Plan:
+    options = copy.copy(plan.options)
+    options.chunk_size, options.progress = None, False
+    return Plan(options)
+
+
+def _own(value: Any) -> Any:
+    is_data = isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter)
+    return value.clone() if is_data else value
 
 
 def _copied(batch: Batch) -> Batch:
-    def own(value: Any) -> Any:
-        is_data = isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter)
-        return value.clone() if is_data else value
-
     twin = copy.copy(batch)
-    twin.leaves = [own(leaf) for leaf in batch.leaves]
-    twin.kwargs = {key: own(value) for key, value in batch.kwargs.items()}
+    twin.leaves = [_own(leaf) for leaf in batch.leaves]
+    twin.kwargs = {key: _own(value) for key, value in batch.kwargs.items()}
     calls.unbind_irregular(twin)
     return twin

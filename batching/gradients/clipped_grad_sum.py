@@ -75,6 +75,11 @@ class Clipped(PerSample):
                 self.add_once(sums)
             return self.result(outcome)
 
+    def __batching_compared__(self) -> "Clipped":
+        """What `check` runs: the clipping alone, without what a subclass does with the sums."""
+        parts = self.options, self.model, self.collector, self.settings, self.extras
+        return Clipped(*parts, self.parameters)
+
     def group(self, has_shards: bool) -> "dist.ProcessGroup | None":
         given: dist.ProcessGroup | None = self.settings["group"]
         return dist.group.WORLD if given is None and has_shards else given
