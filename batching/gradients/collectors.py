@@ -1,7 +1,6 @@
 """The three things to make of per-sample gradients, a parameter and some examples at a time."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,6 +41,10 @@ class Collector:
         """The dtype of those results."""
         return precision.real_accumulator(x.dtype for x in self.model.parameters)
 
+    def start_over(self) -> bool:
+        """Forget all chunks so far. False if that is no longer possible."""
+        return True
+
     def start_chunk(self) -> None: ...
 
     def open(self, rows: Rows) -> None:
@@ -50,11 +53,19 @@ class Collector:
     def take(self, number: int, gradient: ParameterGradient) -> None:
         raise NotImplementedError
 
+    def measure(self, number: int, gradient: ParameterGradient) -> None:
+        """With `holds_factors`: in place of `take`, in the first of two backward passes."""
+        raise NotImplementedError
+
+    def add(self, number: int, gradient: ParameterGradient) -> None:
+        """In the second pass."""
+        raise NotImplementedError
+
     def close(self) -> None: ...
 
     def commit(self) -> None: ...
 
-    def result(self) -> Any:
+    def result(self) -> object:
         raise NotImplementedError
 
 

@@ -65,7 +65,7 @@ class GradientCall(Batch):
         return self.extras.result()[1] if self.extras is not None and self.size else None
 
     def _start_over(self) -> bool:
-        if not getattr(self.collector, "start_over", lambda: False)():
+        if not self.collector.start_over():
             return False
         if self.extras is not None:
             self.extras = Assembler(self.plan.options, self.size)

@@ -31,6 +31,10 @@ class Factors(Collector):
         self.runs: list[tuple[Rows, dict[str, ParameterGradient]]] = []
         self.committed = 0
 
+    def start_over(self) -> bool:
+        self.committed = 0
+        return True
+
     def start_chunk(self) -> None:
         del self.runs[self.committed :]
 
@@ -83,10 +87,8 @@ class Factored(PerSample):
     def run(self, batch: Batch, collector: Collector) -> Outcome:
         outcome = super().run(batch, collector)
         assert isinstance(collector, Factors)
-        modules = collector.model.modules
-        state = [x for m in modules for x in (*m.parameters(False), *m.buffers(False))]
         given = trees.tensors_in([list(batch.leaves), batch.kwargs, outcome.aux])
-        collector.separate_from([*state, *given])
+        collector.separate_from([*self.model.parameters(), *self.model.buffers(), *given])
         return outcome
 
     def result(self, outcome: Outcome) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -106,12 +107,12 @@ class FactoredGrad:
             if self._places is not None:
                 weights = weights[self._places.argsort()]
             for name, form in self._forms.items():
-                total = None
-                for place, gradient in self._pieces(name):
-                    for rows, part in self._within_memory(gradient):
-                        value = part.weighted(weights[place][rows])
-                        total = value if total is None else total.add_(value)
-                sums[name] = _zeros(form) if total is None else total.to(form.dtype)
+                parts = (
+                    part.weighted(weights[place][rows])
+                    for place, gradient in self._pieces(name)
+                    for rows, part in self._within_memory(gradient)
+                )
+                sums[name] = _total(parts, form)
             return sums
 
     def square_sum(self) -> dict[str, Tensor]:
@@ -119,9 +120,9 @@ class FactoredGrad:
         with _computing():
             sums = {}
             for name, form in self._forms.items():
-                sums[name] = _zeros(form._replace(dtype=precision.real_accumulator([form.dtype])))
-                for _, gradient in self._pieces(name):
-                    squares.add_squares(sums[name], gradient, self._room())
+                parts = (squares.square_sum(x, self._room()) for _, x in self._pieces(name))
+                real = form._replace(dtype=precision.accumulator(form.dtype).to_real())
+                sums[name] = _total(parts, real)
             return sums
 
     def sketch(self, dim: int, seed: int = 0) -> Tensor:
@@ -178,7 +179,7 @@ class FactoredGrad:
                 values[name] = self._in_order(out)
             return values
 
-    def __batching_checked__(self) -> dict[str, Tensor | dict[str, Tensor]]:
+    def __batching_compared__(self) -> dict[str, Tensor | dict[str, Tensor]]:
         """What `check` compares."""
         return {"dense": self.dense(), "norms": self.norms(), "losses": self.losses}
 
@@ -288,6 +289,15 @@ class FactoredGrad:
 def _computing() -> Iterator[None]:
     with torch.no_grad(), dispatcher.without_autocast():
         yield
+
+
+def _total(parts: Iterator[Tensor], form: Form) -> Tensor:
+    first = next(parts, None)
+    return (
+        _zeros(form)
+        if first is None
+        else functools.reduce(Tensor.add_, parts, first).to(form.dtype)
+    )
 
 
 def _zeros(form: Form) -> Tensor:

@@ -3,8 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 HALVES = torch.float16, torch.bfloat16
 
+_EPSILONS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 _SETTINGS: tuple[Any, ...] = (
     torch.backends.cuda.matmul,
     torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]
@@ -20,7 +20,7 @@ _SETTINGS: tuple[Any, ...] = (
 # The settings belong to the process, so the last thread to leave `full_float32` restores them.
 _lock = threading.Lock()
 _entered: list[object] = []
-_replaced: dict[int, str] = {}
+_replaced: list[tuple[Any, str]] = []
 
 
 @functools.cache
@@ -68,24 +68,33 @@ def batched_product(
     return torch.bmm(left, right, out=out)
 
 
-@contextmanager
-def full_float32() -> Iterator[None]:
-    """Keep products from rounding float32 operands to TF32 or bfloat16."""
-    token = object()
-    try:
+def float32_epsilon(device: torch.device) -> float:
+    """How finely the device's products resolve float32 operands, under the present settings."""
+    backends: Any = torch.backends
+    if device.type == "cuda":
+        settings = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    else:
+        settings = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
+    return max(_EPSILONS.get(setting.fp32_precision, 2.0**-23) for setting in settings)
+
+
+class full_float32:
+    """A context in which products do not round float32 operands to TF32 or bfloat16."""
+
+    def __enter__(self) -> None:
         with _lock:
-            _entered.append(token)
-            for n, setting in enumerate(_SETTINGS):
-                if setting.fp32_precision not in ("none", "ieee"):
-                    _replaced[n] = setting.fp32_precision
+            _entered.append(self)
+            for setting in _SETTINGS:
+                if (before := setting.fp32_precision) in _EPSILONS:
+                    _replaced.append((setting, before))
                     setting.fp32_precision = "ieee"
-        yield
-    finally:
+
+    def __exit__(self, *error: object) -> None:
         with _lock:
-            _entered.remove(token)
+            _entered.remove(self)
             while _replaced and not _entered:
-                n, before = _replaced.popitem()
+                setting, before = _replaced.pop()
                 # "none" inherits, which is how the old value may have come about.
-                _SETTINGS[n].fp32_precision = "none"
-                if _SETTINGS[n].fp32_precision != before:
-                    _SETTINGS[n].fp32_precision = before
+                setting.fp32_precision = "none"
+                if setting.fp32_precision != before:
+                    setting.fp32_precision = before

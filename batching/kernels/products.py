@@ -73,17 +73,17 @@ def transposed(left: Tensor, right: Tensor) -> Tensor:
     return linear(right.T, left.T).T if suits_onednn(right.T, left.T, None) else left.T @ right
 
 
-def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    return torch.ops.mkldnn._linear_pointwise.default(x.detach(), weight, bias, "none", [], "")
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return operators.onednn_linear(x.detach(), weight, bias)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight)
         # Autograd forbids writes into a view that a Function returns.
         return _by_onednn(x, weight, bias).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return linear(grad, ctx.saved_tensors[0].T), None, None

@@ -84,6 +84,14 @@ def test_other_dtypes(name, dtype, kind_of_device):
     assert g.sketch(16).dtype == wide
 
 
+def test_many_examples_with_dropout_in_a_first_call():
+    model = nn.Sequential(nn.Linear(64, 80), nn.Dropout(), nn.Linear(80, 3))
+    g = factored_grad(wavy(model), model)(torch.randn(70, 40, 64))
+    rows = flat(g.dense())
+    assert len(rows) == len(g) == 70 and rows.norm(dim=1).all()
+    close(g.dot(g), rows @ rows.T)
+
+
 def test_a_complex_number_counts_as_two_real_ones():
     model, x = nn.Linear(3, 4, dtype=torch.cfloat), torch.randn(5, 3, dtype=torch.cfloat)
     loss = lambda x: model(x).abs().sum()
@@ -155,7 +163,7 @@ def test_is_a_snapshot(chunk_size):
 def test_memory_is_that_of_the_activations_and_products_respect_the_limit():
     model = nn.Sequential(nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 512))
     x, limit = torch.randn(48, 24, 512), 2 << 20
-    g = factored_grad(wavy(model), model, chunk_size=48, max_memory=limit)(x)
+    g = factored_grad(wavy(model), model, max_memory=limit)(x)
     torch.save(g, saved := io.BytesIO())
     assert 4 * x.nbytes < saved.tell() < 4.2 * x.nbytes
     weights = sum(parameter.nbytes for parameter in model.parameters())

@@ -28,6 +28,11 @@ pad_packed = _aten._pad_packed_sequence.default
 sparse_mm = _aten._sparse_mm.default
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return result
+
+
 def in_forward_ad() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 

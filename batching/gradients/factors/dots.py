@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batching.gradients.factors import norms, tiles
@@ -16,6 +17,8 @@ from batching.kernels import precision, products
 _TRAFFIC = 32
 # A band with fewer rows would make its product slow.
 _LEAST_BAND = 32
+# The fewest elements for which two products beat one.
+_LEAST_HALVED = 1 << 18
 # Without a limit, how many tiles may be held so that none has to be formed twice.
 _TILES_HELD = 8
 
@@ -35,7 +38,9 @@ def add_dots_with_tensors(
     for region, term in gradient.parts:
         own = tensors if region is None else region.of(tensors)
         steps = term.steps()
-        if isinstance(term, Lookup) or (
+        if region is None and isinstance(term, Dense) and _is_formed(term, gradient.dtype):
+            _add_product(out, term.values, tensors)
+        elif isinstance(term, Lookup) or (
             isinstance(term, Outer) and count * steps <= count + steps + _TRAFFIC
         ):
             _through_factors(out, term, own, room)
@@ -80,13 +85,14 @@ def _convolved(term: Patches, rows: slice, weight: Tensor) -> Tensor:
 def _through_tiles(
     out: Tensor, gradient: ParameterGradient, tensors: Tensor, room: int | None
 ) -> None:
-    flat, term = tensors.reshape(len(tensors), -1), gradient.whole_term()
-    if _is_formed(term, gradient.dtype):
-        out.add_((tiles.real_rows(gradient.dense()) @ tiles.real_rows(flat).T).to(out))
-        return
+    flat = tensors.reshape(len(tensors), -1)
     for span, part in tiles.bands(gradient, room):
         for rows, block in part.blocks(room):
-            out[rows].add_((tiles.real_rows(block) @ tiles.real_rows(flat[:, span]).T).to(out))
+            _add_product(out[rows], block, flat[:, span])
+
+
+def _add_product(out: Tensor, first: Tensor, second: Tensor) -> None:
+    out.add_(F.linear(tiles.real_rows(first), tiles.real_rows(second)).to(out))
 
 
 def _is_formed(term: Term | None, dtype: torch.dtype) -> bool:
@@ -214,9 +220,22 @@ def _add_by_tiles(
                 continue
             is_same = ours is theirs and columns == rows
             second = first if is_same else _formed(theirs, columns, band, like)
-            out[rows, columns].add_(found := products.linear(first, second).to(out))
+            found = _gram(first) if is_same else products.linear(first, second)
+            out[rows, columns].add_(found := found.to(out))
             if ours is theirs and not is_same:
                 out[columns, rows].add_(found.T)
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """`rows @ rows.T`, without the quarter that mirrors another."""
+    half = len(rows) // 2
+    if half < _LEAST_BAND or rows.numel() < _LEAST_HALVED:
+        return products.linear(rows, rows)
+    found = rows.new_empty(len(rows), len(rows))
+    found[:, :half] = products.linear(rows, rows[:half])
+    found[half:, half:] = products.linear(rows[half:], rows[half:])
+    found[:half, half:] = found[half:, :half].T
+    return found
 
 
 def _formed(

@@ -78,17 +78,18 @@ def measure(gradient: ParameterGradient, bounded: bool) -> Measure | Unfinished:
         return Measure(norms, norms)
     is_readable = precision.is_readable(gradient.tensors()[0])
     if isinstance(term, Outer) and term.steps() == 1 and is_readable:
-        sides = torch.stack([_unchecked_norms(x) for x in term.tensors()])
-        if all(map(_is_safe, torch.stack(sides.aminmax()).tolist())):
-            norms = sides.prod(0, dtype=torch.float64)
+        left, right = _unchecked_norms(term.left), _unchecked_norms(term.right)
+        if _are_safe(left.tolist() + right.tolist()):
+            norms = (left * right).double()
             return Measure(norms, norms)
-    if not gram.suits(gradient):
-        found = _by_forming(gradient, bounded)
-    elif is_readable:
-        found = _by_gram(gradient)
-    else:
-        return Unfinished(gram.squares(gradient), _rounding(gradient))
-    return _repaired(gradient, found, bounded) if is_readable else found
+    with precision.full_float32():
+        if not gram.suits(gradient):
+            found = _by_forming(gradient, bounded)
+        elif is_readable:
+            found = _by_gram(gradient)
+        else:
+            return Unfinished(gram.squares(gradient), _rounding(gradient))
+        return _repaired(gradient, found, bounded) if is_readable else found
 
 
 def scratch_each(gradient: ParameterGradient) -> int:
@@ -171,7 +172,8 @@ def row_norms(values: Tensor) -> Tensor:
     The squares of a large tensor on an accelerator can overflow to infinity, or underflow by
     `unseen`.
     """
-    values = values.reshape(values.shape[0], math.prod(values.shape[1:]))
+    if values.ndim != 2:
+        values = values.reshape(values.shape[0], math.prod(values.shape[1:]))
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj()).flatten(1)
     widest, is_readable = precision.widest(values.device), precision.is_readable(values)
@@ -181,7 +183,8 @@ def row_norms(values: Tensor) -> Tensor:
         norms: Tensor = vector_norm(values, dim=1, dtype=widest)
         return norms
     norms = _unchecked_norms(values).to(widest)
-    if is_readable and (rows := _rows_where_not(map(_is_safe, norms.tolist()))):
+    if is_readable and not _are_safe(found := norms.tolist()):
+        rows = _rows_where_not(_are_safe([norm]) for norm in found)
         norms[rows] = vector_norm(values[rows], dim=1, dtype=widest)
     return norms
 
@@ -212,8 +215,8 @@ def _scaled_norms(values: Tensor) -> Tensor:
     return norms.mul_(largest)
 
 
-def _is_safe(norm: float) -> bool:
-    return _SAFE[0] < norm < _SAFE[1]
+def _are_safe(norms: list[float]) -> bool:
+    return _SAFE[0] < min(norms) and max(norms) < _SAFE[1]
 
 
 def _rows_where_not(flags: Iterable[bool]) -> list[int]:

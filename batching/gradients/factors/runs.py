@@ -23,6 +23,7 @@ _SMALL_ELSEWHERE = 1 << 20
 _WAITING = 16
 # Below this, a weight times a factor can underflow in float32.
 _LEAST_WEIGHT = 2.0**-63
+_DOUBLES = torch.float64, torch.complex128
 
 # For each group, the numbers of its parameters. None is one group of them all.
 Groups = Sequence[Sequence[int]] | None
@@ -59,32 +60,45 @@ class RunGradients:
         self._others: dict[int, ParameterGradient] = {}
         self._measures: list[tuple[list[int], Measure]] = []
         self._unfinished: dict[Rounding, dict[int, gram.Squares]] = {}
+        self._has_float64 = False
         self._measured: set[int] = set()
         self._delicate: set[int] = set()
 
     def add(self, number: int, gradient: ParameterGradient) -> None:
-        term, dense_size = gradient.whole_term(), self.size * gradient.shape.numel()
-        self._elements += gradient.shape.numel()
+        term, shape = gradient.whole_term(), gradient.shape
+        dense_size = self.size * shape.numel()
+        self._elements += dense_size
+        self._has_float64 = self._has_float64 or gradient.dtype in _DOUBLES
         is_small = dense_size <= self._small
-        if is_small and isinstance(term, (Dense, Outer)):
-            tensors = term.tensors()
-            if (elements := sum(map(Tensor.numel, tensors))) <= self._small:
-                form = gradient.shape, gradient.dtype, gradient.device
-                key = form, *[(x.shape, x.dtype) for x in tensors]
-                self._waiting.setdefault(key, {})[number] = gradient
-                self._waiting_elements += elements + dense_size
-                if self._waiting_elements > _WAITING * self._small:
-                    self._stack_waiting()
-                return
-        with precision.full_float32():
-            if not isinstance(term, Dense) and (
-                is_small or (self.keep and gradient.is_smaller_dense())
-            ):
-                self.add(number, gradient.formed())
-            elif self.keep:
-                self._others[number] = gradient
-            else:
-                self._measure(number, gradient)
+        if type(term) is Dense:
+            if is_small:
+                return self._wait(
+                    number, gradient, dense_size, term.values.shape, term.values.dtype
+                )
+        elif (
+            is_small
+            and type(term) is Outer
+            and term.left.numel() + term.right.numel() <= self._small
+        ):
+            left, right = term.left, term.right
+            elements = dense_size + left.numel() + right.numel()
+            return self._wait(number, gradient, elements, left.shape, left.dtype, right.dtype)
+        elif is_small or (self.keep and gradient.is_smaller_dense()):
+            with precision.full_float32():
+                return self.add(number, gradient.formed())
+        if self.keep:
+            self._others[number] = gradient
+        else:
+            self._measure(number, gradient)
+
+    def _wait(
+        self, number: int, gradient: ParameterGradient, elements: int, *kind: Hashable
+    ) -> None:
+        key = gradient.shape, gradient.dtype, gradient.device, kind
+        self._waiting.setdefault(key, {})[number] = gradient
+        self._waiting_elements += elements
+        if self._waiting_elements > _WAITING * self._small:
+            self._stack_waiting()
 
     def gradients(self) -> dict[int, ParameterGradient]:
         self._stack_waiting()
@@ -105,12 +119,12 @@ class RunGradients:
     def norms(self, groups: Groups = None) -> GroupNorms:
         numbers, table = self._table()
         if groups is None or (len(groups) == 1 and set(numbers) <= set(groups[0])):
-            found = _combined(table)[None]
+            found = self._combined(table)[None]
         else:
             rows, zeros = dict(zip(numbers, table.unbind())), table.new_zeros(table.shape[1])
             members = ([rows[n] for n in group if n in rows] or [zeros] for group in groups)
             found = torch.stack(
-                [x[0] if len(x) == 1 else _combined(torch.stack(x)) for x in members]
+                [x[0] if len(x) == 1 else self._combined(torch.stack(x)) for x in members]
             )
         values, bounds = found[:, : self.size], found[:, -self.size :]
         if self.keep and not precision.is_readable(bounds):
@@ -153,18 +167,21 @@ class RunGradients:
         if not self._waiting:
             return
         waiting, self._waiting, self._waiting_elements = self._waiting, {}, 0
-        with precision.full_float32():
-            for members in waiting.values():
-                numbers, found = list(members), [x.parts[0][1] for x in members.values()]
-                first = members[numbers[0]]
-                term = terms.concatenated(found, 0) if len(found) > 1 else found[0]
-                values = ParameterGradient(first, [(None, term)]).dense()
-                values = values.reshape(len(numbers), self.size, first.shape.numel())
-                stack = _Stack(numbers, Form(first.shape, first.dtype, first.device), values)
-                if self.keep:
-                    self._stacks.append(stack)
-                else:
-                    self._measure_stack(stack)
+        for members in waiting.values():
+            numbers, found = list(members), [x.parts[0][1] for x in members.values()]
+            first = members[numbers[0]]
+            term = terms.concatenated(found, 0) if len(found) > 1 else found[0]
+            if isinstance(term, Dense):
+                values = term.values
+            else:
+                with precision.full_float32():
+                    values = ParameterGradient(first, [(None, term)]).dense()
+            values = values.reshape(len(numbers), self.size, first.shape.numel())
+            stack = _Stack(numbers, Form(first.shape, first.dtype, first.device), values)
+            if self.keep:
+                self._stacks.append(stack)
+            else:
+                self._measure_stack(stack)
 
     def _measure_stack(self, stack: _Stack) -> None:
         self._measured.add(stack.numbers[0])
@@ -183,16 +200,21 @@ class RunGradients:
         if found.is_delicate:
             self._delicate.add(number)
 
+    def _combined(self, rows: Tensor) -> Tensor:
+        if self._has_float64 or rows.dtype != torch.float64:
+            return norms.row_norms(rows.T)
+        # The squares of float32 norms fit.
+        return rows.square().sum(0).sqrt_()
+
     def _table(self) -> tuple[list[int], Tensor]:
         """A row for each parameter: the norms, followed by the bounds if any of them differ."""
         self._stack_waiting()
         for stack in self._stacks:
             if stack.numbers[0] not in self._measured:
                 self._measure_stack(stack)
-        with precision.full_float32():
-            for number, gradient in self._others.items():
-                if number not in self._measured:
-                    self._measure(number, gradient)
+        for number, gradient in self._others.items():
+            if number not in self._measured:
+                self._measure(number, gradient)
         while self._unfinished:
             rounding, members = self._unfinished.popitem()
             self._measures.append(
@@ -220,10 +242,6 @@ def clip_weights(bounds: Tensor, limits: Sequence[float]) -> Tensor:
     return weights.clamp_max_(1).add_(bounds - bounds)
 
 
-def _combined(rows: Tensor) -> Tensor:
-    return norms.row_norms(rows.T)
-
-
 def _prepared(weights: Tensor, skip: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if not precision.is_readable(weights):
         # Dropping an example this far above its limit keeps the bound, and rounding may not.
@@ -236,4 +254,6 @@ def _prepared(weights: Tensor, skip: Tensor | None) -> tuple[Tensor, Tensor | No
 def _has_tiny(weights: Tensor) -> bool:
     if not precision.is_readable(weights):
         return False
-    return any(0 < abs(x) < _LEAST_WEIGHT for x in weights.flatten().tolist())
+    return (
+        min(filter(None, weights.abs().flatten().nan_to_num_().tolist()), default=1) < _LEAST_WEIGHT
+    )

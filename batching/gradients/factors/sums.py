@@ -57,7 +57,8 @@ class ParameterGradient:
 
     def whole_term(self) -> Term | None:
         """The only term, if there is one and it covers the parameter."""
-        return self.parts[0][1] if len(self.parts) == 1 and self.parts[0][0] is None else None
+        region, term = self.parts[0]
+        return term if region is None and len(self.parts) == 1 else None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "ParameterGradient":
         return ParameterGradient(self, [(region, term.map(change)) for region, term in self.parts])

@@ -230,6 +230,11 @@ class Patches(Term):
     output_padding: Sequence[int]
     groups: int
 
+    def __post_init__(self) -> None:
+        # Only its shape is needed, and its memory may be freed, as fully_shard does.
+        if not self.weight.is_meta:
+            self.weight = torch.empty(self.weight.shape, device="meta")
+
     def tensors(self) -> list[Tensor]:
         return [self.inputs, self.grads]
 
@@ -264,7 +269,7 @@ class Patches(Term):
             inputs = inputs * per_example(weights, inputs)
         else:
             grads = grads * per_example(weights, grads)
-        tensors = grads.flatten(0, 1), inputs.flatten(0, 1), self.weight
+        tensors = grads.flatten(0, 1), inputs.flatten(0, 1), weights.new_empty(self.weight.shape)
         layout = self.stride, self.padding, self.dilation, self.transposed, self.output_padding
         total: Tensor = torch.ops.aten.convolution_backward(
             *(x.to(weights.dtype) for x in tensors),

@@ -84,4 +84,6 @@ def elements_each(term: Term) -> int:
 def real_rows(values: Tensor) -> Tensor:
     """A real matrix with the same dim 0. A complex number counts as a pair."""
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    return values.reshape(values.shape[0], math.prod(values.shape[1:]))
+    return (
+        values if values.ndim == 2 else values.reshape(values.shape[0], math.prod(values.shape[1:]))
+    )
