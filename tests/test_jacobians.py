@@ -320,3 +320,21 @@ def test_a_pullback_beside_a_grad_level():
         return torch.autograd.grad(leaf.sin().sum(), leaf)[0] @ jacrev(torch.cos)(x)
 
     assert_like_loop(f, torch.randn(3, 2))
+
+
+def test_a_graph_breaks_where_it_would_hold_a_wrong_derivative():
+    torch.compiler.reset()
+    f, a = lambda a: torch.cholesky_inverse(a.tril()).sum(), positive(3)
+    want = torch.autograd.functional.jacobian(lambda a: (a.tril() @ a.tril().T).inverse().sum(), a)
+    assert_same(torch.compile(jacfwd(f), backend="aot_eager")(a), want)
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="derivative of cholesky_inverse is wrong in a graph"):
+        torch.compile(jacfwd(f), backend="aot_eager", fullgraph=True)(a)
+
+
+def test_the_hessian_of_batch_norm_moves_its_statistics_once():
+    ours, theirs = (torch.nn.BatchNorm1d(2).double() for _ in range(2))
+    x = torch.randn(3, 2, dtype=torch.float64)
+    want = torch.autograd.functional.hessian(lambda x: theirs(x).sin().sum(), x)
+    assert_same(hessian(lambda x: ours(x).sin().sum())(x), want)
+    assert_same(dict(ours.state_dict()), dict(theirs.state_dict()))

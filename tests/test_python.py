@@ -190,7 +190,9 @@ def test_a_mapped_function_remembers_what_it_needed():
 
 
 def test_a_loop_for_one_setting_is_not_remembered_for_another():
-    mapped = vmap(lambda x, slow: x * (x.numpy().item() if slow else 2), (0, None), fallback="allow")
+    mapped = vmap(
+        lambda x, slow: x * (x.numpy().item() if slow else 2), (0, None), fallback="allow"
+    )
     mapped(torch.randn(3), True)
     assert mapped.__batching_plan__.loops
     calls = []
@@ -263,7 +265,9 @@ def test_a_function_with_no_vmap_rule():
 def test_ten_thousand_paths():
     ns = torch.arange(10_000)
     with pytest.warns(FallbackWarning, match="too many different paths"):
-        assert_same(vmap(lambda n: int(str(int(n))[::-1]))(ns), loop(lambda n: int(str(int(n))[::-1]))(ns))
+        assert_same(
+            vmap(lambda n: int(str(int(n))[::-1]))(ns), loop(lambda n: int(str(int(n))[::-1]))(ns)
+        )
 
 
 def test_ten_thousand_trips():

@@ -324,3 +324,31 @@ def test_a_graph_refuses_to_lose_a_write_through_a_reshape(func, backend):
 def test_a_graph_may_write_into_a_reshape_whose_source_is_gone(backend):
     f, xs = lambda x: (x * 2).reshape(-1).relu_(), torch.randn(3, 5, 4)
     assert_same(compiled(vmap(f, 1), backend)(xs), loop(f, 1)(xs))
+
+
+def test_a_graph_knows_that_a_mapped_tensor_requires_grad():
+    def f(x):
+        return x * 2 if x.sin().requires_grad else x * 3
+
+    mapped = compiled(vmap(f))
+    for xs in (torch.randn(3, 4), torch.randn(3, 4, requires_grad=True)):
+        assert_same(mapped(xs), loop(f)(xs))
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def test_compiling_keeps_the_backward_of_a_function():
+    mapped, xs = vmap(lambda x: StraightThrough.apply(x)), torch.randn(3, 4)
+    assert_same(compiled(mapped)(xs), xs.round())
+    with pytest.raises(RuntimeError, match="backward of StraightThrough cannot be traced"):
+        compiled(mapped)(xs.requires_grad_())
+    torch.compile(mapped, backend="aot_eager")(xs).sum().backward()
+    assert_same(xs.grad, torch.full((3, 4), 2.0))

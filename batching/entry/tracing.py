@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from batching.core.errors import name_of
-from batching.core.internals import native
+from batching.core.internals import compiler, native
 from batching.core.options import Options
 from batching.core.values import inputs, outputs, trees
 from batching.core.values.inputs import Batch
@@ -18,7 +18,7 @@ from batching.schedule.assembly.assembler import Assembler
 from batching.schedule.plan import Plan
 
 
-@native.run_while_compiling
+@compiler.run_while_compiling
 def _load() -> bool:
     loader.load()
     return True
@@ -28,7 +28,7 @@ def open_level(size: int, randomness: str, name: str, fallback: str) -> int:
     """Open a level in the graph. Call `close_level` in a `finally`."""
     _load()
     if is_dynamo_compiling():
-        native.tie_graph_to_depth()
+        compiler.before_level()
     native.load_decompositions()
     number: int = native.traced_open(size, randomness)
     torch.ops.batching.enter(name, fallback)

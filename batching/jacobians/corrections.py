@@ -1,5 +1,6 @@
 """The mode under which a Jacobian calls its function. It replaces PyTorch's wrong derivatives."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from batching.autograd.functions import state
-from batching.core.internals import autograd, dispatcher, modes, native
+from batching.core.errors import name_of
+from batching.core.internals import autograd, compiler, dispatcher, modes, native
 from batching.jacobians import formulas, matrix_formulas
 from batching.rules.arguments import tensors_of
 
@@ -106,12 +108,29 @@ _WRAP_OPERATORS = {getattr(F, "linear_cross_entropy", None)}
 
 def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call the function of a Jacobian, inside the transform that differentiates it."""
+    if torch.compiler.is_dynamo_compiling():
+        start = compiler.count_traced()
+        result = function(*args, **kwargs)
+        _refuse_wrong_graph(start)
+        return result
     before = state.in_jacobian
     try:
         state.in_jacobian = True
         return modes.call_over(_Corrections(), partial(function, **kwargs), *args)
     finally:
         state.in_jacobian = before
+
+
+@compiler.run_while_compiling
+def _refuse_wrong_graph(start: int) -> None:
+    """The compiler cannot trace the formulas, so a call that needs one has to run outside it."""
+    for func, args, kwargs in compiler.traced_calls(start):
+        func = torch.pow if func in (operator.pow, operator.ipow) else func
+        if func in _CORRECTIONS and _formula_for(func, args, kwargs) is not None:
+            compiler.break_graph(
+                f"This derivative of {name_of(func)} is wrong in a graph. Let the graph break "
+                f"there, or take the Jacobian outside torch.compile."
+            )
 
 
 class _Corrections(modes.Mode):

@@ -46,7 +46,7 @@ def jacrev(
             [0., 4.]])
     """
     return _with_buffers(
-        func, has_aux, lambda f, aux: _jacrev("jacrev", f, argnums, aux, chunk_size, fallback)
+        func, has_aux, lambda f, aux, _: _jacrev("jacrev", f, argnums, aux, chunk_size, fallback)
     )
 
 
@@ -63,11 +63,11 @@ def jacfwd(
 
     `chunk_size` counts columns, and `randomness` says whether they share their draws.
     """
-    return _with_buffers(
-        func,
-        has_aux,
-        lambda f, aux: _jacfwd("jacfwd", f, argnums, aux, randomness, chunk_size, fallback),
-    )
+
+    def transform(f: Callable[..., Any], aux: bool, writes: bool) -> Callable[..., Any]:
+        return _jacfwd("jacfwd", f, argnums, aux, writes, randomness, chunk_size, fallback)
+
+    return _with_buffers(func, has_aux, transform)
 
 
 def hessian(
@@ -87,9 +87,9 @@ def hessian(
             [6., 2.]])
     """
 
-    def transform(f: Callable[..., Any], aux: bool) -> Callable[..., Any]:
+    def transform(f: Callable[..., Any], aux: bool, writes: bool) -> Callable[..., Any]:
         inner = _jacrev("hessian", f, argnums, aux, None, fallback)
-        return _jacfwd("hessian", inner, argnums, aux, "error", chunk_size, fallback)
+        return _jacfwd("hessian", inner, argnums, aux, writes, "error", chunk_size, fallback)
 
     return _with_buffers(func, has_aux, transform)
 
@@ -97,10 +97,10 @@ def hessian(
 def _with_buffers(
     func: Callable[..., Any],
     has_aux: bool,
-    transform: Callable[[Callable[..., Any], bool], Callable[..., Any]],
+    transform: Callable[[Callable[..., Any], bool, bool], Callable[..., Any]],
 ) -> Callable[..., Any]:
     """The transform of a function, which may turn out to write into tensors from outside."""
-    direct, writes = transform(func, has_aux), False
+    direct, writes = transform(func, has_aux, False), False
     if torch.compiler.is_compiling():
         return direct
 
@@ -114,7 +114,7 @@ def _with_buffers(
                     raise
             writes = True
         copies = buffers.WithCopies(func, has_aux)
-        result, (aux, written) = transform(_named_like(copies, func), True)(*args, **kwargs)
+        result, (aux, written) = transform(_named_like(copies, func), True, True)(*args, **kwargs)
         copies.write_back(written)
         return (result, aux) if has_aux else result
 
@@ -152,6 +152,7 @@ def _jacfwd(
     func: Any,
     argnums: Argnums,
     has_aux: bool,
+    writes: bool,
     randomness: str,
     chunk_size: Any,
     fallback: str,
@@ -163,7 +164,7 @@ def _jacfwd(
 
     # Where columns draw apart, each has an aux of its own. The first stands for them all.
     # So it has where batch norm moves copies of its statistics.
-    apart = randomness == "different" or isinstance(func, buffers.WithCopies)
+    apart = randomness == "different" or writes
     out_dims = (0, None) if has_aux and not apart else 0
     columns = _over_basis(owner, func, column, out_dims, randomness, chunk_size, fallback)
 
@@ -285,10 +286,7 @@ class _Flat:
         args = list(self.args)
         for position, value in zip(self.positions, (chosen,) if self.single else chosen):
             args[position] = value
-        if torch.compiler.is_compiling():
-            output = self.func(*args, **self.kwargs)
-        else:
-            output = corrections.call(self.func, args, self.kwargs)
+        output = corrections.call(self.func, args, self.kwargs)
         if self.has_aux:
             if not (isinstance(output, tuple) and len(output) == 2):
                 raise RuntimeError(

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch._functorch import predispatch
 from torch._functorch.autograd_function import custom_function_call
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -211,41 +211,6 @@ def never_compiled(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
-
-
-def run_while_compiling(function: F) -> F:
-    """Have torch.compile call a function as it traces, and take the result as a constant."""
-    # torch.compiler.assume_constant_result sets the same mark, but takes a second to import.
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def tie_graph_to_depth() -> None:
-    """While torch.compile traces: level numbers are constants, and tracing really opens levels."""
-    torch._dynamo.comptime.comptime(_guard_and_clean_up)
-
-
-def _guard_and_clean_up(context: Any) -> None:
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import GlobalStateSource
-
-    install_guard(GlobalStateSource().make_guard(GuardBuilder.FUNCTORCH_STACK_MATCH))
-    graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    start, allowed = depth(), requires_grad_allowed()
-    # A strict export copies each parameter as it meets it, with a call that a level forbids.
-    allow_requires_grad(allowed or graph.export)
-
-    def clean_up() -> None:
-        allow_requires_grad(allowed)
-        close_to(min(start, depth()))
-        for hook in after_tracing:
-            hook()
-
-    graph.add_cleanup_hook(clean_up)
-
-
-# Called when torch.compile has finished or given up a trace that opened a level.
-after_tracing: list[Callable[[], None]] = []
 
 
 def replace_vmap_rule(operator: Any, rule: Callable[..., Any]) -> None:

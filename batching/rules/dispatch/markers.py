@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from batching.core import levels
-from batching.core.internals import dispatcher, native
+from batching.core.internals import compiler, dispatcher, native
 from batching.core.levels import Level, state
 from batching.core.options import Options
 
@@ -45,7 +45,7 @@ def _leave() -> None:
 
 
 def define() -> None:
-    native.after_tracing[:] = [_drop_stale]
+    compiler.after_tracing[:] = [_drop_stale]
     library = dispatcher.library("batching")
     kernels: dict[str, tuple[str, Any]] = {
         "enter": ("(str name, str fallback) -> ()", _enter),

@@ -1,0 +1,115 @@
+"""What torch.compile has to be told while it traces one of our levels."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from batching.core.internals import native
+
+F = TypeVar("F", bound=Callable[..., object])
+
+# Called when torch.compile has finished or given up a trace that opened a level.
+after_tracing: list[Callable[[], None]] = []
+
+
+def run_while_compiling(function: F) -> F:
+    """Have torch.compile call a function as it traces, and take the result as a constant."""
+    # torch.compiler.assume_constant_result sets the same mark, but takes a second to import.
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def break_graph(reason: str) -> NoReturn:
+    """From code that runs while the compiler traces, and is not itself traced."""
+    raise torch._dynamo.exc.Unsupported(reason)
+
+
+def _traced_nodes() -> list[torch.fx.Node]:
+    translator: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return list(translator.output.graph.nodes)
+
+
+@run_while_compiling
+def count_traced() -> int:
+    return sum(node.op != "placeholder" for node in _traced_nodes())
+
+
+def traced_calls(start: int) -> Iterator[tuple[Any, Any, Any]]:
+    """Each call since `count_traced` gave this number, with fake tensors for its arguments."""
+    for node in [node for node in _traced_nodes() if node.op != "placeholder"][start:]:
+        func = getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
+        given: Any = torch.fx.map_arg(
+            (node.args, node.kwargs), lambda x: x.meta.get("example_value")
+        )
+        yield func, given[0], given[1]
+
+
+def before_level() -> None:
+    """While torch.compile traces: level numbers are constants, and tracing really opens levels."""
+    torch._dynamo.comptime.comptime(_prepare_trace)
+
+
+def _prepare_trace(context: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    install_guard(GlobalStateSource().make_guard(GuardBuilder.FUNCTORCH_STACK_MATCH))
+    graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    start, allowed = native.depth(), native.requires_grad_allowed()
+    # A strict export copies each parameter as it meets it, with a call that a level forbids.
+    native.allow_requires_grad(allowed or graph.export)
+    undo = _show_gradients()
+
+    def clean_up() -> None:
+        undo.close()
+        native.allow_requires_grad(allowed)
+        native.close_to(min(start, native.depth()))
+        for hook in after_tracing:
+            hook()
+
+    graph.add_cleanup_hook(clean_up)
+
+
+def _hides_gradient(variable: Any) -> bool:
+    value = variable.as_proxy().node.meta.get("example_value")
+    return isinstance(value, Tensor) and not value.requires_grad and native.needs_grad(value)
+
+
+def _show_gradients() -> contextlib.ExitStack:
+    """A mapped tensor says that it needs no gradient, and the compiler would believe it.
+
+    It would then take the wrong side of `if x.requires_grad`, and drop a Function's `backward`.
+    """
+    from torch._dynamo import variables
+
+    tensor: Any = variables.TensorVariable
+    function: Any = variables.misc.AutogradFunctionVariable
+    read, apply = tensor.method_attr_requires_grad, function.call_apply
+    undo = contextlib.ExitStack()
+    if read.__module__ == __name__:  # for an earlier level of this trace
+        return undo
+
+    def requires_grad(self: Any, translator: Any) -> Any:
+        if _hides_gradient(self):
+            return variables.ConstantVariable.create(True)
+        return read(self, translator)
+
+    def call_apply(self: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+        given: list[Any] = []
+        variables.VariableTracker.visit(given.append, (args, kwargs))
+        if torch.is_grad_enabled() and any(
+            isinstance(each, tensor) and _hides_gradient(each) for each in given
+        ):
+            break_graph(
+                f"The backward of {self.fn_cls.__name__} cannot be traced inside a map. Let the "
+                f"graph break there, or write the function in differentiable operators."
+            )
+        return apply(self, translator, args, kwargs)
+
+    undo.callback(setattr, tensor, "method_attr_requires_grad", read)
+    undo.callback(setattr, function, "call_apply", apply)
+    tensor.method_attr_requires_grad, function.call_apply = requires_grad, call_apply
+    return undo
