@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import batching.autograd as _autograd  # noqa: F401 (it lets Functions and checkpoints into a map)
 from batching.core.errors import FallbackError, FallbackWarning
+from batching.core.values.marks import shared
 from batching.entry.transform import vmap
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from batching.diagnostics.check import check
     from batching.diagnostics.explain import explain
     from batching.diagnostics.shapes import eval_shape
-    from batching.gradients.batches import shared
     from batching.gradients.clipped_grad_sum import clipped_grad_sum
     from batching.gradients.factored import factored_grad
     from batching.gradients.factored_value import FactoredGrad
@@ -67,7 +67,6 @@ _HOMES = {
     "diagnostics.explain": ("explain",),
     "diagnostics.shapes": ("eval_shape",),
     "jacobians.transforms": ("hessian", "jacfwd", "jacrev"),
-    "gradients.batches": ("shared",),
     "gradients.clipped_grad_sum": ("clipped_grad_sum",),
     "gradients.factored": ("factored_grad",),
     "gradients.factored_value": ("FactoredGrad",),

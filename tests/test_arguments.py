@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils import _cxx_pytree, _pytree
 
-from batching import vmap
+from batching import shared, vmap
 from tests.oracle import assert_like_loop, assert_same, loop
 
 
@@ -374,3 +374,10 @@ def test_an_output_leaked_from_an_inner_map_is_refused():
 def test_the_oracle_itself():
     got = loop(lambda a, b: {"y": a + b}, (1, None), -1)(torch.eye(2), torch.tensor([0.0, 2.0]))
     assert got["y"].tolist() == [[1, 0], [2, 3]]
+
+
+def test_a_value_can_be_marked_as_shared():
+    xs, w = torch.randn(3, 2), torch.randn(3)
+    mapped = vmap(lambda batch, scale: batch["x"].sum() * batch["w"] * scale, chunk_size=2)
+    got = mapped({"x": xs, "w": shared(w)}, shared(2))
+    assert_same(got, torch.stack([x.sum() * w * 2 for x in xs]))

@@ -1,3 +1,6 @@
+import random
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -207,3 +210,14 @@ def test_a_seed_that_is_not_set_costs_no_fallback():
     assert len(mapped(xs).unique()) == 8
     with pytest.raises(FallbackError, match="sets the random state"):
         mapped(xs, seed=3)
+
+
+def test_a_draw_from_python_is_not_different_for_each_example():
+    def f(x):
+        return x * random.random()
+
+    with pytest.warns(UserWarning, match="draws from Python's random"):
+        vmap(f, randomness="different")(torch.ones(3))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(vmap(f, randomness="different", chunk_size=1)(torch.ones(3)).unique()) == 3

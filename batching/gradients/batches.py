@@ -14,37 +14,10 @@ from batching.core.options import Options
 from batching.core.values import inputs, trees
 from batching.core.values.containers import Builtin
 from batching.core.values.inputs import Batch
+from batching.core.values.marks import Shared
 from batching.schedule import calls
 
 _MARK = "If all the examples share it, pass it as batching.shared(value)."
-
-
-class Shared:
-    """A value in a batch that every example gets whole."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __repr__(self) -> str:
-        return f"shared({self.value!r})"
-
-
-def shared(value: object) -> Shared:
-    """Mark an argument of a gradient function, or an entry in one, as the same for all examples.
-
-    The loss receives `value` itself, uncut.
-
-    Example:
-        >>> import torch
-        >>> from batching import per_sample_grad_norm, shared
-        >>> model = torch.nn.Linear(2, 1, bias=False)
-        >>> def loss(batch):
-        ...     return model(batch["x"]).sum() / batch["count"]
-        >>> batch = {"x": torch.tensor([[6.0, 8], [0, 2]]), "count": shared(torch.tensor(2))}
-        >>> per_sample_grad_norm(loss, model)(batch)
-        tensor([5., 1.])
-    """
-    return value if isinstance(value, Shared) else Shared(value)
 
 
 def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:

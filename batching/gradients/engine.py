@@ -46,7 +46,6 @@ class GradientCall(Batch):
         # Whether any example's loss depends on any of the parameters.
         self.reached = False
         # Whether several examples have shared one run of the loss.
-        self.ran_together = False
         self.finished: list[tuple[Level, Taps, Tensor, Tensor]] = []
 
     def run(self) -> Tensor:
@@ -79,7 +78,6 @@ class GradientCall(Batch):
             level, taps, numbers, losses = self.finished.pop()
             if level.run.signal is None:
                 self.reached = self.reached or any(taps.counts)
-                self.ran_together = self.ran_together or level.size > 1
                 whole = len(numbers) == chunk.size
                 self._open(
                     slice(chunk.start, chunk.start + chunk.size) if whole else numbers, losses

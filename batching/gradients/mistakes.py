@@ -1,6 +1,5 @@
 """Mistakes that would give plausible numbers, and the words for them."""
 
-import random
 import sys
 import warnings
 
@@ -31,32 +30,12 @@ def unmapped_list(name: str, size: int) -> str:
     )
 
 
-def one_draw_for_all(source: str) -> str:
-    return (
-        f"the loss draws from {source}, and examples that run together all get the same draw. Draw "
-        f"with torch, or draw before the call and pass the result in the batch (for SpecAugment, "
-        f"as mask_time_indices). chunk_size=1 gives each example its own draw, and "
-        f'randomness="same" says that one for all is meant.'
-    )
-
-
 def replicas_differ(name: str, rank: int) -> str:
     return (
         f"{name} differs between ranks 0 and {rank}, so the sum mixes gradients of different "
         f"models. Build the model from one seed on every rank, or wrap it in "
         f"DistributedDataParallel, which copies the first rank's weights."
     )
-
-
-def other_generators() -> dict[str, object]:
-    """Where the global generators outside PyTorch stand, by their names in a message."""
-    states: dict[str, object] = {"Python's random": random.getstate()}
-    if "numpy.random" in sys.modules:
-        state = sys.modules["numpy.random"].get_state(legacy=False)["state"]
-        states["NumPy's global generator"] = [
-            part.tobytes() if hasattr(part, "tobytes") else part for part in state.values()
-        ]
-    return states
 
 
 def refuse_opacus(owner: str, modules: list[nn.Module]) -> None:

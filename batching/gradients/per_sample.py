@@ -103,15 +103,9 @@ class PerSample:
         from batching.gradients import engine
 
         has_aux = self.extras.get("aux", False)
-        before = mistakes.other_generators() if self.options.randomness != "same" else {}
         with collector.model.preserved():
             call = engine.GradientCall(self.__batching_plan__, batch, collector, has_aux)
             losses = call.run()
-        if before and call.ran_together:
-            after = mistakes.other_generators()
-            for source in before:
-                if before[source] != after[source]:
-                    self.warner.warn(source, mistakes.one_draw_for_all(source))
         return Outcome(collector, losses, call.aux(), call.reached)
 
     def check_reached(self, snapshot: ModelSnapshot, size: int, reached: bool) -> None:

@@ -1,13 +1,14 @@
 """The scheduler: runs each chunk of a call, and acts on the outcome until every example is done."""
 
 import copy
+import warnings
 from collections import Counter, deque
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from batching.core import fallbacks, questions, updates
+from batching.core import fallbacks, other_generators, questions, updates
 from batching.core.draws import Draw, Draws, tape_for
 from batching.core.errors import user_place
 from batching.core.internals import native
@@ -37,6 +38,9 @@ class Schedule:
         self.loop_reason = plan.recall_loop(batch) if plan.loops else None
         # Whether something may have happened that must not happen twice.
         self.has_effects = False
+        self.ran_together = False
+        draws_apart = plan.options.randomness == "different"
+        self.other_states = other_generators.states() if draws_apart else None
 
     def run(self, chunk: Selection) -> list[Result]:
         groups = _Groups(self, chunk)
@@ -52,6 +56,14 @@ class Schedule:
     def close(self) -> None:
         if self.same is not None:
             self.same.fast_forward()
+        if self.other_states is not None and self.ran_together:
+            for source in other_generators.moved_since(self.other_states):
+                self._warn_once(other_generators.complaint(source))
+
+    def _warn_once(self, text: str) -> None:
+        if (key := (place := user_place(), text)) not in self.plan.warned:
+            warnings.warn_explicit(f"{self.plan.options.name}: {text}", UserWarning, *place)
+            self.plan.warned.add(key)
 
 
 class _Group(NamedTuple):
@@ -152,6 +164,7 @@ class _Groups:
                 self.schedule.loop_reason = reason
 
     def _keep(self, group: _Group, level: Level, piece: Piece) -> None:
+        self.schedule.ran_together |= group.size > 1
         for effect in level.run.when_done:
             self.schedule.has_effects = True
             effect()

@@ -13,6 +13,7 @@ from batching.core.internals import tensors
 from batching.core.options import Options
 from batching.core.values import trees
 from batching.core.values.containers import Builtin
+from batching.core.values.marks import Shared
 from batching.core.values.selections import Selection
 
 _SHAPE, _LAYOUT, _FIRST = attrgetter("shape"), attrgetter("layout"), itemgetter(0)
@@ -112,7 +113,9 @@ def _read_trees(
             return None
         start = len(leaves)
         tree = trees.flatten_into(leaves, dims, value, dim, -1)
-        if not isinstance(value, str) and not any(isinstance(x, Tensor) for x in leaves[start:]):
+        if not isinstance(value, str) and not any(
+            isinstance(x, (Tensor, Shared)) for x in leaves[start:]
+        ):
             _refuse_without_tensors(value, leaves[start:])
         return tree
 
@@ -186,7 +189,7 @@ def _measure(options: Options, batch: Batch) -> None:
                     f"mapped dim. Convert it with torch.from_numpy, or set its entry in in_dims "
                     f"to None to give it to every example."
                 )
-            dims[n] = None
+            batch.leaves[n], dims[n] = leaf.value if isinstance(leaf, Shared) else leaf, None
             continue
         dim = dims[n] = _in_range(options, batch, n, dim)
         if is_irregular(leaf, dim):
