@@ -18,7 +18,7 @@ def _is_watched() -> bool:
     return modes.count() > 0 and has_torch_function((None,))
 
 
-def _to_the_modes(*args: Any, **kwargs: Any) -> Any:
+def _to_the_modes(*args: object, **kwargs: object) -> Any:
     options = _SIGNATURE.bind(*args, **kwargs).arguments
     return handle_torch_function(torch.autograd.backward, (), options.pop("tensors"), **options)
 

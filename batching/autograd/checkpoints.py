@@ -71,7 +71,7 @@ def _in_loops(
         return _plain(function, *args, **kwargs)
     replay = Replay(loops)
 
-    def first_or_again(*args: Any, **kwargs: Any) -> Any:
+    def first_or_again(*args: object, **kwargs: object) -> Any:
         call = partial(function, *args, **kwargs)
         return replay.again(call) if replay.has_run else replay.first(call)
 
@@ -87,10 +87,10 @@ def _as_reentrant(
         # For PyTorch's own complaints about the call.
         _plain(lambda x: None, torch.empty(0, requires_grad=has_gradient), **kwargs)
 
-    def detached(value: Any) -> Any:
+    def detached(value: object) -> object:
         return value if isinstance(value, Tensor) else trees.map_tensors(Tensor.detach, value)
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Any:
         with torch.set_grad_enabled(has_gradient and torch.is_grad_enabled()):
             result = function(*args)
         if type(result) is tuple:

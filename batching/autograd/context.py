@@ -44,10 +44,10 @@ class Stored:
     def __init__(self, ctx: Context, keep: Callable[[Tensor, bool], int]) -> None:
         """`keep` takes a tensor and whether autograd checks its version, and numbers it."""
 
-        def saved(tensor: Any) -> Any:
+        def saved(tensor: object) -> object:
             return _Place(keep(tensor, True)) if isinstance(tensor, Tensor) else tensor
 
-        def attribute(tensor: Tensor) -> Any:
+        def attribute(tensor: Tensor) -> Tensor | _Place:
             is_constant = not (native.is_wrapped(tensor) or tensor.requires_grad)
             return tensor if is_constant else _Place(keep(tensor, False))
 

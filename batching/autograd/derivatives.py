@@ -1,6 +1,6 @@
 """The `backward` and `jvp` of one call of an autograd.Function, as one example sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -75,7 +75,7 @@ class FunctionDerivatives:
         found = self.outputs.spread(self._pick("jvp", returned, self.outputs), materialises=True)
         return [found[n] for n in self.outputs.positions]
 
-    def _pick(self, method: str, returned: Any, side: Side) -> list[Tensor | None]:
+    def _pick(self, method: str, returned: object, side: Side) -> list[Tensor | None]:
         values = returned if isinstance(returned, tuple) else (returned,)
         count = len(side.outlines)
         if len(values) < count or any(x is not None for x in values[count:]):
@@ -108,7 +108,7 @@ class FunctionDerivatives:
         return [None if x is None else next(marked) for x in found]
 
 
-def backward_of(function: type[torch.autograd.Function]) -> Any:
+def backward_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
 
 

@@ -18,6 +18,7 @@ from batching.autograd.context import Context, Stored
 from batching.autograd.derivatives import FunctionDerivatives, Side, outline
 from batching.autograd.operands import as_seen
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, dispatcher, modes, native
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
@@ -44,7 +45,7 @@ def _innermost_level() -> Level | None:
 
 
 @native.never_compiled
-def _apply(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+def _apply(function: type[Function], /, *args: object, **kwargs: object) -> Any:
     has_rule = function.vmap is not Function.vmap and autograd.has_setup_context(function)
     # Within two forward modes, PyTorch hides a Function's `jvp` from the outer one.
     if has_rule and (not state.in_jacobian or autograd.transforms().count("Jvp") < 2):
@@ -101,7 +102,7 @@ class _Call:
         function.setup_context(ctx, args, result)
         return result
 
-    def _unlinked(self, result: Any) -> Any:
+    def _unlinked(self, result: object) -> object:
         """A result that has no gradient, although it may be an input or a view of one."""
         if not isinstance(result, Tensor) or _is_among(result, self.ctx.dirty_tensors):
             return result
@@ -194,7 +195,7 @@ class _OnlyInputs(modes.Mode):
         self.storages = set(map(native.storage_id, inputs))
         self.give_up = give_up
 
-    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         for x in tensors_of((*args, *kwargs.values())):
             if native.needs_grad(x) and native.storage_id(x) not in self.storages:
                 self.give_up("uses a tensor that requires grad and is none of its arguments")

@@ -155,7 +155,7 @@ class Node(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: Any, derivatives: Derivatives, layout: Layout, *operands: Tensor
+        info: object, in_dims: Any, derivatives: Derivatives, layout: Layout, *operands: Tensor
     ) -> tuple[tuple[Tensor, ...], int]:
         """For a map outside a transform that differentiates."""
         dims, level = in_dims[2:], levels.find(native.depth() + 1)

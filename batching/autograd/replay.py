@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.draws import Draw, Draws
 from batching.core.internals import autograd, dispatcher, modes, native
 from batching.core.levels import Level, Run, Signal, state
@@ -178,6 +179,6 @@ class _Narrowed(modes.Mode):
     def __init__(self, replay: Replay) -> None:
         self.replay = replay
 
-    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = modes.substitute(self.replay.narrowed, (args, kwargs))
         return func(*args, **kwargs)

@@ -4,7 +4,7 @@ import functools
 import linecache
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
@@ -71,13 +71,13 @@ def _is_users(file: str) -> bool:
     return not file.startswith(_LIBRARY_FOLDERS) and not file.endswith("contextlib.py")
 
 
-def name_of(func: Any) -> str:
+def name_of(func: Callable[..., Any]) -> str:
     while isinstance(func, functools.partial):
         func = func.func
     return str(getattr(func, "__name__", type(func).__name__))
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"a tensor of shape {list(value.shape)}"
     if value is None or isinstance(value, (bool, int, float, complex, str)):

@@ -149,7 +149,7 @@ def pop(level: Level) -> None:
         own.pop("top", None)
 
 
-def within(level: Level, function: Callable[..., T], *args: Any) -> T:
+def within(level: Level, function: Callable[..., T], *args: object) -> T:
     """Make a call with a new level on top of this thread's stack. It opens nothing in PyTorch."""
     try:
         try:
@@ -162,7 +162,7 @@ def within(level: Level, function: Callable[..., T], *args: Any) -> T:
         raise
 
 
-def opened(level: Level, function: Callable[..., T], *args: Any) -> T:
+def opened(level: Level, function: Callable[..., T], *args: object) -> T:
     """Open a new level, in PyTorch too, make a call, and close the level whatever happens."""
     # Ctrl-C can land after any call, also one that closes. So closing comes twice.
     try:

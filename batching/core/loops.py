@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from batching.core import levels
 from batching.core.draws import Draw, Draws
@@ -62,7 +62,7 @@ def each_example(
     return results
 
 
-def outside_levels(count: int, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+def outside_levels(count: int, function: Callable[..., T], *args: object, **kwargs: object) -> T:
     """From `each_example`, make a call with the innermost `count` levels taken off the stack."""
     loops: list[tuple[Level, int]] = []
     level = state.top

@@ -99,12 +99,12 @@ class Options:
         if not isinstance(self.progress, bool):
             raise ValueError(f"{self.name}: progress is {self.progress!r}. Give True or False.")
 
-    def _check_choice(self, option: str, value: Any, error: type[Exception]) -> None:
+    def _check_choice(self, option: str, value: object, error: type[Exception]) -> None:
         if value not in _CHOICES[option]:
             choices = ", ".join(map(repr, _CHOICES[option]))
             raise error(f"{self.name}: {option} is {value!r}. Choose one of {choices}.")
 
-    def _check_dims(self, option: str, dims: Any) -> None:
+    def _check_dims(self, option: str, dims: object) -> None:
         if dims is None or type(dims) is int:
             return
         try:
@@ -120,7 +120,7 @@ class Options:
                     f"{type(leaf).__name__}. A dim is an int, or None for a shared value."
                 )
 
-    def _whole(self, option: str, value: Any, least: int, others: str) -> Any:
+    def _whole(self, option: str, value: object, least: int, others: str) -> Any:
         if not isinstance(value, bool):
             if type(value).__name__ == "SymInt":
                 return value

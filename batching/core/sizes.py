@@ -2,12 +2,11 @@
 
 import math
 import re
-from typing import Any
 
 _AMOUNT = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
-def parse_bytes(amount: Any) -> int | None:
+def parse_bytes(amount: object) -> int | None:
     """The bytes in a number or in text such as "2 GiB". None unless that is a positive amount."""
     if isinstance(amount, str) and (match := _AMOUNT.fullmatch(amount)):
         number, prefix, binary = match.groups()

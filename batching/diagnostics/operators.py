@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from batching.core import questions
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import Place, name_of, user_place
 from batching.core.internals import modes, native
 from batching.core.levels import state
@@ -44,13 +45,15 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.calls: list[Call] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name = getattr(func, "__name__", "")
         if name != "__get__" and "empty" not in name and func is not torch.autograd.grad:
             self.note(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
-    def note(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def note(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
         tensors: list[Tensor] = []
         modes.substitute(lambda x: tensors.append(x) or x, (args, kwargs))  # type: ignore[func-returns-value]
         if state.top is None or not any(map(native.is_mapped, tensors)):

@@ -43,7 +43,7 @@ def _upper_bound(size: Any) -> int | None:
     return int(upper) if upper.is_finite and float(upper) < 2**62 else None
 
 
-def eval_shape(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def eval_shape(func: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """The function's outputs, with a `TensorShape` for each tensor. Nothing is computed or changed.
 
     An input too large for memory can be a meta tensor, or an expanded one. A meta tensor is taken

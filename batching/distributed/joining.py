@@ -41,7 +41,7 @@ def describe(name: str, share: Share) -> dict[str, _Leaf]:
     return described
 
 
-def _tensors(leaf: Any) -> list[Tensor]:
+def _tensors(leaf: object) -> list[Tensor]:
     return [leaf] if isinstance(leaf, Tensor) else leaf if type(leaf) is list else []
 
 
@@ -83,7 +83,7 @@ def join(
     return trees.unflatten(local.tree, leaves)
 
 
-def _layouts(content: Any) -> list[Layout]:
+def _layouts(content: object) -> list[Layout]:
     return [content] if isinstance(content, Layout) else content if type(content) is list else []
 
 

@@ -64,7 +64,7 @@ def shard(mapped_function: Callable[..., Any], group: Any = None) -> Callable[..
         return batch
 
     @functools.wraps(mapped_function, updated=())
-    def sharded(*args: Any, **kwargs: Any) -> Any:
+    def sharded(*args: object, **kwargs: object) -> Any:
         ranks = Ranks(name, group)
         batch, starts, devices, start_states = _agree(
             ranks, plan.options, lambda: read(args, kwargs)

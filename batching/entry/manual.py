@@ -69,7 +69,7 @@ class level:
         native.close_to(watcher.level.number - 1)
 
 
-def wrap(value: Any, in_dims: Any, level: int) -> Any:
+def wrap(value: object, in_dims: Any, level: int) -> Any:
     """The pytree with its tensors mapped at a level, over the dims in the tree prefix `in_dims`."""
     try:
         leaves, dims, tree = trees.flatten_with_dims(value, in_dims, -1)
@@ -84,7 +84,7 @@ def wrap(value: Any, in_dims: Any, level: int) -> Any:
     return trees.unflatten(tree, leaves)
 
 
-def unwrap(value: Any, level: int) -> tuple[Any, Any]:
+def unwrap(value: object, level: int) -> tuple[Any, Any]:
     """The pytree outside a level, and a like pytree of dims, with None for what is shared."""
     leaves, tree = trees.flatten(value)
     if not is_compiling() and (owner := levels.find(level)) and owner.run.copies is not None:
@@ -110,7 +110,7 @@ def restore_vmap(
     (0, None)
     """
 
-    def restored(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def restored(*args: object, **kwargs: object) -> tuple[Any, Any]:
         if is_compiling():
             with level(batch_size, randomness) as number:
                 return unwrap(func(*wrap(args, in_dims, number), **kwargs), number)

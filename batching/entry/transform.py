@@ -36,14 +36,14 @@ class Mapped:
         if not is_compiling():
             functools.update_wrapper(self, options.func, updated=())
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         # Looking at `func` ties the compiled frame to it. Else one mapped function that breaks the
         # graph would keep all later ones from being compiled.
         if is_compiling() and callable(self.__batching_plan__.options.func):
             return tracing.call(self.__batching_plan__, args, kwargs)
         return shortcut.call(self.__batching_plan__, args, kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         options = self.__batching_plan__.options
         if not options.is_method:
             self.__set_name__(owner, "")
@@ -117,7 +117,7 @@ def vmap(
 
 
 def vmap(  # type: ignore[misc]
-    func: Any = _DECORATOR,
+    func: Callable[..., Any] = _DECORATOR,
     in_dims: Any = 0,
     out_dims: Any = 0,
     randomness: Randomness = "error",
@@ -166,7 +166,7 @@ def vmap(  # type: ignore[misc]
     tensor([ 5., -1.])
     """
 
-    def decorate(func: Any) -> Mapped:
+    def decorate(func: Callable[..., Any]) -> Mapped:
         options = Options(
             func,
             in_dims,

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import describe, name_of
 from batching.core.internals import autograd, dispatcher, modes, native
 from batching.core.values import trees
@@ -31,7 +32,7 @@ class WithCopies:
         self.has_aux = has_aux
         self.targets: list[Tensor] = []
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         mode = _Copying()
         result = modes.call_under(mode, partial(self.func, **kwargs), *args)
         if self.has_aux and not (isinstance(result, tuple) and len(result) == 2):
@@ -71,7 +72,7 @@ class _Copying(modes.Mode):
         self.copies: dict[int, _Copy] = {}
         self.statistics: set[int] = set()
 
-    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         if func in ABOUT_THE_ORIGINAL or native.depth() < self.number or dispatcher.inside_kernel():
             return func(*args, **kwargs)
         given = list(tensors_of((*args, *kwargs.values())))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from batching.autograd.functions import state
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import name_of
 from batching.core.internals import autograd, compiler, dispatcher, modes, native
 from batching.jacobians import formulas, matrix_formulas
@@ -30,6 +31,17 @@ class Correction(NamedTuple):
     forward: Formula | None = None
     reverse: Formula | None = None
     in_place: bool = False
+    # Tells from the arguments whether a call is one that needs the formula.
+    applies: Callable[[Args, Kwargs], bool] = lambda args, kwargs: True
+
+
+def _has_two_tensors(args: Args, kwargs: Kwargs) -> bool:
+    return len(list(tensors_of((*args, *kwargs.values())))) > 1
+
+
+def _draws_nothing(args: Args, kwargs: Kwargs) -> bool:
+    """With dropout, PyTorch takes the unfused way itself. A second call would draw anew."""
+    return not (args[4] if len(args) > 4 else kwargs.get("dropout_p"))
 
 
 def _always(formula: Formula) -> Correction:
@@ -48,6 +60,7 @@ _BY_NAMES = {
     "orgqr": _always(matrix_formulas.orgqr),
     "ormqr": _always(matrix_formulas.ormqr),
     "scatter_reduce": _always(formulas.scatter_reduce),
+    "index_reduce": _always(formulas.index_reduce),
     "cholesky cholesky_ex": _forward(matrix_formulas.cholesky),
     "logcumsumexp": _forward(formulas.logcumsumexp),
     "_weight_norm": _forward(formulas.weight_norm),
@@ -62,11 +75,16 @@ _BY_NAMES = {
     "logaddexp": Correction(formulas.logaddexp),
     "logaddexp2": Correction(formulas.logaddexp2),
     "logdet": Correction(matrix_formulas.logdet),
+    "logit special_logit": Correction(formulas.logit),
     "mish": Correction(formulas.mish),
-    "pow float_power __pow__": Correction(formulas.power),
-    "__rpow__": Correction(lambda value, exponent, base: formulas.power(value, base, exponent)),
+    "pow float_power __pow__": Correction(formulas.power, applies=_has_two_tensors),
+    "__rpow__": Correction(
+        lambda value, exponent, base: formulas.power(value, base, exponent),
+        applies=_has_two_tensors,
+    ),
     "prod": Correction(formulas.prod),
     "rms_norm": Correction(formulas.rms_norm),
+    "sinc special_sinc": Correction(formulas.sinc),
     "slogdet": Correction(matrix_formulas.slogdet),
     "solve solve_ex": Correction(matrix_formulas.solve),
     "tensorsolve": Correction(matrix_formulas.tensorsolve),
@@ -94,12 +112,10 @@ _CORRECTIONS: dict[Any, Correction] = {
     F.layer_norm: Correction(formulas.layer_norm),
     F.mish: Correction(formulas.mish),
     F.rms_norm: Correction(formulas.rms_norm),
+    torch.special.logit: Correction(formulas.logit),
+    torch.special.sinc: Correction(formulas.sinc),
+    F.scaled_dot_product_attention: Correction(formulas.attention, applies=_draws_nothing),
     torch.linalg.vander: Correction(formulas.vander),
-}
-_POWERS = {
-    func
-    for name in ["pow", "pow_", "float_power", "float_power_", "__pow__", "__rpow__"]
-    for func in _callables(name)
 }
 _SCATTERS = {*_callables("scatter_reduce"), *_callables("scatter_reduce_")}
 # These call a custom operator out of a mode's sight.
@@ -134,7 +150,7 @@ def _refuse_wrong_graph(start: int) -> None:
 
 
 class _Corrections(modes.Mode):
-    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         if func in _CORRECTIONS:
             if (formula := _formula_for(func, args, kwargs)) is not None:
                 func = partial(_corrected, func, formula)
@@ -145,9 +161,9 @@ class _Corrections(modes.Mode):
         return self.proceed(func, args, kwargs)
 
 
-def _formula_for(func: Any, args: Any, kwargs: dict[str, Any]) -> Formula | None:
+def _formula_for(func: TorchFunction, args: Args, kwargs: Kwargs) -> Formula | None:
     tensors = list(tensors_of((*args, *kwargs.values())))
-    if (func in _POWERS and len(tensors) < 2) or kwargs.get("out") is not None:
+    if not _CORRECTIONS[func].applies(args, kwargs) or kwargs.get("out") is not None:
         return None
     if dispatcher.inside_kernel() or not any(_may_move(x) for x in tensors):
         return None
@@ -173,7 +189,7 @@ def _may_move(x: Tensor) -> bool:
     return native.is_wrapped(x) and (x.is_floating_point() or x.is_complex())
 
 
-def _corrected(func: Any, formula: Formula, /, *args: Any, **kwargs: Any) -> Any:
+def _corrected(func: TorchFunction, formula: Formula, /, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's own value, checks and side effects, with the derivatives of the formula."""
     target = args[0] if _CORRECTIONS[func].in_place or kwargs.get("inplace") else None
     if target is not None:
@@ -199,7 +215,7 @@ def _widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
-def _keeping_tangents(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _keeping_tangents(func: TorchFunction, /, *args: object, **kwargs: object) -> Any:
     """An operator with only a reverse-mode derivative drops its tangents without a word."""
     result = func(*args, **kwargs)
     outputs = [x for x in tensors_of([result]) if _may_move(x)]

@@ -1,7 +1,6 @@
 """The formulas for linear algebra. See formulas.py for their form."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, linalg
@@ -29,7 +28,7 @@ def _solved(a: Tensor, b: Tensor, left: bool = True) -> Tensor:
 
 
 def solve(
-    value: Any, input: Tensor, other: Tensor, left: bool = True, check_errors: bool = False
+    value: object, input: Tensor, other: Tensor, left: bool = True, check_errors: bool = False
 ) -> Tensor:
     is_vector = other.ndim == 1 or other.shape == input.shape[:-1]
     return _solved(input, other[..., None] if is_vector else other, left)
@@ -59,7 +58,9 @@ def _hermitian(x: Tensor) -> Tensor:
     return x.detach() + (change + change.mH) / 2
 
 
-def cholesky(value: Any, input: Tensor, upper: bool = False, check_errors: bool = False) -> Tensor:
+def cholesky(
+    value: object, input: Tensor, upper: bool = False, check_errors: bool = False
+) -> Tensor:
     return linalg.cholesky_ex(_hermitian(input), upper=upper)[0]
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import describe, name_of
 from batching.core.internals import messages, native
 from batching.core.options import Options
@@ -14,18 +15,19 @@ from batching.core.values import trees
 from batching.entry.transform import Fallback, Mapped, Randomness
 from batching.jacobians import buffers, corrections, pullback
 
+Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
 ChunkSize = int | Literal["auto"] | None
 
 
 def jacrev(
-    func: Callable[..., Any],
+    func: Function,
     argnums: Argnums = 0,
     *,
     has_aux: bool = False,
     chunk_size: ChunkSize = None,
     fallback: Fallback = "warn",
-) -> Callable[..., Any]:
+) -> Function:
     """The Jacobian of a function by reverse mode, which suits few outputs and many inputs.
 
     Args:
@@ -51,33 +53,33 @@ def jacrev(
 
 
 def jacfwd(
-    func: Callable[..., Any],
+    func: Function,
     argnums: Argnums = 0,
     has_aux: bool = False,
     *,
     randomness: Randomness = "error",
     chunk_size: ChunkSize = None,
     fallback: Fallback = "warn",
-) -> Callable[..., Any]:
+) -> Function:
     """The Jacobian by forward mode, which suits few inputs and many outputs. See `jacrev`.
 
     `chunk_size` counts columns, and `randomness` says whether they share their draws.
     """
 
-    def transform(f: Callable[..., Any], aux: bool, writes: bool) -> Callable[..., Any]:
+    def transform(f: Function, aux: bool, writes: bool) -> Function:
         return _jacfwd("jacfwd", f, argnums, aux, writes, randomness, chunk_size, fallback)
 
     return _with_buffers(func, has_aux, transform)
 
 
 def hessian(
-    func: Callable[..., Any],
+    func: Function,
     argnums: Argnums = 0,
     *,
     has_aux: bool = False,
     chunk_size: ChunkSize = None,
     fallback: Fallback = "warn",
-) -> Callable[..., Any]:
+) -> Function:
     """The second derivatives of a function, by forward mode over reverse mode. See `jacrev`.
 
     >>> import torch
@@ -87,7 +89,7 @@ def hessian(
             [6., 2.]])
     """
 
-    def transform(f: Callable[..., Any], aux: bool, writes: bool) -> Callable[..., Any]:
+    def transform(f: Function, aux: bool, writes: bool) -> Function:
         inner = _jacrev("hessian", f, argnums, aux, None, fallback)
         return _jacfwd("hessian", inner, argnums, aux, writes, "error", chunk_size, fallback)
 
@@ -95,16 +97,16 @@ def hessian(
 
 
 def _with_buffers(
-    func: Callable[..., Any],
+    func: Function,
     has_aux: bool,
-    transform: Callable[[Callable[..., Any], bool, bool], Callable[..., Any]],
-) -> Callable[..., Any]:
+    transform: Callable[[Function, bool, bool], Function],
+) -> Function:
     """The transform of a function, which may turn out to write into tensors from outside."""
     direct, writes = transform(func, has_aux, False), False
     if torch.compiler.is_compiling():
         return direct
 
-    def jacobian(*args: Any, **kwargs: Any) -> Any:
+    def jacobian(*args: object, **kwargs: object) -> Any:
         nonlocal writes
         if not writes:
             try:
@@ -122,14 +124,19 @@ def _with_buffers(
 
 
 def _jacrev(
-    owner: str, func: Any, argnums: Argnums, has_aux: bool, chunk_size: Any, fallback: str
-) -> Callable[..., Any]:
+    owner: str,
+    func: Function,
+    argnums: Argnums,
+    has_aux: bool,
+    chunk_size: ChunkSize,
+    fallback: str,
+) -> Function:
     def row(index: Tensor, flat: "_Flat", shapes: str) -> Any:
         return flat.pull(_basis_vector(index, flat.outputs))
 
     rows = _over_basis(owner, func, row, 0, "error", chunk_size, fallback)
 
-    def jacobian(*args: Any, **kwargs: Any) -> Any:
+    def jacobian(*args: object, **kwargs: object) -> Any:
         flat = _Flat(owner, func, argnums, has_aux, args, kwargs)
         outputs, flat.pull, aux = pullback.vjp(flat.with_aux, flat.inputs)
         flat.outputs = outputs
@@ -149,14 +156,14 @@ def _jacrev(
 
 def _jacfwd(
     owner: str,
-    func: Any,
+    func: Function,
     argnums: Argnums,
     has_aux: bool,
     writes: bool,
     randomness: str,
-    chunk_size: Any,
+    chunk_size: ChunkSize,
     fallback: str,
-) -> Callable[..., Any]:
+) -> Function:
     def column(index: Tensor, flat: "_Flat", shapes: str) -> Any:
         tangents = tuple(_basis_vector(index, flat.inputs))
         found = torch.func.jvp(flat, tuple(flat.inputs), tangents, has_aux=has_aux)
@@ -168,7 +175,7 @@ def _jacfwd(
     out_dims = (0, None) if has_aux and not apart else 0
     columns = _over_basis(owner, func, column, out_dims, randomness, chunk_size, fallback)
 
-    def jacobian(*args: Any, **kwargs: Any) -> Any:
+    def jacobian(*args: object, **kwargs: object) -> Any:
         flat = _Flat(owner, func, argnums, has_aux, args, kwargs)
         found = columns(_indices(flat.inputs), flat, flat.shapes(chunk_size))
         stacked, aux = found if has_aux else (found, [])
@@ -185,7 +192,13 @@ def _jacfwd(
 
 
 def _over_basis(
-    owner: str, func: Any, one: Any, out_dims: Any, randomness: str, chunk_size: Any, fallback: str
+    owner: str,
+    func: Function,
+    one: Function,
+    out_dims: Any,
+    randomness: str,
+    chunk_size: ChunkSize,
+    fallback: str,
 ) -> Mapped:
     if not callable(func):
         raise TypeError(f"{owner}: expected a function, but got {describe(func)}.")
@@ -195,7 +208,7 @@ def _over_basis(
     return Mapped(options)
 
 
-def _named_like(wrapper: Any, func: Any) -> Any:
+def _named_like(wrapper: Function, func: Function) -> Any:
     if not torch.compiler.is_compiling():
         functools.update_wrapper(wrapper, func, updated=())
         wrapper.__name__ = name_of(func)
@@ -230,10 +243,16 @@ class _Flat:
     """The user's function over flat tensors, with the state of one call."""
 
     outputs: list[Tensor]
-    pull: Callable[..., Any]
+    pull: Function
 
     def __init__(
-        self, owner: str, func: Any, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any
+        self,
+        owner: str,
+        func: TorchFunction,
+        argnums: Argnums,
+        has_aux: bool,
+        args: Args,
+        kwargs: Kwargs,
     ) -> None:
         self.name = f"{owner}({name_of(func)})"
         self.func, self.has_aux, self.args, self.kwargs = func, has_aux, args, kwargs
@@ -246,7 +265,7 @@ class _Flat:
         self.aux_tree: trees.Tree | None = None
         self.aux: list[Any] = []
 
-    def shapes(self, chunk_size: Any) -> str:
+    def shapes(self, chunk_size: ChunkSize) -> str:
         """Passed to the map, so that "auto" tells problems of different sizes apart."""
         if chunk_size != "auto" or torch.compiler.is_compiling():
             return ""

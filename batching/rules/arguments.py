@@ -1,18 +1,19 @@
 """Taking an operator's arguments out of a level and its results back in; helpers for rules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
 from batching.rules.registry import Info
 
 
-def tensors_of(values: Any) -> Iterator[Tensor]:
+def tensors_of(values: Iterable[object]) -> Iterator[Tensor]:
     """The tensors among an operator's arguments or results, also those in lists."""
     for value in values:
         if isinstance(value, Tensor):
@@ -21,7 +22,7 @@ def tensors_of(values: Any) -> Iterator[Tensor]:
             yield from tensors_of(value)
 
 
-def is_mapped(value: Any) -> bool:
+def is_mapped(value: object) -> bool:
     """From a decomposition or a `when`, whether the value is mapped at the operator's level."""
     return isinstance(value, Tensor) and native.level_of(value) == native.depth()
 
@@ -56,7 +57,7 @@ def attach_all(value: Any, dims: Any, number: int) -> Any:
     return value
 
 
-def info_for(op: Op, values: Any, number: int) -> Info:
+def info_for(op: Op, values: Iterable[object], number: int) -> Info:
     level = levels.find(number)
     randomness = native.innermost_randomness() if level is None else level.options.randomness
     # Inside `cond`, the tensors know the number of examples better than the level does.
@@ -66,7 +67,7 @@ def info_for(op: Op, values: Any, number: int) -> Info:
     return Info(native.innermost_size() if level is None else level.size, randomness, op, level)
 
 
-def run_rule(function: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_rule(function: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> Any:
     """From a kernel or a decomposition, call a rule on arguments as one example sees them."""
     number = native.depth()
     info = info_for(op, args, number)

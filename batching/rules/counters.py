@@ -4,31 +4,30 @@ That step involves no example, so a run takes it once. The rule of the norm take
 repeats it for each example. Two of these functions are the watcher's, which alone sees the step.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import native, tensors
 from batching.core.levels import Level, state
 
 _CURE = "Give the layer a momentum, or make it with track_running_stats=False."
 
 
-def is_step(args: Any, kwargs: dict[str, Any]) -> bool:
+def is_step(args: Args, kwargs: Kwargs) -> bool:
     """Whether `add_` with these arguments may be such a step."""
     adds_one = len(args) == 2 and type(args[1]) is int and args[1] == 1 and not kwargs
     return adds_one and args[0].ndim == 0 and args[0].dtype == torch.int64
 
 
-def note_step(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def note_step(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     if is_step(args, kwargs) and native.storage_id(args[0]) not in level.run.made:
         level.run.counter = args[0], False
     return NotImplemented
 
 
-def note_read(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def note_read(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> float:
     if level.run.counter is not None and level.run.counter[0] is args[0]:
         level.run.counter = args[0], True
     return NotImplemented

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, overload
 
 from torch import Tensor
 
+from batching.core.annotations import Args, Kwargs
 from batching.core.errors import describe
 from batching.core.internals.dispatcher import Op
 from batching.rules import registry
@@ -134,7 +135,7 @@ def _resolve(caller: str, ops: Any) -> list[Op]:
     return [(registry.has_out(op) and twins.functional(op)) or op for op in found]
 
 
-def _check_callable(caller: str, function: Any) -> None:
+def _check_callable(caller: str, function: Callable[..., Any]) -> None:
     if not callable(function):
         raise TypeError(f"{caller}: expected a function, but got {describe(function)}.")
 
@@ -142,14 +143,14 @@ def _check_callable(caller: str, function: Any) -> None:
 def _guarded(op: Op, function: Callable[..., Any]) -> Callable[..., Any]:
     """A decomposition that calls its own operator gets the built-in way for that call."""
 
-    def way(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    def way(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return function(*args, **kwargs)
 
     return lambda *args, **kwargs: ways.once(way, op, args, kwargs)
 
 
 def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
-    def rule(info: Info, in_dims: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def rule(info: Info, in_dims: Any, /, *args: object, **kwargs: object) -> Any:
         result = function(info, in_dims, *args, **kwargs)
         if result is NotImplemented:
             return result

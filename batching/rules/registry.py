@@ -29,6 +29,7 @@ from batching.core.internals.dispatcher import Op, Packet
 from batching.core.levels import Level
 
 F = TypeVar("F", bound=Callable[..., Any])
+Kind = Literal["rule", "decomposition", "kernel"]
 
 
 class Info(NamedTuple):
@@ -43,7 +44,7 @@ class Info(NamedTuple):
 
 class Handler(NamedTuple):
     # A "kernel" takes the operator and the dispatch keys, and is called even with nothing mapped.
-    kind: Literal["rule", "decomposition", "kernel"]
+    kind: Kind
     function: Callable[..., Any]
     when: Callable[..., bool] | None = None
     # Whether it deals with a shared tensor among those that the operator writes.
@@ -108,7 +109,7 @@ def add(ops: Any, handler: Handler) -> None:
 
 
 def rule(
-    *ops: Any,
+    *ops: object,
     when: Callable[..., bool] | None = None,
     shared_writes: bool = False,
     front: bool = False,
@@ -123,7 +124,7 @@ def rule(
 
 
 def decomposition(
-    *ops: Any,
+    *ops: object,
     when: Callable[..., bool] | None = None,
     shared_writes: bool = False,
     front: bool = False,
@@ -132,13 +133,13 @@ def decomposition(
     return _registrar(ops, "decomposition", when, shared_writes, front)
 
 
-def kernel(*ops: Any) -> Callable[[F], F]:
+def kernel(*ops: object) -> Callable[[F], F]:
     """Register `(op, keys, *args, **kwargs)` for operators that matter with nothing mapped."""
     return _registrar(ops, "kernel", None, True, False)
 
 
 def _registrar(
-    ops: Any, kind: Any, when: Any, shared_writes: bool, front: bool
+    ops: Any, kind: Kind, when: Callable[..., bool] | None, shared_writes: bool, front: bool
 ) -> Callable[[F], F]:
     def register(function: F) -> F:
         add(ops, Handler(kind, function, when, shared_writes, front=front))

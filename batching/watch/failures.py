@@ -1,12 +1,12 @@
 """Errors in a run. A kernel raises for all its examples, even if only one is at fault."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import CannotRunAgain, FallbackError, describe, user_place
 from batching.core.internals import messages, modes, native
 from batching.core.internals.messages import Message
@@ -26,7 +26,7 @@ class Failures:
         # Errors on mapped tensors, each with a test of whether every example would raise it.
         self.doubts: list[tuple[Exception, Callable[[], bool]]] = []
 
-    def note(self, error: Exception, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def note(self, error: Exception, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
         """Call as the error leaves a PyTorch call, before any `except` of the function sees it."""
         level, self.last = self.level, error
         if isinstance(error, (FallbackError, CannotRunAgain)):
@@ -88,7 +88,7 @@ def _is_innermost(level: Level) -> bool:
 
 
 def _test_without_data(
-    kind: type[Exception], func: Any, args: Any, kwargs: dict[str, Any]
+    kind: type[Exception], func: TorchFunction, args: Args, kwargs: Kwargs
 ) -> Callable[[], bool]:
     """A test of whether the call fails for the shapes and dtypes alone, on meta tensors."""
     try:

@@ -1,11 +1,10 @@
 """Tensor methods whose look at the layout the mapped dim would upset."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import native
 from batching.core.levels import Level
 from batching.rules.aliasing import copies
@@ -14,14 +13,14 @@ from batching.rules.arguments import tensors_of
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
-def is_contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def is_contiguous(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> bool:
     x, rank = args[0], _RANKS.get(kwargs.get("memory_format"))  # type: ignore[arg-type]
     if rank is None or not native.is_mapped(x):
         return NotImplemented
     return x.ndim == rank and example_of(x).is_contiguous(**kwargs)
 
 
-def contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def contiguous(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     if len(args) == 1 and not kwargs and level.run.copies is None:
         if args[0].is_contiguous():
             return args[0]
@@ -36,7 +35,7 @@ def contiguous(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     return args[0] if already else args[0].clone(**kwargs)
 
 
-def reshape(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def reshape(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     """The strides decide between a view and a copy, and ours may not be those of one example."""
     x = args[0] if args else next(tensors_of(kwargs.values()))
     record = found[1] if (found := copies.find(x)) else None
@@ -60,14 +59,14 @@ def reshape(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _is_view(func: Any, example: Tensor, shape: torch.Size) -> bool:
+def _is_view(func: TorchFunction, example: Tensor, shape: torch.Size) -> bool:
     with native.without_transforms():
         dense = func in (Tensor.contiguous, Tensor.ravel, torch.ravel)
         result = example.contiguous() if dense else example.reshape(shape)
     return native.storage_id(result) == native.storage_id(example)
 
 
-def view(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def view(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     """The dim of the examples may lie between two dims that the view merges. A copy then serves."""
     x = args[0]
     try:
@@ -87,7 +86,7 @@ def view(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return copy
 
 
-def as_strided(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def as_strided(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     """The strides that a user gives count on an example without gaps."""
     if copies.breaks_layout(level, next(tensors_of((*args, *kwargs.values())))):
         cause = "as_strided reads a tensor that has the mapped dim between its own in memory"
@@ -95,7 +94,7 @@ def as_strided(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> An
     return NotImplemented
 
 
-def squeeze(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def squeeze(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     """The native kernel refuses dim -1 of a scalar. A gate would slow every other squeeze."""
     dim = args[1] if len(args) > 1 else kwargs.get("dim")
     if args and args[0].ndim == 0 and dim in (-1, (-1,), [-1]) and "out" not in kwargs:

@@ -5,11 +5,12 @@ run then ends, and the next one gives that tensor a mapped dim as it is made.
 """
 
 from collections.abc import Hashable, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import native
 from batching.core.levels import Level
 from batching.rules.aliasing import copies
@@ -52,7 +53,7 @@ class Sites:
         self.made: dict[int, Hashable] = {}
         level.run.made = self.made
 
-    def note(self, result: Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    def note(self, result: Tensor, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
         """The shared result of a call, mapped if an earlier run has shown the need."""
         if type(func) is _ATTRIBUTE_READER or result.layout != torch.strided or result.is_nested:
             return result

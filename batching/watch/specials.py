@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels, questions
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import native
 from batching.core.levels import Level
 from batching.rules import counters, registry
@@ -35,7 +36,7 @@ _STRIDERS |= {Tensor.as_strided, Tensor.as_strided_, Tensor.as_strided_scatter}
 _STRIDERS |= _operators("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
 
 
-def _make_tensor(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _make_tensor(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     """`torch.tensor([[c, -s], [s, c]])` is a stack of mapped values."""
     slot = _MAKERS[func]
     data = args[slot] if len(args) > slot else kwargs.get("data")
@@ -47,7 +48,7 @@ def _make_tensor(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> 
         like.device if like is not None else torch.get_default_device()
     )
 
-    def build(entry: Any) -> Tensor:
+    def build(entry: object) -> Tensor:
         if isinstance(entry, Tensor):
             if entry.numel() != 1:
                 raise ValueError(
@@ -63,7 +64,7 @@ def _make_tensor(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> 
     return result.requires_grad_() if kwargs.get("requires_grad") else result
 
 
-def _common_dtype(entry: Any) -> torch.dtype:
+def _common_dtype(entry: object) -> torch.dtype:
     if not isinstance(entry, (list, tuple)):
         return (entry if isinstance(entry, Tensor) else torch.tensor(entry)).dtype
     dtype = torch.bool
@@ -72,11 +73,11 @@ def _common_dtype(entry: Any) -> torch.dtype:
     return dtype
 
 
-def _get_data(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _get_data(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     return args[0].detach() if native.is_mapped(args[0]) else NotImplemented
 
 
-def _to_int(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _to_int(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> int:
     """Examples that differ as floats may well agree as ints."""
     x = args[0]
     if not (native.is_mapped(x) and x.is_floating_point() and x.numel() == 1):
@@ -84,7 +85,7 @@ def _to_int(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return int(x.detach().long()) if x.detach().double().abs() < 2.0**62 else NotImplemented
 
 
-def _fill(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _fill(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     """`torch.full` and its kin would ask a mapped value for a Python number."""
     slot = _FILLERS[func]
     value = args[slot] if len(args) > slot else kwargs.get("fill_value")
@@ -100,7 +101,7 @@ def _fill(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return torch.where(blank == 0, value.to(blank), blank)
 
 
-def _read_memory(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _read_memory(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     tensor = args[0]
     if not native.is_wrapped(tensor):
         return NotImplemented
@@ -115,7 +116,7 @@ def _read_memory(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> 
     levels.refuse(cause, cure, level=level)
 
 
-SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
+SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = {
     **dict.fromkeys(_MAKERS, _make_tensor),
     **dict.fromkeys(_MEMORY_READERS, _read_memory),
     _GET_DATA: _get_data,

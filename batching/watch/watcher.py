@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import dispatcher, modes, native
 from batching.core.internals.dispatcher import count_dispatch_modes
 from batching.core.internals.modes import call_under
@@ -68,12 +69,12 @@ class Watcher(modes.Mode):
             return self.level.run.signal
         return self._failures().outcome(error)
 
-    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         return self.__torch_function__(func, None, args, kwargs)
 
     @native.never_compiled
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Any = _NO_KEYWORDS
     ) -> Any:
         # Without `types`, the call comes from a mode above, which has asked the compiler already.
         if (types is not None and is_dynamo_compiling()) or func in PASSIVE:
@@ -119,7 +120,7 @@ class Watcher(modes.Mode):
             or dispatcher.inside_kernel()
         )
 
-    def _inspect(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _inspect(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         level, run = self.level, self.level.run
         if self.is_over or native.depth() < level.number or dispatcher.inside_kernel():
             return func(*args, **kwargs)
@@ -151,7 +152,7 @@ class Watcher(modes.Mode):
         self.failures = self.failures or Failures(self.level, self.grad is not None)
         return self.failures
 
-    def _note(self, result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _note(self, result: object, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         if (
             not isinstance(result, Tensor)
             or native.is_mapped_at(result, self.level.number)

@@ -92,12 +92,12 @@ def _show_gradients() -> contextlib.ExitStack:
     if read.__module__ == __name__:  # for an earlier level of this trace
         return undo
 
-    def requires_grad(self: Any, translator: Any) -> Any:
+    def requires_grad(self: Any, translator: object) -> Any:
         if _hides_gradient(self):
             return variables.ConstantVariable.create(True)
         return read(self, translator)
 
-    def call_apply(self: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+    def call_apply(self: Any, translator: object, args: Any, kwargs: Any) -> Any:
         given: list[Any] = []
         variables.VariableTracker.visit(given.append, (args, kwargs))
         if torch.is_grad_enabled() and any(

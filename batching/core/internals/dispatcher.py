@@ -95,7 +95,7 @@ class DispatchMode(TorchDispatchMode):
         return False  # else the first operator imports the compiler, which takes seconds
 
 
-def call_kernel(op: Op, key: str, *args: Any, **kwargs: Any) -> Any:
+def call_kernel(op: Op, key: str, *args: object, **kwargs: object) -> Any:
     return op._op_dk(getattr(_Key, key), *args, **kwargs)
 
 
@@ -156,12 +156,12 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
+def decompose(op: Op, *args: object, **kwargs: object) -> Any:
     """Run a composite operator's own definition, the one that a plain call uses."""
     return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def skip_level(op: Op, *args: Any, **kwargs: Any) -> Any:
+def skip_level(op: Op, *args: object, **kwargs: object) -> Any:
     """From a kernel, hand a call with no argument mapped at this level to the next one."""
     with _C._ExcludeDispatchKeyGuard(_BATCHED_KEYS):
         return op(*args, **kwargs)
@@ -204,7 +204,7 @@ def at_vmap_level() -> bool:
     return inside_kernel() and native.innermost_is_vmap()
 
 
-def lowered(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+def lowered(function: Callable[..., T], *args: object, **kwargs: object) -> T:
     """From a vmap kernel, call a function as the code outside that level would.
 
     Only PyTorch knows the dispatch state of the level below, and it restores that state for any

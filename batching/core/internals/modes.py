@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import native
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ def recover(interrupt: KeyboardInterrupt, mode: TorchFunctionMode | None, enable
         _C._set_torch_function_state(_C._TorchFunctionState.ENABLED)
 
 
-def call_under(mode: TorchFunctionMode, function: Callable[..., T], *args: Any) -> T:
+def call_under(mode: TorchFunctionMode, function: Callable[..., T], *args: object) -> T:
     """Like `with mode:`, but Ctrl-C cannot leave the mode behind."""
     were_enabled = _are_enabled()
     try:
@@ -64,23 +65,27 @@ class Mode(TorchFunctionMode):
     # The mode whose place this one has taken.
     below: "Mode | None" = None
 
-    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         """Deal with a call, usually by way of `self.proceed`."""
         raise NotImplementedError
 
-    def proceed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def proceed(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         return func(*args, **kwargs)
 
     @native.never_compiled
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: TorchFunction,
+        types: object,
+        args: Args = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         return self.handle(func, args, kwargs or {})
 
 
-def call_over(mode: Mode, function: Callable[..., T], *args: Any) -> T:
+def call_over(mode: Mode, function: Callable[..., T], *args: object) -> T:
     """Like `call_under`, but takes the place of the top mode if that is a `Mode`.
 
     That one then sees only what `mode` passes to `proceed`, which may be any Python function.
@@ -136,7 +141,7 @@ def hide_from_layers() -> None:
     torch.overrides.__class__ = _Overrides
 
 
-def substitute(replace: Callable[[Tensor], Tensor], value: Any) -> Any:
+def substitute(replace: Callable[[Tensor], object], value: Any) -> Any:
     """The arguments of a torch function with each tensor replaced, also in lists and slices."""
     if isinstance(value, Tensor):
         return replace(value)

@@ -218,7 +218,7 @@ def replace_vmap_rule(operator: Any, rule: Callable[..., Any]) -> None:
     table = operator.functorch_table
     previous = getattr(table.get(_VMAP), "previous", table.get(_VMAP))
 
-    def gate(interpreter: Any, *args: Any, **kwargs: Any) -> Any:
+    def gate(interpreter: object, *args: object, **kwargs: object) -> Any:
         def defer() -> Any:
             if previous is None:
                 raise KeyError(_VMAP)

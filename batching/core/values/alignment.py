@@ -28,7 +28,7 @@ def align(tree: "Tree | None", other: "Tree | None") -> list[int] | None:
     return [theirs[address] for address in ours]
 
 
-def _are_equal(node: Any, other: Any) -> bool:
+def _are_equal(node: object, other: object) -> bool:
     try:
         return node is other or bool(node == other)
     except (RuntimeError, ValueError):  # they hold arrays, which have no single truth

@@ -164,7 +164,7 @@ class TensorDict(Container):
         return self.kind._from_tensordict(value, dict(self.settings))
 
 
-def is_tensordict(value: Any) -> bool:
+def is_tensordict(value: object) -> bool:
     return hasattr(type(value), "batch_dims") and bool(
         sys.modules["tensordict"].is_tensor_collection(value)
     )

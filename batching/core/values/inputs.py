@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -42,14 +43,14 @@ class Batch(Selection):
         self.size = size
         self.kwargs = kwargs
 
-    def call(self, func: Any, leaves: Any) -> Any:
+    def call(self, func: Callable[..., Any], leaves: Any) -> Any:
         """Call a function with the arguments rebuilt around other leaves."""
         if self.tree is None:
             return func(*leaves, **self.kwargs)
         args, kwargs = trees.unflatten(self.tree, leaves)
         return func(*args, **kwargs)
 
-    def names(self, func: Any) -> list[str]:
+    def names(self, func: Callable[..., Any]) -> list[str]:
         """What the user calls each leaf."""
         if self.tree is None:
             return _argument_names(func, len(self.leaves))
@@ -106,7 +107,7 @@ def _read_trees(
     leaves: list[Any] = []
     dims: list[int | None] = []
 
-    def at_end(value: Any, dim: int | None) -> trees.Tree | None:
+    def at_end(value: object, dim: int | None) -> trees.Tree | None:
         if dim is None:
             leaves.append(value)
             dims.append(None)
@@ -143,7 +144,7 @@ def _read_trees(
     return batch
 
 
-def _refuse_without_tensors(value: Any, leaves: list[Any]) -> None:
+def _refuse_without_tensors(value: object, leaves: list[Any]) -> None:
     if any(leaf is not None for leaf in leaves):
         convert = "torch.from_numpy" if any(map(_is_array, leaves)) else "torch.tensor"
         raise trees.TreeMismatch(
@@ -153,7 +154,7 @@ def _refuse_without_tensors(value: Any, leaves: list[Any]) -> None:
         )
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
 
 
@@ -268,7 +269,7 @@ def _size_clash(options: Options, batch: Batch) -> ValueError:
     )
 
 
-def _parameters(func: Any) -> list[inspect.Parameter]:
+def _parameters(func: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
         target = func.forward if isinstance(func, torch.nn.Module) else func
         return list(inspect.signature(target).parameters.values())
@@ -276,7 +277,7 @@ def _parameters(func: Any) -> list[inspect.Parameter]:
         return []
 
 
-def _argument_names(func: Any, count: int) -> list[str]:
+def _argument_names(func: Callable[..., Any], count: int) -> list[str]:
     names: list[str] = []
     rest = None
     for parameter in _parameters(func):

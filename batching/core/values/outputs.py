@@ -29,7 +29,7 @@ class Piece:
         return "output" + trees.paths(self.tree)[n]
 
 
-def read(options: Options, result: Any) -> Piece:
+def read(options: Options, result: object) -> Piece:
     """Flatten one run's result and give each tensor its non-negative entry of out_dims."""
     out_dims = options.out_dims
     if type(result) is Tensor and out_dims == 0:
@@ -73,7 +73,7 @@ def _check_leaf(options: Options, piece: Piece, n: int) -> None:
     piece.dims[n] = dim % rank
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     if isinstance(value, (numbers.Number, torch.SymInt, torch.SymFloat, torch.SymBool)):
         return isinstance(value, (int, float, complex)) or type(value).__module__ in (
             "numpy",

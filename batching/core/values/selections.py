@@ -124,7 +124,7 @@ def versions(values: Any) -> list[int]:
     return [_version(value) for value in values]
 
 
-def _version(value: Any) -> int:
+def _version(value: object) -> int:
     if not isinstance(value, Tensor):
         return 0 if type(value) in _SCALARS else sum(map(_version, trees.tensors_in(value)))
     try:

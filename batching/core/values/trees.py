@@ -38,7 +38,7 @@ class Tree:
         self.children = children
 
 
-def flatten(value: Any, shift: int = 0) -> tuple[list[Any], Tree | None]:
+def flatten(value: object, shift: int = 0) -> tuple[list[Any], Tree | None]:
     leaves: list[Any] = []
     return leaves, flatten_into(leaves, [], value, 0, shift)
 
@@ -46,7 +46,7 @@ def flatten(value: Any, shift: int = 0) -> tuple[list[Any], Tree | None]:
 def flatten_into(
     leaves: list[Any],
     dims: list[int | None],
-    value: Any,
+    value: object,
     dim: int | None,
     shift: int,
     depth: int = 0,
@@ -97,19 +97,19 @@ def _cycle() -> TreeMismatch:
 
 
 def flatten_with_dims(
-    value: Any, prefix: Any, shift: int
+    value: object, prefix: object, shift: int
 ) -> tuple[list[Any], list[int | None], Tree | None]:
     leaves: list[Any] = []
     dims: list[int | None] = []
 
-    def at_end(part: Any, dim: int | None) -> Tree | None:
+    def at_end(part: object, dim: int | None) -> Tree | None:
         return flatten_into(leaves, dims, part, dim, shift)
 
     return leaves, dims, match_prefix(prefix, value, at_end, shift)
 
 
 def match_prefix(
-    prefix: Any, value: Any, at_end: Callable[[Any, int | None], Tree | None], shift: int
+    prefix: object, value: object, at_end: Callable[[Any, int | None], Tree | None], shift: int
 ) -> Tree | None:
     """Walk a value along a prefix, and call `at_end(part, dim)` wherever the prefix ends."""
     if prefix is None or isinstance(prefix, int):
@@ -178,7 +178,7 @@ def _build(tree: Tree | None, leaves: Iterator[Any]) -> Any:
     return tree.node.unflatten([_build(child, leaves) for child in tree.children])
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], value: object) -> Any:
     leaves, tree = flatten(value)
     return unflatten(tree, [function(x) if isinstance(x, Tensor) else x for x in leaves])
 

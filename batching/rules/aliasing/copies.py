@@ -6,12 +6,13 @@ read, so the change is passed on then, or the run ends there. A compiled graph s
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, TypeGuard
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs
 from batching.core.internals import native, tensors
 from batching.core.levels import Level, state
 from batching.core.values import trees
@@ -31,7 +32,7 @@ _ASSIGNMENTS = {"aten::index_put_": 2, "aten::_index_put_impl_": 2, "aten::copy_
 class Copy:
     """The record of a copy, which lasts as long as the copy's storage."""
 
-    guard: Any
+    guard: "weakref.ref[UntypedStorage]"
     # The whole copy, and the ways to pass a change to it and from it, where those are known.
     whole: Callable[[], Tensor | None] = staticmethod(lambda: None)
     pull: Callable[[Tensor], None]
@@ -85,7 +86,7 @@ class Copies:
         self.in_step[parent].add(key)
         return record
 
-    def before_write(self, name: str, slots: list[int | str], args: Any, kwargs: Any) -> None:
+    def before_write(self, name: str, slots: list[int | str], args: Args, kwargs: Kwargs) -> None:
         """From the kernel of an operator that is about to write the arguments in `slots`."""
         if not self.records:
             return
@@ -98,7 +99,7 @@ class Copies:
     def after_write(self) -> None:
         """From that kernel, once it has written."""
 
-    def before_read(self, values: Any) -> None:
+    def before_read(self, values: Iterable[object]) -> None:
         """Bring these values up to date."""
         for tensor in tensors_of(values):
             key = native.storage_id(tensor)
@@ -125,7 +126,7 @@ class Copies:
         if not self.records and not self.missed:
             self.level.run.copies = None
 
-    def settle(self, values: Any) -> None:
+    def settle(self, values: Iterable[object]) -> None:
         """Before these values leave the level."""
         self.after_call()
         self.before_read(values)
@@ -157,13 +158,13 @@ class Copies:
         record.version = record.source_version()
         self.in_step[record.source].add(key)
 
-    def _copies_of(self, source: int, spared: Any) -> Iterator[tuple[int, Copy]]:
+    def _copies_of(self, source: int, spared: Container[int | None]) -> Iterator[tuple[int, Copy]]:
         for key in list(self.in_step.get(source, ())):
             record = None if key in spared else self.records.get(key)
             if record is not None and record.source_storage() is not None:
                 yield key, record
 
-    def _leave_behind(self, source: int, spared: Any) -> None:
+    def _leave_behind(self, source: int, spared: Container[int | None]) -> None:
         for key, _ in self._copies_of(source, spared):
             self.in_step[source].discard(key)
             self._leave_behind(key, spared)
@@ -231,7 +232,7 @@ class GraphCopies(Copies):
         super()._forget(key, source)
 
 
-def _fills_storage(value: Any) -> TypeGuard[Tensor]:
+def _fills_storage(value: object) -> TypeGuard[Tensor]:
     if not isinstance(value, Tensor) or not tensors.has_storage(data := native.plain(value)):
         return False
     if type(data) is not Tensor:  # its sizes may be symbols

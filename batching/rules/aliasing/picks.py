@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import native
 from batching.core.levels import Level, state
 from batching.core.values.selections import versions
@@ -62,7 +63,7 @@ def _link(copy: Tensor, view: Tensor, indices: list[Tensor | None]) -> None:
     record.whole, record.pull, record.push = weakref.ref(copy), pull, push
 
 
-def _is_pick(entry: Any) -> bool:
+def _is_pick(entry: object) -> bool:
     return (
         isinstance(entry, Tensor)
         and entry.ndim == 0
@@ -71,7 +72,7 @@ def _is_pick(entry: Any) -> bool:
     )
 
 
-def _dims_taken(entry: Any) -> int | None:
+def _dims_taken(entry: object) -> int | None:
     if entry is None or entry is Ellipsis:
         return 0
     if isinstance(entry, Tensor):
@@ -79,7 +80,7 @@ def _dims_taken(entry: Any) -> int | None:
     return 1 if type(entry) in (int, slice) else None
 
 
-def subscript(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def subscript(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor | None:
     """`x[key]` and `x[key] = value` without asking for an int.
 
     PyTorch asks for one if the index is under `grad`, and in release 2.11 always.

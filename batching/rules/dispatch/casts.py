@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from batching.core.annotations import Args, Kwargs
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Kernel, Op
 from batching.rules import arguments
@@ -13,7 +14,7 @@ from batching.rules import arguments
 KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
 
 
-def kernel_for(name: str, args: Any) -> Kernel | None:
+def kernel_for(name: str, args: Args) -> Kernel | None:
     """What casts the arguments as in a plain call, and calls the operator with autocast off."""
     for tensor in arguments.tensors_of(args):
         device = tensor.device.type
@@ -23,7 +24,7 @@ def kernel_for(name: str, args: Any) -> Kernel | None:
     return None
 
 
-def run(op: Op, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(op: Op, keys: torch.DispatchKeySet, args: Args, kwargs: Kwargs) -> Any:
     """From a vmap kernel under autocast. NotImplemented if autocast may see the parts."""
     if (cast := kernel_for(op.name(), args)) is not None:
         return _from_the_top(partial(cast, keys, *args, **kwargs))
@@ -44,7 +45,7 @@ def _is_opaque(op: Op) -> bool:
     return not any(dispatcher.has_kernel(op.name(), key) for key in keys)
 
 
-def _without_autocast(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def _without_autocast(op: Op, args: Args, kwargs: Kwargs) -> Any:
     with dispatcher.without_autocast():
         return op(*args, **kwargs)
 

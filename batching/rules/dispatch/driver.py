@@ -1,12 +1,13 @@
 """The kernel that we put on an operator: it picks the first way to run that applies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Kernel
 from batching.core.levels import state
@@ -41,7 +42,7 @@ class Gate:
         self.previous = _kernel_in_place(self.name, self.key)
         self.patience *= 2
 
-    def __call__(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, keys: torch.DispatchKeySet, /, *args: object, **kwargs: object) -> Any:
         signature = self.signature
         # A notebook may have defined a custom operator anew.
         if signature is None or (self.is_custom and signature.op is not dispatcher.find(self.name)):
@@ -61,7 +62,7 @@ class Gate:
             return result
         return self._choose(keys, args, kwargs)
 
-    def _choose(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _choose(self, keys: torch.DispatchKeySet, args: Args, kwargs: Kwargs) -> Any:
         signature = self.signature
         if self.may_pass and self._passes(ready := signature.with_tensors(args), kwargs):
             return self.previous(keys, *ready, **kwargs)
@@ -79,7 +80,7 @@ class Gate:
                 return result
         return self._run(keys, args, kwargs, number)
 
-    def _passes(self, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _passes(self, args: Args, kwargs: Kwargs) -> bool:
         """The short way for hot operators: whether the native kernel can take the call as it is."""
         if self.minds_autocast and dispatcher.any_autocast():
             return False
@@ -97,14 +98,14 @@ class Gate:
                 return False
         return not signature.twin_handlers
 
-    def _defer(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _defer(self, keys: torch.DispatchKeySet, args: Args, kwargs: Kwargs) -> Any:
         signature = self.signature
         args = signature.with_tensors(args)
         if self.key == dispatcher.MODE and not (self.is_native and dispatcher.at_vmap_level()):
             return dispatcher.skip_mode(signature.op, keys, *args, **kwargs)
         return self.previous(keys, *args, **kwargs)
 
-    def _run_early(self, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_early(self, keys: torch.DispatchKeySet, args: Args, kwargs: Kwargs) -> Any:
         """PyTorch takes a few operators apart before it looks at their arguments."""
         signature, in_front = self.signature, self.key == dispatcher.FRONT
         if in_front and dispatcher.any_autocast() and (cast := casts.kernel_for(self.name, args)):
@@ -125,7 +126,7 @@ class Gate:
                 return result
         return self._defer(keys, args, kwargs)
 
-    def _run(self, keys: Any, args: Any, kwargs: dict[str, Any], number: int) -> Any:
+    def _run(self, keys: torch.DispatchKeySet, args: Args, kwargs: Kwargs, number: int) -> Any:
         signature = self.signature
         shared = _shared_target(signature, args, kwargs, number) if signature.writes else None
         ready = signature.complete(signature.with_tensors(args))
@@ -144,14 +145,14 @@ class Gate:
             return self._defer(keys, args, kwargs)
         return ways.run(signature.op, signature.ways, ready, kwargs)
 
-    def _twin_is_handled(self, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _twin_is_handled(self, args: Args, kwargs: Kwargs) -> bool:
         """Where the native kernel of an operator needs our help, so does its in-place form."""
         return any(
             handler.kind != "kernel" and (handler.when is None or handler.when(*args, **kwargs))
             for handler in self.signature.twin_handlers
         )
 
-    def _handle(self, handler: registry.Handler, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _handle(self, handler: registry.Handler, args: Args, kwargs: Kwargs) -> Any:
         if handler.when is not None and not handler.when(*args, **kwargs):
             return NotImplemented
         if handler.kind == "decomposition":
@@ -169,7 +170,7 @@ def _kernel_in_place(name: str, key: str) -> Kernel:
     return dispatcher.kernel_of(name, key)
 
 
-def _any_mapped(values: Any, number: int) -> bool:
+def _any_mapped(values: Iterable[object], number: int) -> bool:
     for value in values:
         if isinstance(value, Tensor):
             if native.level_of(value) == number:
@@ -179,7 +180,7 @@ def _any_mapped(values: Any, number: int) -> bool:
     return False
 
 
-def _shared_target(signature: Signature, args: Any, kwargs: Any, number: int) -> Tensor | None:
+def _shared_target(signature: Signature, args: Args, kwargs: Kwargs, number: int) -> Tensor | None:
     """The first shared tensor that the operator writes."""
     for slot in signature.writes:
         if isinstance(slot, str):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.annotations import Args
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
 from batching.rules import registry
@@ -38,11 +39,11 @@ class Signature:
     def ways(self) -> list[ways.Way]:
         return ways.ways_for(self.op)
 
-    def complete(self, args: Any) -> Any:
+    def complete(self, args: Args) -> Args:
         """The dispatcher drops trailing arguments that equal their defaults."""
         return (*args, *self.defaults[len(args) :])
 
-    def with_tensors(self, args: Any) -> Any:
+    def with_tensors(self, args: Args) -> Args:
         """In `x * 2`, the 2 reaches a Python kernel as a number. Other kernels want a tensor."""
         for n in self.tensor_slots:
             if type(args[n]) in _NUMBERS:

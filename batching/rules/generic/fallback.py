@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from batching.core import fallbacks, levels, loops, questions
+from batching.core.annotations import Args, Kwargs
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
 from batching.core.levels import Level, state
@@ -16,7 +17,7 @@ from batching.rules.registry import Info
 _CURE = "Give it a rule with batching.extend.register_rule, or use other operators."
 
 
-def run(op: Op, args: Any, kwargs: dict[str, Any], cause: str | None = None) -> Any:
+def run(op: Op, args: Args, kwargs: Kwargs, cause: str | None = None) -> Any:
     """From a kernel or a decomposition, loop over the examples and report that as a fallback."""
     number = native.depth()
     cause = cause or f"{op.name()} has no batching rule"
@@ -66,7 +67,7 @@ def _examples(value: Any, dim: Any, size: int, writes: bool) -> Any:
     return [value.select(dim, n) for n in range(size)] if writes else value.unbind(dim)
 
 
-def _written(op: Op, alias: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _written(op: Op, alias: Any, args: Args, kwargs: Kwargs) -> Any:
     for n, argument in enumerate(dispatcher.schema(op).arguments):
         if argument.alias_info and argument.alias_info.before_set == alias.before_set:
             return kwargs[argument.name] if argument.kwarg_only else args[n]

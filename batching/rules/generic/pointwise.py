@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.annotations import Args, Kwargs
 from batching.core.internals import dispatcher
 from batching.core.internals.dispatcher import Op
 from batching.rules import arguments
@@ -34,12 +35,12 @@ def applies(op: Op) -> bool:
     )
 
 
-def run(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """From a kernel or a decomposition, broadcast the examples like one more dim."""
     return arguments.run_rule(_broadcast, op, promote(args), kwargs)
 
 
-def run_in_place(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_in_place(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Spares the copy that the functional twin needs, if the target is the widest argument."""
     if promotes_wrongly(*args) or any(x.ndim > args[0].ndim for x in arguments.tensors_of(args)):
         return NotImplemented
@@ -59,7 +60,7 @@ def _broadcast(info: Info, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
     return info.op(*values, **kwargs), 0
 
 
-def promotes_wrongly(*args: Any, **kwargs: Any) -> bool:
+def promotes_wrongly(*args: object, **kwargs: object) -> bool:
     """Whether the batch dim would give a 0-d example more say in the dtype than it has."""
     for x in args:
         if isinstance(x, Tensor) and x.ndim == 0:

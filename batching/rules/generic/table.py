@@ -29,7 +29,7 @@ def _fill(x: Tensor, value: Any) -> Tensor:
     return _copy(x, value)
 
 
-def _aminmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def _aminmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, ...]:
     return tuple(torch.aminmax(x, dim=dim, keepdim=keepdim))
 
 

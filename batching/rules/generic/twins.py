@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.annotations import Args, Kwargs
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
 from batching.rules import registry
@@ -55,7 +56,7 @@ def _inputs(op: Op, ignored: set[str]) -> list[tuple[str, str]]:
     ]
 
 
-def run(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """From a kernel or a decomposition. NotImplemented if the operator has no functional twin."""
     twin = functional(op)
     if twin is None:
@@ -72,7 +73,7 @@ def run(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     return _write(op, target, result)
 
 
-def compute(twin: Op, args: Any, kwargs: dict[str, Any]) -> Tensor:
+def compute(twin: Op, args: Args, kwargs: Kwargs) -> Tensor:
     """What an in-place operator will write into its first argument."""
     target = args[0]
     if torch.is_grad_enabled() and any(map(_needs_grad, args)):
@@ -82,11 +83,11 @@ def compute(twin: Op, args: Any, kwargs: dict[str, Any]) -> Tensor:
     return twin(*args, **kwargs)
 
 
-def _needs_grad(value: Any) -> bool:
+def _needs_grad(value: object) -> bool:
     return isinstance(value, Tensor) and native.needs_grad(value)
 
 
-def to_out(op: Op, twin: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def to_out(op: Op, twin: Op, args: Args, kwargs: Kwargs) -> Any:
     names = [argument.name for argument in dispatcher.schema(op).arguments if argument.is_out]
     outs = [kwargs[name] for name in names]
     kwargs = {name: value for name, value in kwargs.items() if name not in names}

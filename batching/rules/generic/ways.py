@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.annotations import Args, Kwargs
 from batching.core.errors import CannotRunAgain, FallbackError
 from batching.core.internals import dispatcher, messages, native
 from batching.core.internals.dispatcher import Op
@@ -56,7 +57,7 @@ def ways_for(op: Op) -> list[Way]:
     return ways
 
 
-def run(op: Op, ways: list[Way], args: Any, kwargs: dict[str, Any]) -> Any:
+def run(op: Op, ways: list[Way], args: Args, kwargs: Kwargs) -> Any:
     for way in ways:
         result = attempt(way, op, args, kwargs)
         if result is not NotImplemented:
@@ -64,7 +65,7 @@ def run(op: Op, ways: list[Way], args: Any, kwargs: dict[str, Any]) -> Any:
     return fallback.run(op, args, kwargs)
 
 
-def once(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def once(way: Way, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """NotImplemented if this way has led back to itself."""
     key, running = (way, op, native.depth()), _running.ways
     if key in running:
@@ -76,7 +77,7 @@ def once(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         running.discard(key)
 
 
-def attempt(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def attempt(way: Way, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Like `once`, and NotImplemented too if this way cannot be taken with a batch."""
     # An operator that writes may have written a part by then.
     if dispatcher.is_mutable(op):
@@ -96,11 +97,11 @@ def attempt(way: Way, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     return NotImplemented
 
 
-def _composite(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def _composite(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return dispatcher.decompose(op, *args, **kwargs)
 
 
-def _composite_all_mapped(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def _composite_all_mapped(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Temporaries are mostly made from the arguments, and can then take an example."""
     size = arguments.info_for(op, (*args, *kwargs.values()), native.depth()).batch_size
     shared = [isinstance(x, Tensor) and x.is_floating_point() for x in args]
@@ -111,7 +112,7 @@ def _composite_all_mapped(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     return _composite(op, args, kwargs)
 
 
-def _portable_definition(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def _portable_definition(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """A view and a clone for `*_copy`; one operator for each tensor of a list for `_foreach_*`."""
     for key in _EXPLICIT_KEYS:
         if dispatcher.has_kernel(op.name(), key):
@@ -119,9 +120,9 @@ def _portable_definition(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     return NotImplemented
 
 
-def _as_aten(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _as_aten(op: Any, args: Args, kwargs: Kwargs) -> Any:
     return op.impl_aten(*args, **kwargs)
 
 
-def _from_table(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def _from_table(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return table.defaults()[op](*args, **kwargs)

@@ -1,7 +1,5 @@
 """Operators that give Python an answer about a tensor: its truth, its value, its equality."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -24,7 +22,7 @@ def is_nonzero(x: Tensor) -> bool:
 
 
 @decomposition("is_nonzero", "item", "_local_scalar_dense", when=lambda x: x.numel() != 1)
-def ambiguous(x: Tensor) -> Any:
+def ambiguous(x: Tensor) -> bool:
     raise RuntimeError(
         f"A tensor of shape {list(x.shape)} has {x.numel()} elements, so it is ambiguous as one "
         f"Python value. Reduce it first, with .any(), .all() or .sum()."
@@ -32,7 +30,7 @@ def ambiguous(x: Tensor) -> Any:
 
 
 @decomposition("item", "_local_scalar_dense")
-def item(x: Tensor) -> Any:
+def item(x: Tensor) -> object:
     exact = not (x.is_floating_point() or x.is_complex())
     answer = questions.agree(
         x,

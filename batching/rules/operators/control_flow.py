@@ -19,12 +19,18 @@ def _can_split() -> bool:
     return level is not None and level.run.scheduled
 
 
-def _is_rehearsal(*values: Any) -> bool:
+def _is_rehearsal(*values: object) -> bool:
     """Both functions have torch.compile capture their branches on fake tensors first."""
     return any(tensors.is_fake(native.plain(tensor)) for tensor in tensors_of(values))
 
 
-def _cond(defer: Callable[[], Any], pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
+def _cond(
+    defer: Callable[[], Any],
+    pred: Any,
+    true_fn: Callable[..., Any],
+    false_fn: Callable[..., Any],
+    operands: Any,
+) -> Any:
     if not _can_split():
         return defer()
     if _is_rehearsal(pred, operands):
@@ -33,7 +39,11 @@ def _cond(defer: Callable[[], Any], pred: Any, true_fn: Any, false_fn: Any, oper
 
 
 def _while_loop(
-    defer: Callable[[], Any], cond_fn: Any, body_fn: Any, carry: Any, constants: Any
+    defer: Callable[[], Any],
+    cond_fn: Callable[..., Any],
+    body_fn: Callable[..., Any],
+    carry: Any,
+    constants: Any,
 ) -> Any:
     if not _can_split():
         return defer()
@@ -44,7 +54,7 @@ def _while_loop(
     return tuple(carry)
 
 
-def _like(results: Any, pred: Any) -> Any:
+def _like(results: object, pred: object) -> Any:
     """Stand-ins for results that are mapped wherever the predicate is."""
     if not isinstance(pred, Tensor):
         return results

@@ -1,11 +1,11 @@
 """Calls of every transformer layer that the watcher answers itself, which spares them a gate."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from batching.core.annotations import Args, Kwargs
 from batching.core.internals import modes
 from batching.core.levels import Level
 from batching.rules import registry
@@ -17,7 +17,7 @@ def _is_unobserved(name: str) -> bool:
     return not (modes.count() or registry.handlers[name][0].from_user)
 
 
-def _dropout(level: Level, func: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _dropout(level: Level, func: object, args: Args, kwargs: Kwargs) -> Tensor:
     """`F.dropout` hands a mode its input by position, and the rest by name."""
     (x,), p = args, kwargs["p"]
     if type(x) is not Tensor or type(p) is not float or not _is_unobserved("aten::dropout"):
@@ -29,7 +29,7 @@ def _dropout(level: Level, func: object, args: tuple[Any, ...], kwargs: dict[str
     return dropout.of_mapped_input(x, p)
 
 
-def _attention(level: Level, func: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _attention(level: Level, func: object, args: Args, kwargs: Kwargs) -> Tensor:
     options = dict(kwargs)
     mask, p = options.pop("attn_mask", None), options.pop("dropout_p", 0.0)
     causal = options.pop("is_causal", False)
@@ -40,7 +40,7 @@ def _attention(level: Level, func: object, args: tuple[Any, ...], kwargs: dict[s
     return attention.of_single_rows(query, key, value, mask, p, causal, **options)
 
 
-DIRECT: dict[object, Callable[[Level, object, tuple[Any, ...], dict[str, Any]], Tensor]] = {
+DIRECT: dict[object, Callable[[Level, object, Args, Kwargs], Tensor]] = {
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
 }

@@ -1,7 +1,7 @@
 """Operators that care how an example lies in memory: formats, strides and resizing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from batching.rules import arguments, registry
 from batching.rules.aliasing import copies
 from batching.rules.arguments import batch_first
 from batching.rules.generic import fallback
+from batching.rules.operators.annotations import Dims, Result
 from batching.rules.registry import Info, decomposition, rule
 
 aten = torch.ops.aten
@@ -24,7 +25,9 @@ _CHANNELS_LAST = {torch.channels_last: 4, torch.channels_last_3d: 5}
 _LIKE = ["clone", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like"]
 
 
-def _asks_for_channels_last(*args: Any, memory_format: Any = None, **kwargs: Any) -> bool:
+def _asks_for_channels_last(
+    *args: object, memory_format: torch.memory_format | None = None, **kwargs: object
+) -> bool:
     return memory_format is not None and memory_format in _CHANNELS_LAST
 
 
@@ -36,7 +39,9 @@ def _check_rank(rank: int, memory_format: torch.memory_format) -> None:
         )
 
 
-def _in_channels_last(op: Op, x: Tensor, *args: Any, memory_format: Any, **kwargs: Any) -> Tensor:
+def _in_channels_last(
+    op: Op, x: Tensor, *args: object, memory_format: torch.memory_format, **kwargs: object
+) -> Tensor:
     _check_rank(x.ndim, memory_format)
     dense = op(x.movedim(1, -1), *args, memory_format=torch.contiguous_format, **kwargs)
     return dense.movedim(-1, 1)
@@ -46,14 +51,16 @@ for _op in registry.overloads(_LIKE):
     decomposition(_op, when=_asks_for_channels_last)(partial(_in_channels_last, _op))
 
 
-def _dense_strides(shape: Sequence[int], memory_format: Any = None) -> tuple[int, ...]:
+def _dense_strides(
+    shape: Sequence[int], memory_format: torch.memory_format | None = None
+) -> tuple[int, ...]:
     with native.without_transforms():
         chosen = memory_format or torch.contiguous_format
         return torch.empty(shape, device="meta", memory_format=chosen).stride()
 
 
 @decomposition("view_as_complex")
-def view_as_complex(x: Tensor) -> Any:
+def view_as_complex(x: Tensor) -> Tensor:
     """The dim of the examples may lie between the two parts, or have an odd stride."""
     data, dim = native.detach(x, native.depth())
     if x.ndim == 0 or x.shape[-1] != 2:
@@ -67,20 +74,22 @@ def view_as_complex(x: Tensor) -> Any:
     return copy
 
 
-def _may_stand_for_a_view(x: Tensor, *, memory_format: Any = None) -> bool:
+def _may_stand_for_a_view(x: Tensor, *, memory_format: torch.memory_format | None = None) -> bool:
     """`reshape` and `contiguous` copy in this way. Outside a graph, the watcher sees them."""
     level = levels.current() if memory_format is torch.contiguous_format else None
     return level is not None and not level.run.watched and copies.breaks_layout(level, x)
 
 
 @rule("clone", when=_may_stand_for_a_view)
-def clone(info: Info, in_dims: Any, x: Tensor, *, memory_format: Any) -> Any:
-    copy = x.movedim(in_dims[0], 0).clone(memory_format=memory_format)
+def clone(
+    info: Info, in_dims: Dims, x: Tensor, *, memory_format: torch.memory_format | None
+) -> Result:
+    copy = batch_first(x, in_dims[0], info.batch_size).clone(memory_format=memory_format)
     copies.note(info.level, x, copy, copies.LAYOUT)
     return copy, 0
 
 
-def _relayout(x: Tensor, change: Any) -> Tensor:
+def _relayout(x: Tensor, change: Callable[..., Any]) -> Tensor:
     """Change in place what a mapped tensor wraps. `change(data, pad)` keeps its dim at `pad`."""
     data, dim = native.detach(x, native.depth())
     assert dim is not None
@@ -90,14 +99,14 @@ def _relayout(x: Tensor, change: Any) -> Tensor:
     return aten.squeeze_.dims(x.unsqueeze_(0), list(range(dim + 1)))
 
 
-def _is_input(x: Tensor, *args: Any) -> bool:
+def _is_input(x: Tensor, *args: object) -> bool:
     level = levels.current()
     data = native.unwrapped(x)
     return level is not None and any(leaf is data for leaf in level.run.inputs)
 
 
 @decomposition("squeeze_", "unsqueeze_", "transpose_", "t_", when=_is_input)
-def _protect_input(x: Tensor, *args: Any) -> Any:
+def _protect_input(x: Tensor, *args: object) -> Tensor:
     """The loop reshapes its own view of an argument, so the next run gets such a view too."""
     if _is_input(x):
         cause = "the shape of an argument is changed in place"
@@ -114,7 +123,7 @@ def squeeze_(x: Tensor) -> Tensor:
 @decomposition(
     "squeeze_.dim", "squeeze_.dims", when=lambda x, dims: not x.ndim and dims in (-1, [-1])
 )
-def squeeze_last_of_none(x: Tensor, dims: Any) -> Tensor:
+def squeeze_last_of_none(x: Tensor, dims: int | list[int]) -> Tensor:
     return x
 
 
@@ -148,7 +157,9 @@ def _lies_in_order(x: Tensor) -> bool:
 
 
 @decomposition("resize_")
-def resize_(x: Tensor, size: list[int], *, memory_format: Any = None) -> Tensor:
+def resize_(
+    x: Tensor, size: list[int], *, memory_format: torch.memory_format | None = None
+) -> Tensor:
     """Each example keeps its first elements. The native kernel would move them between examples."""
     if list(x.shape) == size and memory_format is None:
         return x
@@ -171,7 +182,9 @@ def resize_(x: Tensor, size: list[int], *, memory_format: Any = None) -> Tensor:
 
 
 @decomposition("resize_as_", shared_writes=True)
-def resize_as_(x: Tensor, other: Tensor, *, memory_format: Any = None) -> Tensor:
+def resize_as_(
+    x: Tensor, other: Tensor, *, memory_format: torch.memory_format | None = None
+) -> Tensor:
     if memory_format == torch.preserve_format:
         formats = [each for each, rank in _CHANNELS_LAST.items() if rank == other.ndim]
         last = formats and not other.is_contiguous() and other.movedim(1, -1).is_contiguous()
@@ -182,7 +195,7 @@ def resize_as_(x: Tensor, other: Tensor, *, memory_format: Any = None) -> Tensor
 @decomposition("as_strided_scatter")
 def as_strided_scatter(
     x: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None
-) -> Any:
+) -> Tensor:
     op, args = aten.as_strided_scatter.default, (x, source, size, stride, offset)
     start = 0 if offset is None else offset - x.storage_offset()
     end = start + sum((length - 1) * step for length, step in zip(size, stride))
@@ -191,7 +204,9 @@ def as_strided_scatter(
     return arguments.run_rule(_scatter_into_rows, op, (x, source, size, stride, start), {})
 
 
-def _scatter_into_rows(info: Info, in_dims: Any, x: Tensor, source: Tensor, *layout: Any) -> Any:
+def _scatter_into_rows(
+    info: Info, in_dims: Dims, x: Tensor, source: Tensor, *layout: Any
+) -> Result:
     (size, stride, start), count = layout, info.batch_size
     rows = batch_first(x, in_dims[0], count).clone(memory_format=torch.contiguous_format)
     sources = batch_first(source, in_dims[1], count)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels, seeding
+from batching.core.annotations import Args, Kwargs
 from batching.core.errors import user_place
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
@@ -113,7 +114,7 @@ def draw_in_loop(loop: Level, op: Op, args: Sequence[object], kwargs: Mapping[st
 
 
 @kernel(_FACTORIES, _FILLS, _SHAPED, _PARAMETRISED)
-def draw(op: Op, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Tensor:
+def draw(op: Op, keys: torch.DispatchKeySet, *args: Any, **kwargs: object) -> Tensor:
     if (loop := open_loop()) is not None:
         return settle(loop, op, draw_in_loop(loop, op, args, kwargs))
     if not dispatcher.at_vmap_level():
@@ -171,7 +172,7 @@ def _below_bound(info: Info, in_dims: Dims, like: Tensor, high: Tensor, **kwargs
     return settle(info.level, info.op, fresh), 0
 
 
-def _same(info: Info, in_dims: Dims, *args: Any, **kwargs: Any) -> Result:
+def _same(info: Info, in_dims: Dims, *args: Any, **kwargs: object) -> Result:
     """One draw for all. At most the first argument is mapped, and only its shape matters."""
     if not args or not isinstance(in_dims[0], int):
         return info.op(*args, **kwargs), None
@@ -183,7 +184,7 @@ def _same(info: Info, in_dims: Dims, *args: Any, **kwargs: Any) -> Result:
     return args[0], in_dims[0]
 
 
-def _same_for_parameters(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+def _same_for_parameters(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     """Each example puts its own parameters to the same random numbers."""
     first = next(arguments.tensors_of(args))
     options: dict[str, Any] = {"dtype": first.dtype, "device": first.device}
@@ -224,7 +225,7 @@ def _with_out() -> list[Op]:
 
 @kernel(_with_out())
 def draw_into(
-    op: Op, keys: torch.DispatchKeySet, *args: Any, out: Tensor, **kwargs: object
+    op: Op, keys: torch.DispatchKeySet, *args: object, out: Tensor, **kwargs: object
 ) -> Tensor:
     if not concerns_us():
         return NotImplemented

@@ -1,5 +1,6 @@
 """The running statistics of batch and instance norm, which move as they would in the loop."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ aten = torch.ops.aten
 
 
 @kernel("batch_norm", "_batch_norm_impl_index")
-def composite(op: Op, keys: Any, *args: Any) -> Any:
+def composite(op: Op, keys: torch.DispatchKeySet, *args: object) -> Any:
     """With nothing mapped, these would pass the level whole, and hide the operator below."""
     if args[3] is None or not dispatcher.at_vmap_level():
         return NotImplemented
@@ -23,7 +24,14 @@ def composite(op: Op, keys: Any, *args: Any) -> Any:
 
 
 @kernel("native_batch_norm", "_native_batch_norm_legit.default", "cudnn_batch_norm")
-def batch_norm(op: Op, keys: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+def batch_norm(
+    op: Op,
+    keys: torch.DispatchKeySet,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *rest: Any,
+) -> Sequence[Tensor]:
     """The statistics move once for each example, even if all examples are the same."""
     mean, variance, training, momentum, eps = rest
     if not dispatcher.at_vmap_level():
@@ -52,7 +60,9 @@ def batch_norm(op: Op, keys: Any, x: Tensor, weight: Any, bias: Any, *rest: Any)
 
 
 @kernel("_batch_norm_with_update")
-def batch_norm_with_update(op: Op, keys: Any, x: Tensor, *rest: Any) -> Any:
+def batch_norm_with_update(
+    op: Op, keys: torch.DispatchKeySet, x: Tensor, *rest: object
+) -> Sequence[Tensor]:
     if not dispatcher.at_vmap_level():
         return NotImplemented
     reserve = torch.empty(0, dtype=torch.uint8, device=x.device)
@@ -60,7 +70,14 @@ def batch_norm_with_update(op: Op, keys: Any, x: Tensor, *rest: Any) -> Any:
 
 
 @decomposition("instance_norm", front=True)
-def instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+def instance_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    *rest: Any,
+) -> Tensor:
     """PyTorch's own moves copies of the statistics, and reads them at once."""
     training, momentum = rest[:2]
     if mean is None or variance is None or not native.open_vmaps():
@@ -75,7 +92,14 @@ def instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *
     return output
 
 
-def moves_none(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> bool:
+def moves_none(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    *rest: object,
+) -> bool:
     """The `when` of a rule for `native_batch_norm`, which is tried after the kernel above."""
     return x.ndim >= 2 and (mean is None or not rest[0])
 

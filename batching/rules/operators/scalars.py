@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from batching.core.annotations import Args, Kwargs
 from batching.core.internals import modes, native
 from batching.rules.arguments import tensors_of
 
 
-def retry_on_device(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def retry_on_device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """After a call has raised, make it with its mapped CPU scalars on the other tensors' device.
 
     NotImplemented if it has none, or if they were not the cause. A rule on every elementwise

@@ -50,7 +50,7 @@ def _for_scores(mask: Tensor | None, kind: int | None) -> Tensor | None:
 
 
 @decomposition("_native_multi_head_attention")
-def multi_head_attention(*args: Any) -> Any:
+def multi_head_attention(*args: Any) -> tuple[Tensor, Tensor | None]:
     inputs, heads, params = args[:3], args[4], args[5:9]
     mask, need_weights, average, kind = args[9:]
     _refuse_nested(inputs[0])
@@ -76,7 +76,7 @@ class _Padded(NamedTuple):
 _MARK = "_batching_padded"
 
 
-def _is_marked_or_mapped(x: Tensor, *args: Any) -> bool:
+def _is_marked_or_mapped(x: Tensor, *args: object) -> bool:
     return hasattr(x, _MARK) or mapped_anywhere(x, args)
 
 
@@ -114,7 +114,7 @@ def _refuse_nested(x: Tensor) -> None:
         levels.refuse("a nested tensor meets mapped weights", "Pass it padded, with a mask.")
 
 
-def _in_map(*args: Any) -> bool:
+def _in_map(*args: object) -> bool:
     """The weights that the encoder goes on to use may be mapped, even if its input is not."""
     return any(map(levels.find, native.open_vmaps()))
 
@@ -134,12 +134,12 @@ def nest(x: Tensor, present: Tensor, check: bool) -> Tensor:
     return padded
 
 
-def _is_not_nested(x: Tensor, *args: Any) -> bool:
+def _is_not_nested(x: Tensor, *args: object) -> bool:
     return not x.is_nested and _in_map()
 
 
 @decomposition("to_padded_tensor", when=_is_not_nested, front=True)
-def unnest(x: Tensor, filler: float, size: Any) -> Tensor:
+def unnest(x: Tensor, filler: float, size: list[int] | None) -> Tensor:
     if (mark := getattr(x, _MARK, None)) is None:
         owner = next(filter(None, map(levels.find, reversed(native.open_vmaps()))))
         levels.refuse("a layer of nn.TransformerEncoder leaves its fast path", _CURE, level=owner)

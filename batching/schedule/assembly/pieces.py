@@ -42,7 +42,7 @@ def _outline(piece: Piece) -> str:
     return ", ".join(piece.name(n) for n in range(len(piece.leaves))) or "nothing"
 
 
-def _equal(a: Any, b: Any) -> bool:
+def _equal(a: object, b: object) -> bool:
     if a is b:
         return True
     if isinstance(a, Tensor) and isinstance(b, Tensor):

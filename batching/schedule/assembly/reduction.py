@@ -1,7 +1,5 @@
 """Folds one leaf of the result over the examples, piece by piece."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -20,7 +18,7 @@ class Reduction:
         # How many examples reach the extreme so far, since they share its gradient equally.
         self.ties: Tensor | None = None
 
-    def add(self, part: Tensor, rows: Any) -> None:
+    def add(self, part: Tensor, rows: object) -> None:
         self.dtype = (
             part.dtype if self.dtype is None else torch.promote_types(self.dtype, part.dtype)
         )

@@ -47,7 +47,9 @@ class Meter(dispatcher.DispatchMode):
         self.events: list[int] = []
         self.alive: dict[int, tuple[int, Any]] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         self.operators += 1
@@ -97,7 +99,7 @@ class Meter(dispatcher.DispatchMode):
             self.alive,
         )
 
-        def released(_: Any) -> None:
+        def released(_: object) -> None:
             events.append(~index)
             alive.pop(key, None)
 

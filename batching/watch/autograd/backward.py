@@ -5,12 +5,13 @@ backward pass below the map gives it. Otherwise the run needs a grad level: see 
 """
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from batching.core import levels, questions
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, native
 from batching.core.levels import Level, Need
 from batching.rules.arguments import tensors_of
@@ -20,7 +21,7 @@ _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
 
 
-def _backward(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _backward(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
     outputs = list(tensors_of([args[0]]))
     given = kwargs.get("gradient", kwargs.get("grad_tensors"))
     listed = list(given) if isinstance(given, (list, tuple)) else [given] * len(outputs)
@@ -85,12 +86,15 @@ def _need_grad_level(level: Level) -> NoReturn:
     levels.retry(cause, "Use torch.autograd.grad.", Need.GRAD_LEVEL, level=level)
 
 
-def _access_grad(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _access_grad(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor | None:
     if native.level_of(args[0]) > level.number + (Need.GRAD_LEVEL in level.run.needs):
         return NotImplemented
     ledger = ledger_of(level)
     if ledger.own is not None:
-        return ledger.own.get(args[0]) if func == _GET_GRAD else ledger.own.set(*args)
+        if func == _GET_GRAD:
+            return ledger.own.get(args[0])
+        ledger.own.set(*args)
+        return None
     plain = native.plain(args[0])
     # A run that is given up must not have cleared a gradient.
     if id(plain) in ledger.filled or func == _SET_GRAD or (ledger.filled and plain is not args[0]):
@@ -100,7 +104,7 @@ def _access_grad(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> 
     return grad
 
 
-def _zero(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _zero(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor | None:
     if not level.run.when_done:
         return NotImplemented
     ledger = ledger_of(level)
@@ -109,7 +113,7 @@ def _zero(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return NotImplemented if ledger.own is None else ledger.own.zero(args[0])
 
 
-SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
+SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = {
     **dict.fromkeys((Tensor.backward, torch.autograd.backward), _backward),
     **dict.fromkeys((_GET_GRAD, _SET_GRAD), _access_grad),
     Tensor.zero_: _zero,

@@ -2,12 +2,12 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, native
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
@@ -38,7 +38,7 @@ def hooks_changed(level: Level) -> None:
         levels.refuse(cause, "Put the hooks around the mapped function.", level=level)
 
 
-def _ask_autograd(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _ask_autograd(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> bool | None:
     """`requires_grad`, `is_leaf` and `grad_fn`, which a batched wrapper hides."""
     tensor = args[0]
     while native.is_batched(tensor):
@@ -65,7 +65,7 @@ def _is_argument(tensor: Tensor, level: Level | None) -> bool:
     return False
 
 
-def _require_grad(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _require_grad(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor | None:
     """Checkpointed models ask for this only to start the graph, which needs no grad level."""
     tensor, wanted = args[0], args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
     if not (wanted and native.is_batched(tensor)) or autograd.count_derivatives():
@@ -78,7 +78,7 @@ def _require_grad(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) ->
     return None if func == _SET_REQUIRES_GRAD else tensor
 
 
-def _register_hook(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _register_hook(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     """In a loop, each example has its own such tensor, and its own gradient for the hook."""
     if not native.is_wrapped(args[0]) and native.storage_id(args[0]) in level.run.made:
         cause = "a gradient hook is put on a tensor that the function has made"
@@ -86,7 +86,9 @@ def _register_hook(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -
     return NotImplemented
 
 
-def _differentiate(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _differentiate(
+    level: Level, func: TorchFunction, args: Args, kwargs: Kwargs
+) -> tuple[Tensor | None, ...]:
     """A pullback that is mapped over its cotangents, as in a Jacobian."""
     cotangents = tensors_of([kwargs.get("grad_outputs")])
     if not (kwargs.get("create_graph") and any(map(native.is_mapped, cotangents))):
@@ -97,7 +99,7 @@ def _differentiate(level: Level, func: Any, args: Any, kwargs: dict[str, Any]) -
         return func(*args, **kwargs)
 
 
-SPECIAL: dict[Any, Callable[[Level, Any, Any, dict[str, Any]], Any]] = {
+SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = {
     **dict.fromkeys((_REQUIRES_GRAD, _GRAD_FN, _IS_LEAF), _ask_autograd),
     **dict.fromkeys((Tensor.requires_grad_, _SET_REQUIRES_GRAD), _require_grad),
     Tensor.register_hook: _register_hook,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, modes, native
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
@@ -36,7 +37,7 @@ class GradLevel:
             ledger, self._stand_in, lambda x: self.originals.get(id(x))
         )
 
-    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, function: Callable[..., Any], *args: object) -> Any:
         allowed = native.requires_grad_allowed()
         try:
             native.allow_requires_grad(True)
@@ -49,7 +50,9 @@ class GradLevel:
         finally:
             native.allow_requires_grad(allowed)
 
-    def prepare(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def prepare(
+        self, func: TorchFunction, args: Args, kwargs: Kwargs
+    ) -> tuple[Any, dict[str, Any]]:
         if func in ABOUT_THE_ORIGINAL or native.depth() < self.number:
             return args, kwargs
         if func is torch.autograd.grad:
@@ -86,7 +89,7 @@ class GradLevel:
         inner = self._stand_in(native.unwrapped(tensor))
         return native.attach(inner, native.batch_dim_of(tensor), native.level_of(tensor))
 
-    def _check_history(self, inputs: Any) -> None:
+    def _check_history(self, inputs: object) -> None:
         """A stand-in has no history, so no gradient can pass through one to reach another."""
         wanted = [
             native.plain(tensor)

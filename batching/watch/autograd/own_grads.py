@@ -6,12 +6,12 @@ together if none of them depends on that: they only add to it, or they clear it 
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from batching.core import levels, updates
+from batching.core.annotations import TorchFunction
 from batching.core.internals import autograd, native
 from batching.watch.autograd.ledger import Ledger, refuse
 
@@ -69,7 +69,7 @@ class OwnGrads:
             self.entries[id(leaf)] = leaf, _Entry(original if is_parameter else None)
         return self.entries[id(leaf)][1]
 
-    def note_use(self, func: Any, tensors: Iterable[Tensor]) -> None:
+    def note_use(self, func: TorchFunction, tensors: Iterable[Tensor]) -> None:
         """Call before an operator, with its arguments at the grad level."""
         for tensor in tensors:
             if id(tensor) in self.shown and func not in _CLEARERS:
@@ -100,7 +100,7 @@ class OwnGrads:
         entry.value = None if value is None else self.stand_in(value)
         self.ledger.looked_at.discard(id(entry.parameter))
 
-    def zero(self, tensor: Tensor) -> Any:
+    def zero(self, tensor: Tensor) -> Tensor | None:
         if (entry := self.shown.get(id(tensor))) is None:
             return NotImplemented
         self._set(entry, torch.zeros_like(tensor))
