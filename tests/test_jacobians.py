@@ -338,3 +338,33 @@ def test_the_hessian_of_batch_norm_moves_its_statistics_once():
     want = torch.autograd.functional.hessian(lambda x: theirs(x).sin().sum(), x)
     assert_same(hessian(lambda x: ours(x).sin().sum())(x), want)
     assert_same(dict(ours.state_dict()), dict(theirs.state_dict()))
+
+
+@pytest.mark.parametrize("is_boolean", [True, False])
+def test_second_derivatives_of_attention_with_an_empty_row(is_boolean):
+    keep = torch.tensor([[True, False, True], [False] * 3, [True] * 3])
+    mask = keep if is_boolean else keep.double().log()
+
+    def by_hand(x):
+        weights = (x @ x.mT / 2**0.5).exp() * keep
+        return (weights / (weights.sum(-1, keepdim=True) + ~keep.any(-1, keepdim=True)) @ x).sum()
+
+    x = torch.randn(1, 1, 3, 2, dtype=torch.float64)
+    want = torch.autograd.functional.hessian(by_hand, x)
+    for second in nestings(lambda x: F.scaled_dot_product_attention(x, x, x, mask).sum(), 2):
+        assert_same(second(x), want)
+
+
+def test_second_derivatives_where_a_formula_has_a_special_case():
+    x = torch.tensor([0.0, 1e-9, 1.0], dtype=torch.float64)
+    for second in nestings(lambda x: x.sinc().sum(), 2):
+        assert_same(second(x), x.new_tensor([-(torch.pi**2) / 3, -(torch.pi**2) / 3, 2]).diag())
+    for second in nestings(lambda x: x.logit(1e-3).sum(), 2):
+        assert_same(second(x), x.new_zeros(3, 3))
+
+
+def test_an_entry_that_index_reduce_leaves_out_gets_no_share():
+    def f(x):
+        return torch.ones(1).index_reduce(0, torch.tensor([0]), x, "amax", include_self=False)
+
+    assert_same(jacrev(f)(torch.ones(1)), torch.ones(1, 1))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def moving_part(x: Tensor) -> Tensor:
@@ -99,7 +100,7 @@ def _last_dims(shape: int | Sequence[int]) -> list[int]:
 
 
 def layer_norm(
-    value: Any,
+    value: object,
     input: Tensor,
     normalized_shape: int | Sequence[int],
     weight: Tensor | None = None,
@@ -137,7 +138,7 @@ def group_norm(
 
 
 def batch_norm(
-    value: Any,
+    value: object,
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -167,7 +168,7 @@ def instance_norm(value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def statistics_first(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`torch.nn.functional` takes the running statistics before the weights."""
 
-    def reordered(value: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def reordered(value: Tensor, input: Tensor, *args: object, **kwargs: object) -> Tensor:
         given = dict(zip(("running_mean", "running_var", "weight", "bias"), args))
         return formula(value, input, **given, **kwargs)
 
@@ -192,3 +193,56 @@ def scatter_reduce(
     if reduce in ("amin", "amax") and not include_self:
         input = input.scatter(dim, index, math.inf if reduce == "amin" else -math.inf)
     return input.scatter_reduce(dim, index, src, reduce, include_self=include_self)
+
+
+def index_reduce(
+    value: Tensor,
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    include_self: bool = True,
+) -> Tensor:
+    """See `scatter_reduce`."""
+    if reduce in ("amin", "amax") and not include_self:
+        input = input.index_fill(dim, index.long(), math.inf if reduce == "amin" else -math.inf)
+    return input.index_reduce(dim, index, source, reduce, include_self=include_self)
+
+
+def logit(value: Tensor, input: Tensor, eps: float | None = None) -> Tensor:
+    """PyTorch divides by zero at 0 and 1 before it masks what `eps` has clamped."""
+    x = input if eps is None else input.clamp(eps, 1 - eps)
+    return x.log() - (-x).log1p()
+
+
+def sinc(value: Tensor, input: Tensor) -> Tensor:
+    """PyTorch's first derivative is a constant at zero, and cancels close to it."""
+    x = input * math.pi
+    is_small = x.detach().abs() < 0.5
+    near, far = torch.where(is_small, x, 0).square(), torch.where(is_small, 1, x)
+    series = torch.ones_like(near)
+    for n in range(20, 0, -2):
+        series = 1 - series * near / (n * (n + 1))
+    return torch.where(is_small, series, far.sin() / far)
+
+
+def attention(
+    result: Tensor,
+    /,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """The fused kernels have no second derivative, and a row that attends to nothing gives NaN."""
+    is_empty = torch.zeros((), dtype=torch.bool, device=query.device)
+    if attn_mask is not None:
+        is_boolean = attn_mask.dtype == torch.bool
+        is_empty = (~attn_mask if is_boolean else attn_mask.isneginf()).all(-1, keepdim=True)
+        attn_mask = attn_mask.masked_fill(is_empty, is_boolean)
+    with sdpa_kernel(SDPBackend.MATH):
+        output = F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    return output.masked_fill(is_empty, 0)

@@ -12,6 +12,7 @@ import random
 import sys
 import warnings
 from collections import Counter
+from functools import partial
 
 import torch
 from torch.testing._internal import common_methods_invocations as opinfo
@@ -19,11 +20,29 @@ from torch.testing._internal import common_methods_invocations as opinfo
 from batching import jacfwd, jacrev
 from tests.opinfo.samples import Sample
 
-STATUSES = ("skipped", "right", "raises", "wrong")
+STATUSES = ("skipped", "right", "convention", "raises", "wrong")
 MODES = {"f": jacfwd, "r": jacrev}
 _MOST_ELEMENTS = 300
 # Their results are uninitialised or random, or their derivatives are not those of their values.
 _NO_ORACLE = ("empty", "new_empty", "as_strided", "resize", "pca_lowrank", "svd_lowrank")
+_NO_ORACLE += ("bfloat16", "half")
+
+# Where the derivative that PyTorch defines is not that of the values, or there is none.
+CONVENTIONS = {
+    "the value moves in steps": ["nextafter"],
+    "a NaN, at a singular matrix or an empty row": [
+        *("lu_solve", "linalg.lu_solve", "norm", "torch.ops.aten._safe_softmax.default")
+    ],
+    "a kink that both axes of the plane miss": [
+        *("copysign", "quantile", "nanquantile", "nn.functional.cosine_embedding_loss"),
+        *("nn.functional.softshrink", "nn.functional.hardshrink", "to_sparse"),
+    ],
+    "some outputs have no gradient": [
+        *("native_layer_norm", "native_batch_norm", "_native_batch_norm_legit"),
+        *("_batch_norm_with_update", "linalg.lstsq"),
+    ],
+    "indices repeat": [f"nn.functional.max_unpool{n}d" for n in (1, 2, 3)],
+}
 
 
 def _with_zeros(x):
@@ -76,9 +95,14 @@ def is_close(got, want, tol):
     return bool((got - want).abs().max() <= tol * (1 + want.abs().max()))
 
 
-def by_rows(function):
-    """The Jacobian by PyTorch's plain reverse mode."""
-    return lambda t: torch.autograd.functional.jacobian(function, t, create_graph=True)
+def is_as_in_reverse_mode(got, function, order):
+    """Whether PyTorch's plain reverse mode gives the same."""
+    for _ in range(order):
+        function = partial(torch.autograd.functional.jacobian, function, create_graph=True)
+    try:
+        return torch.allclose(got, function(torch.zeros(2).double()), 1e-4, 1e-6, equal_nan=True)
+    except RuntimeError:
+        return False
 
 
 def nested(function, modes):
@@ -88,7 +112,7 @@ def nested(function, modes):
     return function
 
 
-def verdicts(function, most_order):
+def verdicts(function, most_order, has_convention):
     origin, lower = torch.zeros(2).double(), function
     for order in range(1, most_order + 1):
         try:
@@ -107,6 +131,10 @@ def verdicts(function, most_order):
             if is_close(got, want, 1e-4):
                 trusted = modes
                 yield modes, "right", ""
+            elif has_convention and (
+                got.isnan().any() or is_as_in_reverse_mode(got, function, order)
+            ):
+                yield modes, "convention", ""
             else:
                 yield modes, "wrong", f"{got.flatten()[0]:.5g} for {want.flatten()[0]:.5g}"
         if trusted is None:
@@ -121,10 +149,11 @@ def judge(op, options):
     sizes = [sum(each.tensors[n].numel() for n in each.wrt) for each in samples]
     small = [n for n, size in enumerate(sizes) if 1 < size <= _MOST_ELEMENTS]
     small = random.Random(options.seed).sample(small, min(options.samples, len(small)))
+    has_convention = any(op.name in names for names in CONVENTIONS.values())
     worst = {}
     for n, point in itertools.product(small, options.points):
         function = on_a_plane(samples[n], POINTS[point])
-        for modes, status, detail in verdicts(function, options.order):
+        for modes, status, detail in verdicts(function, options.order, has_convention):
             if STATUSES.index(status) > STATUSES.index(worst.get((modes, point), ("skipped",))[0]):
                 worst[modes, point] = status, f"sample {n}: {detail}"
     return worst

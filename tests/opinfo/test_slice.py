@@ -26,3 +26,11 @@ def test_slice(modes, device):
     assert [mode for mode, *_ in totals] == modes
     for _, rejected, vectorised, looped in totals:
         assert int(looped) <= 2 < int(rejected) + int(vectorised), done.stdout
+
+
+def test_derivatives():
+    options = ["--every", "16", "--samples", "1", "--points", "given", "identity"]
+    command = [sys.executable, "-m", "tests.opinfo.derivatives", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(re.search(r"right=(\d+)", done.stdout)[1]) > 15, done.stdout
