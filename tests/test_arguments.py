@@ -211,6 +211,13 @@ def test_special_entries_of_a_tensordict(chunk_size):
     assert isinstance(back.get("note"), MetaData) and (back["note"], back["unit"]) == ("n", "m")
 
 
+def test_an_unbatched_output_may_not_differ():
+    from tensordict import TensorDict, UnbatchedTensor
+
+    with pytest.raises(ValueError, match="UnbatchedTensor 'u', which differs between examples"):
+        vmap(lambda x: TensorDict(a=x, u=UnbatchedTensor(x * 2)))(torch.randn(4, 3))
+
+
 def test_a_tensordict_entry_that_differs_but_is_no_tensor():
     from tensordict import NonTensorStack, TensorDict
 

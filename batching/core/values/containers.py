@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from batching.core.internals import pytrees
+from batching.core.internals import native, pytrees
 
 
 class TreeMismatch(Exception):
@@ -128,6 +128,12 @@ class TensorDict(Container):
         # An UnbatchedTensor has no dim for the examples, so it stays here and is no child.
         unbatched = getattr(module, "UnbatchedTensor", ()) if shift else ()
         self.shared = {key: x for key, x in entries.items() if isinstance(x, unbatched)}
+        for key, entry in self.shared.items() if shift > 0 else ():
+            if isinstance(entry, torch.Tensor) and native.level_of(entry) > native.depth():
+                raise TreeMismatch(
+                    f"has the UnbatchedTensor {key!r}, which differs between examples",
+                    "Return it as an ordinary entry.",
+                )
         super().__init__(value, [key for key in entries if key not in self.shared])
         self.order = list(entries)
         self.meta: dict[str, Any] = {
