@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from batching import FallbackError, vmap
-from tests.oracle import assert_same, loop
+from tests.oracle import assert_like_loop, assert_same, loop
 
 
 def accumulate(model, x):
@@ -172,3 +172,15 @@ def test_bad_input(f, message):
     with pytest.raises(RuntimeError, match=message):
         vmap(lambda x: f(x).backward())(xs)
     assert xs.grad is None
+
+
+def test_a_new_leaf_after_a_gradient():
+    def cube_root(x):
+        y = x
+        for _ in range(3):
+            y = y.detach().requires_grad_()
+            error = y**3 - x
+            y = y - error / torch.autograd.grad(error, y)[0]
+        return y.detach()
+
+    assert_like_loop(cube_root, torch.rand(5) + 1)

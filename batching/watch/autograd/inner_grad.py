@@ -40,7 +40,6 @@ class GradLevel:
     def call(self, function: Callable[..., Any], *args: object) -> Any:
         allowed = native.requires_grad_allowed()
         try:
-            native.allow_requires_grad(True)
             # Opened under no_grad, it would hide even `enable_grad` code from outer autograd.
             with torch.enable_grad():
                 native.open_grad()
@@ -53,6 +52,8 @@ class GradLevel:
     def prepare(
         self, func: TorchFunction, args: Args, kwargs: Kwargs
     ) -> tuple[Any, dict[str, Any]]:
+        # Anew for each call, since a backward pass clears it.
+        native.allow_requires_grad(True)
         if func in ABOUT_THE_ORIGINAL or native.depth() < self.number:
             return args, kwargs
         if func is torch.autograd.grad:
