@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from batching import vmap
 from tests.oracle import assert_like_loop
 from tests.rules.layouts import (
     assert_all_layouts,
@@ -36,6 +37,13 @@ def test_values_on_the_edges_fall_into_the_same_bins(bins, dtype):
 @pytest.mark.parametrize("limits", [(0, 0), (-1, 1), (2, 2)])
 def test_histc(shape, limits):
     assert_all_layouts(lambda x: x.histc(4, *limits), floats(3, *shape), grad=False)
+
+
+def test_histc_of_integers_as_on_cuda(monkeypatch):
+    monkeypatch.setattr("batching.rules.operators.histograms._counts_integers", lambda *_: True)
+    x = torch.randint(-2, 10, (5, 30), dtype=torch.int32)
+    want = torch.stack([row.float().histc(8, 0, 7) for row in x]).int()
+    torch.testing.assert_close(vmap(lambda x: x.histc(8, 0, 7), fallback="error")(x), want)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

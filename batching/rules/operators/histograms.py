@@ -31,9 +31,20 @@ def _tally(slots: Tensor, inside: Tensor, weights: Tensor, count: int) -> Tensor
     return totals.scatter_add(1, slots, weights.expand(slots.shape))[:, :count].contiguous()
 
 
+def _counts_integers(x: Tensor, low: float, high: float) -> bool:
+    """CUDA takes integers too, which is how a mixture of experts counts its tokens there."""
+    is_taken = x.dtype in (torch.int32, torch.int64) and (x.is_cuda or x.is_meta)
+    return is_taken and low < high and low % 1 == high % 1 == 0
+
+
 @checked_rule("histc")
 def histc(info: Info, in_dims: Dims, x: Tensor, bins: int, low: float, high: float) -> Result:
     x = flattened(batch_first(x, in_dims[0], info.batch_size)).detach()
+    if bins > 0 and _counts_integers(x, low, high):
+        wide = x.long()
+        slots = ((wide - int(low)) * bins).div(int(high - low), rounding_mode="floor")
+        inside = (wide >= int(low)) & (wide <= int(high))
+        return _tally(slots.clamp_max(bins - 1), inside, x.new_ones(()), bins), 0
     if bins < 1 or not x.is_floating_point() or not -math.inf < low <= high < math.inf:
         return NotImplemented
     if x.shape[1] == 0:
