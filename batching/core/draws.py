@@ -47,18 +47,16 @@ class Draws:
         self.count = 0
         self.longest: tuple[int, States] = 0, {}
 
-    def note(self, generator: torch.Generator | None, device: torch.device) -> None:
-        """Call before each draw."""
+    def note(self, generator: torch.Generator | None, device: torch.device) -> bool:
+        """Call before each draw. False if, in a loop, all examples may make it from one state."""
+        if device.type != "meta" and may_read_values():
+            key, source = source_of(generator, device)
+            if self.witness is not None and self.witness.before_draw(key, source):
+                return False
+            if key not in self.starts:
+                self.starts[key] = source, state_of(source)
         self.count += 1
-        key, source = source_of(generator, device)
-        if key not in self.starts and device.type != "meta" and may_read_values():
-            self.starts[key] = source, state_of(source)
-
-    def would_repeat(self, generator: torch.Generator | None, device: torch.device) -> bool:
-        """Whether, in a loop, the examples may all make the next draw from one state."""
-        if self.witness is None or device.type == "meta" or not may_read_values():
-            return False
-        return self.witness.before_draw(*source_of(generator, device))
+        return True
 
     def rewind(self) -> None:
         if self.count > self.longest[0]:

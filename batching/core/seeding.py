@@ -63,10 +63,11 @@ class Witness:
         self.sources[key], self.last = source, (key, source, state)
         return self._was_set(key, source, state)
 
-    def after_draw(self) -> None:
+    def after_draw(self, has_drawn: bool = False) -> None:
+        """Unless the caller knows that it has, the state shows whether the generator has moved."""
         if self.last is not None:
             (key, source, before), self.last = self.last, None
-            if generators.as_bytes(draws.state_of(source)) != before:
+            if has_drawn or generators.as_bytes(draws.state_of(source)) != before:
                 self.spent.add(hash(before))
                 self.advanced.add(key)
 

@@ -36,7 +36,8 @@ class ModelSnapshot:
                 )
 
     def has_backward_hooks(self) -> bool:
-        return any(map(graphs.has_hooks, self.parameters))
+        with native.without_modes():
+            return any(map(graphs.has_hooks, self.parameters))
 
     def normalises_over_batch(self) -> bool:
         return any(

@@ -65,6 +65,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result
 
 
+def matmul(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix`."""
+    return x.matmul(matrix) if x.numel() * matrix.shape[1] < _LEAST else linear(x, matrix.T)
+
+
 def transposed(left: Tensor, right: Tensor) -> Tensor:
     """`left.T @ right`, with no gradient."""
     # oneDNN copies its first factor into rows, which has to be worth it.

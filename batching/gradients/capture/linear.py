@@ -110,7 +110,7 @@ class _LinearTap(taps.Tap):
             weight, *saved = ctx.saved_tensors
             grad = grad if grad.layout is torch.strided else grad.to_dense()
             if ctx.needs_input_grad[0]:
-                of_input = products.linear(grad, weight if ctx.flipped else weight.T)
+                of_input = (products.linear if ctx.flipped else products.matmul)(grad, weight)
         ctx.use.taps.receive(ctx.use, ctx.explain, grad, saved)
         return of_input, None, None
 

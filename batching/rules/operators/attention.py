@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core.internals import native, operators
@@ -56,10 +57,10 @@ def of_single_rows(
         elif not (x is mask and dim is None and x.ndim <= 4 and x.shape[:-3].numel() == 1):
             return NotImplemented
     if p > 0:
-        random.announce(level, ATTENTION, rows, {})
+        random.note(level, None, rows[0].device)
     with native.innermost_lifted():
         tensors = [*(x.squeeze(1) for x in rows), mask][:4]
-        output = ATTENTION(*tensors, p, causal, **options).unsqueeze(1)
+        output = F.scaled_dot_product_attention(*tensors, p, causal, **options).unsqueeze(1)
     if p > 0:
         random.conclude(level)
     return native.attach(output, 0, level.number)

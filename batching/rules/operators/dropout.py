@@ -39,10 +39,10 @@ def of_mapped_input(x: Tensor, p: float) -> Tensor:
     data, dim = native.detach(x, level.number)
     if dim is None:
         return NotImplemented
-    random.announce(level, NATIVE_DROPOUT, (data,), {})
+    random.note(level, None, data.device)
     with native.innermost_lifted():
         output = torch.native_dropout(batch_first(data, dim, level.size), p, True)[0]
-    random.conclude(level)
+    random.conclude(level, has_drawn=data.is_cpu and data.numel() > 0)
     return native.attach(output, 0, level.number)
 
 

@@ -57,14 +57,15 @@ def _note(level: Level | None, args: Sequence[object], kwargs: Mapping[str, Any]
     values = (*args, *kwargs.values())
     generator = next((x for x in values if isinstance(x, torch.Generator)), None)
     device = kwargs.get("device") or next((x.device for x in arguments.tensors_of(args)), "cpu")
-    device = torch.device(device)
+    note(level, generator, torch.device(device))
+
+
+def note(level: Level | None, generator: torch.Generator | None, device: torch.device) -> None:
+    """`announce` for a draw that the level allows."""
     if state.before_draw is not None:
         state.before_draw(generator, device)
-    if level is None or level.draws is None:
-        return
-    if level.draws.would_repeat(generator, device):
+    if level is not None and level.draws is not None and not level.draws.note(generator, device):
         levels.refuse(seeding.CAUSE, seeding.CURE, level=level)
-    level.draws.note(generator, device)
 
 
 def settle(level: Level | None, op: Op, fresh: Tensor) -> Tensor:
@@ -75,10 +76,10 @@ def settle(level: Level | None, op: Op, fresh: Tensor) -> Tensor:
     return fresh.copy_(value) if dispatcher.is_mutable(op) and value is not fresh else value
 
 
-def conclude(level: Level | None) -> None:
+def conclude(level: Level | None, has_drawn: bool = False) -> None:
     """Call in place of `settle` after a draw that stays inside a kernel."""
     if level is not None and level.draws is not None and level.draws.witness is not None:
-        level.draws.witness.after_draw()
+        level.draws.witness.after_draw(has_drawn)
 
 
 def is_taped(level: Level | None) -> bool:
