@@ -1,14 +1,28 @@
 """A value that follows a thread's work onto the threads where autograd runs its backward passes."""
 
+import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 _C: Any = torch._C
 
-share: Callable[[str, object], None] = _C._stash_obj_in_tls
 is_shared: Callable[[str], bool] = _C._is_key_in_tls
 shared: Callable[[str], Any] = _C._get_obj_in_tls
+
+
+def _share_with_a_reference(key: str, value: object) -> None:
+    """Older releases drop a reference to the value that they never took."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    _C._stash_obj_in_tls(key, value)
+
+
+share: Callable[[str, object], None]
 # A thread that ends with a value in place can hang the interpreter's exit.
-withdraw: Callable[[str], None] = getattr(_C, "_remove_obj_from_tls", lambda key: share(key, None))
+withdraw: Callable[[str], None]
+if hasattr(_C, "_remove_obj_from_tls"):
+    share, withdraw = _C._stash_obj_in_tls, _C._remove_obj_from_tls
+else:
+    share, withdraw = _share_with_a_reference, partial(_share_with_a_reference, value=None)
