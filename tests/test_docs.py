@@ -68,6 +68,7 @@ def test_notebook(path, monkeypatch):
     import nbformat
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("TEXTS", "20")  # the size of the notebook on influence
     notebook = nbformat.read(path, as_version=4)
 
     def plots():
