@@ -1,6 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from batching import clipped_grad_sum, per_sample_grad, per_sample_grad_norm
 from benchmarks.harness import peak_memory
@@ -26,3 +28,25 @@ def test_gradients_are_held_once(chunk_size):
     assert result <= peak_memory(lambda: grads(x, y)) <= 1.1 * result
     want = torch.autograd.grad(loss(x[-1:], y[-1:]), list(model.parameters()))
     torch.testing.assert_close([rows[-1] for rows in grads(x, y).values()], list(want))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_a_clipped_sum_keeps_what_checkpoints_save(chunk_size, reentrant):
+    blocks = nn.ModuleList(
+        nn.Sequential(nn.Linear(32, 512), nn.GELU(), nn.Dropout(), nn.Linear(512, 32))
+        for _ in range(10)
+    )
+
+    def peak(run):
+        def loss(x):
+            x = x.clone().requires_grad_()
+            for block in blocks:
+                x = x + run(block, x)
+            return x.square().sum()
+
+        clipped = clipped_grad_sum(loss, blocks, 1.0, chunk_size=chunk_size, fallback="error")
+        return peak_memory(lambda: clipped(torch.randn(4, 256, 32)))
+
+    saving = peak(lambda block, x: checkpoint(block, x, use_reentrant=reentrant))
+    assert saving < 0.4 * peak(lambda block, x: block(x))
