@@ -89,14 +89,17 @@ class _Call:
 
     def _forward(self, kwargs: dict[str, Any]) -> Any:
         function, ctx, args = self.function, self.ctx, self.args
+        guard = _OnlyInputs([args[n] for n in self.positions], self._give_up)
         if self.is_old_style and self.records:
-            guard = _OnlyInputs([args[n] for n in self.positions], self._give_up)
             return modes.call_over(guard, function.forward, ctx, *args)
         if self.is_old_style:
             return function.forward(ctx, *args)
         if self.has_rule:
             constants = [x.detach() if isinstance(x, Tensor) else x for x in args]
             result = _plain_apply(function, *constants, **kwargs)
+        elif self.records and self.level is not None and self.level.run.reenter is not None:
+            # Per-sample gradients never look at `.grad`.
+            result = modes.call_over(guard, lambda: function.forward(*args, **kwargs))
         else:
             result = function.forward(*args, **kwargs)
         function.setup_context(ctx, args, result)

@@ -45,7 +45,6 @@ class GradientCall(Batch):
         self.extras = Assembler(plan.options, batch.size) if has_aux else None
         # Whether any example's loss depends on any of the parameters.
         self.reached = False
-        # Whether several examples have shared one run of the loss.
         self.finished: list[tuple[Level, Taps, Tensor, Tensor]] = []
 
     def run(self) -> Tensor:

@@ -1,11 +1,12 @@
 """What a call needs to know of the model, and how it leaves the model as it was."""
 
 import threading
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from batching.core.internals import graphs, modules, native
 from batching.gradients.capture import taps
@@ -79,17 +80,27 @@ class ModelSnapshot:
         if not (loss.requires_grad and self.parameters):
             return []
         # The graph is kept because part of it may be from before the call, and serve every example.
-        if not any(node.name() == "CheckpointFunctionBackward" for node in taps.nodes(loss)):
+        nodes = taps.nodes(loss)
+        if not any(isinstance(node, BackwardCFunction) for node in nodes):
             return torch.autograd.grad(loss, self.parameters, retain_graph=True, allow_unused=True)
-        # A reentrant checkpoint can only put its gradients in `.grad`.
-        with _changing:
-            touched = [*self.parameters, *self.left_out]
-            before = [parameter.grad for parameter in touched]
-            try:
-                for parameter in touched:
-                    parameter.grad = None
-                loss.backward(retain_graph=True)
-                return [parameter.grad for parameter in self.parameters]
-            finally:
-                for parameter, grad in zip(touched, before):
-                    parameter.grad = grad
+        # A Function may run a backward pass of its own, as a checkpoint does, and so fill `.grad`.
+        with _grads_set_aside({*self.parameters, *self.left_out, *taps.leaves(nodes)}):
+            loss.backward(retain_graph=True)
+            return [parameter.grad for parameter in self.parameters]
+
+
+@contextmanager
+def _grads_set_aside(leaves: Collection[Tensor]) -> Iterator[None]:
+    """Also keeps from running the hooks that wait for a `.grad`, such as an optimizer's step."""
+    with _changing:
+        hooks = list(map(graphs.accumulation_hooks, leaves))
+        grads, held = [leaf.grad for leaf in leaves], list(map(dict, hooks))
+        try:
+            for leaf, own in zip(leaves, hooks):
+                leaf.grad = None
+                own.clear()
+            yield
+        finally:
+            for leaf, grad, own, before in zip(leaves, grads, hooks, held):
+                leaf.grad = grad
+                own.update(before)

@@ -188,9 +188,51 @@ def test_reentrant_checkpoint():
     model, x = mlp(), torch.randn(4, 4)
     loss = wavy(lambda x: checkpoint(model[1:], model[0](x), use_reentrant=True))
     model[2].bias.grad = kept = torch.ones(3)
-    got = per_sample_grad(loss, model, fallback="allow")(x)
+    got = per_sample_grad(loss, model, fallback="error")(x)
     torch.testing.assert_close(got, loop_grads(wavy(model), model, x)[0])
     assert model[2].bias.grad is kept and kept.eq(1).all() and model[0].bias.grad is None
+
+
+class Recomputed(torch.autograd.Function):
+    """A checkpoint written by hand. The module's parameters are none of its inputs."""
+
+    @staticmethod
+    def forward(module, x):
+        return module(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.module = inputs[0]
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.module(x).backward(grad)
+        return None, x.grad
+
+
+class RecomputedOldStyle(torch.autograd.Function):
+    backward = Recomputed.backward
+
+    @staticmethod
+    def forward(ctx, module, x):
+        Recomputed.setup_context(ctx, (module, x), None)
+        return module(x)
+
+
+@pytest.mark.parametrize("function", [Recomputed, RecomputedOldStyle])
+def test_a_function_that_fills_grad_itself(function):
+    model, x, calls = mlp(), torch.randn(4, 4, requires_grad=True), []
+    hook = model[2].bias.register_post_accumulate_grad_hook(calls.append)
+    loss = wavy(lambda x: function.apply(model[1:], model[0](x)))
+    got = per_sample_grad(loss, model, fallback="allow")(x)
+    torch.testing.assert_close(got, loop_grads(wavy(model), model, x)[0])
+    assert not calls and all(leaf.grad is None for leaf in (x, *model.parameters()))
+    model(x).sum().backward()
+    assert len(calls) == 1
+    hook.remove()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

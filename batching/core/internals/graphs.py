@@ -19,6 +19,11 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def accumulation_hooks(leaf: Tensor) -> dict[int, Callable[[Tensor], None]]:
+    """The hooks that run once `.grad` is filled, in the very dict that autograd reads."""
+    return leaf._post_accumulate_grad_hooks or {}
+
+
 def node_class(function: type[torch.autograd.Function]) -> type:
     """The class of the nodes that a Function puts in the graph."""
     found: type = function._backward_cls  # type: ignore[attr-defined]

@@ -57,6 +57,11 @@ def nodes(loss: Tensor) -> list[Node]:
     return found
 
 
+def leaves(found: Iterable[Node]) -> list[Tensor]:
+    """The tensors whose `.grad` these nodes fill."""
+    return [node.variable for node in found if type(node) is graphs.LEAF_NODE]  # type: ignore[attr-defined]
+
+
 class Tap(torch.autograd.Function):
     """Passes on an output that has been computed. Any kind of tap has its `Use` in `ctx.use`."""
 
@@ -112,17 +117,16 @@ class Taps:
 
     def count(self, loss: Tensor) -> int | None:
         """Count the taps that the loss depends on. Returns a parameter that got past them."""
-        leaves = set()
-        for node in nodes(loss):
+        found = nodes(loss)
+        for node in found:
             if type(node) in _TAP_NODES:
                 use: Use = node.use  # type: ignore[attr-defined]
                 if use.taps is not self:
                     return use.numbers[0]
                 for number in use.numbers:
                     self.counts[number] += 1
-            elif type(node) is graphs.LEAF_NODE:
-                leaves.add(id(node.variable))  # type: ignore[attr-defined]
-        return next((n for n, x in enumerate(self.parameters) if id(x) in leaves), None)
+        reached = set(map(id, leaves(found)))
+        return next((n for n, x in enumerate(self.parameters) if id(x) in reached), None)
 
     def backward(self, losses: Tensor, take: Take, keep_graph: bool = False) -> None:
         """One pass, which hands over each parameter as soon as all its terms are in."""
