@@ -11,6 +11,9 @@ from batching.rules.arguments import tensors_of
 
 
 class Effect(enum.Enum):
+    # Gives a new tensor, and does nothing else.
+    PURE = enum.auto()
+    # Any call that is not known. It may yet give a view.
     COMPUTES = enum.auto()
     # Tells of a tensor, or gives a view of it, without reading its elements.
     VIEWS = enum.auto()
@@ -23,7 +26,16 @@ class Effect(enum.Enum):
     NORMALISES = enum.auto()
 
 
+_PURE = (
+    "add sub rsub mul div true_divide pow neg abs square sqrt rsqrt reciprocal exp expm1 log log1p "
+    "log2 sin cos tan sinh cosh tanh atan atan2 sigmoid relu sign floor ceil round remainder clamp "
+    "clip clamp_min clamp_max minimum maximum eq ne lt le gt ge isnan isinf isfinite logical_and "
+    "logical_or logical_not sum mean prod amax amin argmax argmin any all norm logsumexp softmax "
+    "log_softmax cumsum matmul dot mv mm outer linear stack cat clone flip roll __rsub__ __rdiv__ "
+    "__rpow__ __and__ __or__ __invert__ __eq__ linalg_norm linalg_vector_norm linalg_solve"
+)
 _NAMES = {
+    Effect.PURE: _PURE,
     Effect.VIEWS: (
         "__get__ __len__ __hash__ __iter__ size dim ndimension numel nelement stride element_size "
         "is_contiguous is_floating_point is_complex get_device detach requires_grad_ t transpose "
@@ -59,6 +71,9 @@ def effect_of(func: Any) -> Effect:
     return effect
 
 
+PURE_NAMES = frozenset(_PURE.split())
+
+
 def is_from_torch(func: Any) -> bool:
     """Methods that are written in C have no module."""
     module = getattr(func, "__module__", None)
@@ -91,3 +106,14 @@ def picks_of(key: object) -> list[Tensor] | None:
         elif not (entry is None or entry is ... or type(entry) in (int, slice)):
             return None
     return picks
+
+
+def is_constant_key(key: object) -> bool:
+    """Whether a subscript has only Python's own ints and slices."""
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) is slice:
+            if not {type(entry.start), type(entry.stop), type(entry.step)} <= {int, type(None)}:
+                return False
+        elif not (type(entry) is int or entry is None or entry is ...):
+            return False
+    return True

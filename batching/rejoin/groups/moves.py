@@ -119,40 +119,67 @@ class Join(Move):
         return [Take(self.number, self.size, rows)(grad) for rows in self.rows]
 
 
-def _is_direct(number: int, tensors: Sequence[Tensor]) -> bool:
+# The rest are called without modes. Each takes a shorter way than a `Move` where there is one.
+
+
+def _are_direct(number: int, tensors: Sequence[Tensor]) -> bool:
     """Whether the tensors have no wrapper around that of the level, and will get none."""
     return max(map(native.level_of, tensors)) <= number == native.depth()
 
 
 def take(tensor: Tensor, number: int, size: int, rows: Tensor) -> Tensor:
-    """`Take`, by a shorter way where there is one. Call it without modes."""
     inner, dim = native.detach(tensor, number)
-    if dim != 0 or number != native.depth():
+    if dim is None or number != native.depth():
         return Take(number, size, rows)(tensor)
+    # `index_select` is ten times slower on rows that are not contiguous.
+    if dim != 0 or (inner.ndim > 1 and not inner.is_contiguous()):
+        return native.attach(inner.movedim(dim, 0)[rows].contiguous(), 0, number)
     return native.attach(inner.index_select(0, _near(rows, inner)), 0, number)
+
+
+def choose(mask: Tensor, number: int, chosen: Tensor, other: Tensor) -> Tensor:
+    """The rows of one tensor where the mask holds, and those of the other elsewhere."""
+    mask = _near(mask, chosen)
+    (first, dim), (second, other_dim) = native.detach(chosen, number), native.detach(other, number)
+    if dim or other_dim or not _are_direct(number, (chosen, other)):
+        return torch.where(native.attach(mask, 0, number), chosen, other)
+    mask = mask.view(-1, *[1] * rank) if (rank := chosen.ndim) else mask
+    return native.attach(torch.where(mask, first, second), 0, number)
+
+
+def join(number: int, size: int, rows: list[Tensor], parts: Sequence[Tensor]) -> Tensor:
+    """One tensor from parts that have all of its rows between them."""
+    if not _are_direct(number, parts):
+        return Join(number, size, rows)(*parts)
+    return _place(None, number, rows, parts)
 
 
 def put(
     tensor: Tensor, number: int, size: int, rows: list[Tensor], parts: Sequence[Tensor]
 ) -> Tensor:
-    """A copy of a tensor with parts in some of its rows. Call it without modes."""
-    index = rows[0] if len(rows) == 1 else _joined(rows)
-    if not _is_direct(number, (tensor, *parts)):
+    """A copy of a tensor with parts in some of its rows."""
+    if _are_direct(number, (tensor, *parts)):
+        return _place(batch_first(*native.detach(tensor, number), size), number, rows, parts)
+    with native.without_transforms():
+        kept = torch.ones(size, dtype=torch.bool, device="cpu")
+        others = kept.index_fill_(0, torch.cat(rows), False).nonzero()[:, 0]
+    return Join(number, size, [others, *rows])(take(tensor, number, size, others), *parts)
+
+
+def _place(
+    whole: Tensor | None, number: int, rows: list[Tensor], parts: Sequence[Tensor]
+) -> Tensor:
+    pieces = [batch_first(*native.detach(x, number), at.shape[0]) for x, at in zip(parts, rows)]
+    index, values = rows[0], pieces[0]
+    if len(pieces) > 1:
+        values = torch.cat(pieces)
         with native.without_transforms():
-            others = torch.ones(size, dtype=torch.bool).index_fill_(0, index, False).nonzero()[:, 0]
-        return Join(number, size, [others, *rows])(take(tensor, number, size, others), *parts)
-    whole = batch_first(*native.detach(tensor, number), size)
-    pieces = [batch_first(*native.detach(x, number), len(each)) for x, each in zip(parts, rows)]
-    values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            index = torch.cat(rows)
+    whole = values.detach() if whole is None else whole
     # `index_copy` is faster, but would keep the values alive for its backward pass.
     if values.requires_grad or number > 1:
         return native.attach(whole.index_put((index,), values), 0, number)
     return native.attach(whole.index_copy(0, _near(index, whole), values), 0, number)
-
-
-def _joined(rows: list[Tensor]) -> Tensor:
-    with native.without_transforms():
-        return torch.cat(rows)
 
 
 def _near(rows: Tensor, tensor: Tensor) -> Tensor:

@@ -90,7 +90,13 @@ class Narrowing(modes.Mode):
 
     def home(self, tensor: Tensor, rows: Rows) -> Rows | None:
         """The ancestor of these rows that the tensor has examples of. None if it is shared."""
-        if (size := native.mapped_size(tensor, self.number)) is not None:
+        inner, dim = native.detach(tensor, self.number)
+        if dim is None:
+            size = native.mapped_size(tensor, self.number)
+        else:
+            with native.without_modes():
+                size = inner.shape[dim]
+        if size is not None:
             if (home := rows.ancestor(size)) is None and not dispatcher.inside_kernel():
                 cause = "a tensor that was made in a branch gets out of it by an unknown road"
                 self.give_up(
@@ -121,13 +127,13 @@ class Narrowing(modes.Mode):
             tensor = stand_in(tensor)
         elif native.level_of(tensor) == -1:
             return tensor
+        if (home := self.home(tensor, rows)) is None or home is rows:
+            return tensor
         stamp = rows, self.writes, torch.is_grad_enabled()
         known = vars(tensor).get(_CUT)
         if known is not None and known[0] == stamp:
             result: Tensor = known[1]
             return result
-        if (home := self.home(tensor, rows)) is None or home is rows:
-            return tensor
         result = self._take(tensor, home, rows)
         vars(tensor)[_CUT] = stamp, result
         return result
@@ -155,7 +161,7 @@ class Narrowing(modes.Mode):
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         effect = effects.effect_of(func)
-        if effect is not Effect.COMPUTES or kwargs:
+        if kwargs or (effect is not Effect.PURE and effect is not Effect.COMPUTES):
             if effect is Effect.VIEWS and args and isinstance(args[0], Tensor):
                 if self.rows is self.all or len(args) + len(kwargs) == 1:
                     return self.proceed(func, args, kwargs)
@@ -165,6 +171,8 @@ class Narrowing(modes.Mode):
                 return self._write(func, effect, targets, args, kwargs)
         if self.rows is self.all:
             return self.proceed(func, args, kwargs)
+        if effect is Effect.PURE and not kwargs and not self._is_bystander():
+            return self.proceed(func, modes.substitute(self.cut, args), kwargs)
         if effect is Effect.SUBSCRIPTS and (view := self._view(*args)) is not None:
             return view
         if effect is Effect.DIFFERENTIATES:

@@ -27,6 +27,8 @@ class Poles:
 
     def precede(self, tensor: Tensor) -> bool:
         """Whether there is one in the tensor's history since the start. Call it without modes."""
+        if native.level_of(tensor) <= 1 and not native.detach(tensor, 1)[0].requires_grad:
+            return False
         for layer in native.layers(tensor):
             if layer.grad_fn is not None and self._is_new(layer.grad_fn, True):
                 with torch.no_grad():

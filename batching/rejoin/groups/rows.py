@@ -16,7 +16,10 @@ class Rows:
     methods that give or take an index without modes and transforms.
     """
 
-    __slots__ = ("_ancestors", "_indices", "_positions", "depth", "members", "parent", "size")
+    __slots__ = (
+        *("_ancestors", "_indices", "_members", "_positions"),
+        *("choice", "depth", "parent", "size"),
+    )
 
     def __init__(
         self, size: int, depth: int, parent: "Rows | None" = None, members: Tensor | None = None
@@ -25,24 +28,43 @@ class Rows:
         # How many transforms were open when these rows parted from the others.
         self.depth = depth
         self.parent = parent
-        # Their numbers among all the examples of the run. None if they are all.
-        self.members = members
+        # For one side of a branch: a mask over the parent's rows, and its value in these.
+        self.choice: tuple[Tensor, bool] | None = None
+        self._members = members
         self._ancestors: dict[int, Rows | None] = {}
         self._indices: dict[int, Tensor] = {}
         self._positions: Tensor | None = None
 
     def part(self, index: Tensor) -> "Rows":
-        members = index if self.members is None else self.members.index_select(0, index)
-        part = Rows(index.shape[0], native.depth(), self, members)
+        part = Rows(index.shape[0], native.depth(), self)
         part._indices[self.size] = index
         return part
+
+    def sides(self, mask: Tensor, count: int) -> list["Rows"]:
+        """The `count` rows where the mask holds, and the others. Often neither needs an index."""
+        depth = native.depth()
+        yes, no = Rows(count, depth, self), Rows(self.size - count, depth, self)
+        yes.choice, no.choice = (mask, True), (mask, False)
+        return [yes, no]
+
+    @property
+    def members(self) -> Tensor | None:
+        """Their numbers among all the examples of the run. None if they are all."""
+        if self._members is None and self.parent is not None:
+            above = self.parent.members
+            with native.without_modes(), native.without_transforms():
+                index = self.index_in(self.parent)
+                self._members = index if above is None else above.index_select(0, index)
+        return self._members
 
     def ancestor(self, size: int) -> "Rows | None":
         """These rows or the ancestor with that size."""
         if size == self.size:
             return self
+        rows = self.parent
+        if rows is None or rows.size == size:
+            return rows
         if size not in self._ancestors:
-            rows = self.parent
             while rows is not None and rows.size < size and size not in rows._ancestors:
                 rows = rows.parent
             if rows is not None and rows.size != size:
@@ -55,25 +77,38 @@ class Rows:
 
     def index_in(self, wider: "Rows") -> Tensor:
         """Where these rows are among rows that include them."""
-        assert self.members is not None
-        if wider.members is None:
-            return self.members
         if not self.is_within(wider):
-            return wider._positions_of(self.members)
-        if wider.size not in self._indices:
-            self._indices[wider.size] = wider._positions_of(self.members)
-        return self._indices[wider.size]
+            return wider._positions_of(self)
+        if (index := self._indices.get(wider.size)) is None:
+            index = self._indices[wider.size] = self._find_index(wider)
+        return index
 
-    def _positions_of(self, members: Tensor) -> Tensor:
-        assert self.members is not None
+    def _find_index(self, ancestor: "Rows") -> Tensor:
+        parent = self.parent
+        assert parent is not None
+        if ancestor is parent and self.choice is not None:
+            mask, value = self.choice
+            return (mask if value else mask.logical_not()).nonzero().view(-1)
+        if ancestor.parent is not None and ancestor.size in parent._indices:
+            return parent._indices[ancestor.size].index_select(0, self.index_in(parent))
+        return ancestor._positions_of(self)
+
+    def _positions_of(self, rows: "Rows") -> Tensor:
+        mine, theirs = self.members, rows.members
+        assert theirs is not None
+        if mine is None:
+            return theirs
         if self._positions is None:
-            blank = self.members.new_empty(int(self.members.max()) + 1)
-            self._positions = blank.index_copy_(0, self.members, torch.arange(self.size))
-        return self._positions.index_select(0, members)
+            blank = mine.new_empty(int(mine.max()) + 1)
+            self._positions = blank.index_copy_(0, mine, torch.arange(self.size, device="cpu"))
+        return self._positions.index_select(0, theirs)
 
 
 def united(parts: Sequence[Rows]) -> Rows:
     """The rows of parts that have none in common."""
+    size, common = sum([part.size for part in parts]), parts[0].parent
+    if common is not None and common.size == size and all(x.parent is common for x in parts):
+        return common
     common, *others = sorted((part.parent or part for part in parts), key=attrgetter("size"))
     for other in others:
         while common is not other:
@@ -81,8 +116,8 @@ def united(parts: Sequence[Rows]) -> Rows:
                 common = common.parent or other
             else:
                 other = other.parent or common
-    size = sum(part.size for part in parts)
     if size == common.size:
         return common
-    members = torch.cat([part.members for part in parts if part.members is not None])
+    with native.without_transforms():
+        members = torch.cat([x for part in parts if (x := part.members) is not None])
     return Rows(size, min(part.depth for part in parts), common, members)

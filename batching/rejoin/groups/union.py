@@ -17,30 +17,19 @@ class Union:
     def __init__(self, narrowing: Narrowing, parts: Sequence[Rows]) -> None:
         self.narrowing = narrowing
         self.parts = parts
-        with native.without_transforms():
-            self.rows = united(parts)
-            self.indices = [part.index_in(self.rows) for part in parts]
-        self._order: Tensor | None = None
-        self._mask: Tensor | None = None
+        self.rows = united(parts)
+        self._indices: dict[int, Tensor] = {}
+        first = parts[0]
+        # If the parts are the two sides of one branch: its mask, and its value in the first part.
+        self.choice = first.choice if len(parts) == 2 and first.parent is self.rows else None
         narrowing.enter(self.rows)
 
-    @property
-    def order(self) -> Tensor:
-        """For each row, its position among the rows of the parts laid end to end."""
-        if self._order is None:
+    def index(self, n: int) -> Tensor:
+        """Where a part's rows are among all."""
+        if n not in self._indices:
             with native.without_transforms():
-                rows = torch.cat(self.indices)
-                self._order = torch.empty_like(rows).index_copy_(0, rows, torch.arange(len(rows)))
-        return self._order
-
-    @property
-    def mask(self) -> Tensor:
-        """Which rows are the first part's."""
-        if self._mask is None:
-            with native.without_transforms():
-                blank = torch.zeros(self.rows.size, dtype=torch.bool, device="cpu")
-                self._mask = blank.index_fill_(0, self.indices[0], True)
-        return self._mask
+                self._indices[n] = self.parts[n].index_in(self.rows)
+        return self._indices[n]
 
     def tensor(self, values: Sequence[Tensor], place: Hashable) -> Tensor:
         """One tensor that has each part's value in its rows. They have one shape and dtype."""
@@ -49,9 +38,11 @@ class Union:
         return joined
 
     def copy(self, values: Sequence[Tensor]) -> Tensor:
-        if not any(native.is_wrapped(x) or x.requires_grad for x in values):
-            if all(torch.equal(x, values[0]) for x in values[1:]):
-                return values[0]
+        first = values[0]
+        if not native.is_wrapped(first) and all(_are_equal_constants(first, x) for x in values):
+            return first
+        if torch.is_grad_enabled():
+            return self._copy(values)
         # Under `no_grad` the values keep their history too.
         with torch.enable_grad():
             return self._copy(values)
@@ -60,21 +51,29 @@ class Union:
         narrowing, rows, number = self.narrowing, self.rows, self.narrowing.number
         values = [narrowing.from_outside(stand_in(value)) for value in values]
         # A value from before the parts were made has all the rows, and need not be cut first.
-        covers = []
+        base, covers = None, 0
         for value, part in zip(values, self.parts):
             home = narrowing.home(value, part)
-            covers.append(home is None or rows.is_within(home))
-            narrowing.prepare_move(value, leaves_rows=covers[-1])
-        if covers == [True, True]:
-            mask = self.mask if values[0].is_cpu else self.mask.to(values[0].device)
-            first, second = (narrowing.cut(value) for value in values)
-            return torch.where(native.attach(mask, 0, number), first, second)
-        base = next((value for value, has_all in zip(values, covers) if has_all), None)
+            has_all = home is None or rows.is_within(home)
+            narrowing.prepare_move(value, leaves_rows=has_all)
+            if has_all:
+                base, covers = value if base is None else base, covers + 1
+        if covers == 2 and self.choice is not None:
+            mask, holds = self.choice
+            first, second = map(narrowing.cut, values if holds else values[::-1])
+            return moves.choose(mask, number, first, second)
         rest = [n for n, value in enumerate(values) if value is not base]
-        indices = [self.indices[n] for n in rest]
+        indices = [self.index(n) for n in rest]
         pieces = [narrowing.cut(values[n], self.parts[n]) for n in rest]
         if base is None:
-            return moves.Join(number, rows.size, indices)(*pieces)
+            return moves.join(number, rows.size, indices, pieces)
         if not rest:
             return narrowing.cut(base)
         return moves.put(narrowing.cut(base), number, rows.size, indices, pieces)
+
+
+def _are_equal_constants(one: Tensor, other: Tensor) -> bool:
+    """By sign too, since the two zeros are equal."""
+    if native.is_wrapped(other) or other.requires_grad or not torch.equal(one, other):
+        return False
+    return not one.is_floating_point() or torch.equal(one.signbit(), other.signbit())

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from batching.core.internals import callers
-from batching.rejoin.interpreter import natives, prelude
+from batching.rejoin.groups.effects import PURE_NAMES
+from batching.rejoin.interpreter import direct, natives, prelude
 from batching.rejoin.interpreter.context import BRANCHING
 from batching.rejoin.interpreter.iteration import Frame, Generator
 from batching.rejoin.interpreter.natives import Origin, origin_of
@@ -56,12 +57,18 @@ def call(machine: "Machine", at: Any, function: Any, args: Args, kwargs: Kwargs)
             if (result := substitute(machine, at, *args, **kwargs)) is not NotImplemented:
                 return result
         elif kind is not type and (function.__module__ or "").partition(".")[0] == "torch":
+            if function.__name__ in PURE_NAMES:
+                result = direct.call(machine, at, function, args, kwargs)
+                if result is not None:
+                    return result
             return _torch_function(machine, at, function, args, kwargs)
         if kind is not type:
             return _builtin(machine, at, function, owner, args, kwargs)
     if kind is types.FunctionType:
         return _function(machine, at, function, args, kwargs)
     if kind is types.MethodType:
+        if function.__func__ is Tensor.norm:
+            return _tensor_method(machine, at, function, args, kwargs)
         return call(machine, at, function.__func__, (function.__self__, *args), kwargs)
     if kind is functools.partial:
         merged = {**function.keywords, **kwargs}
@@ -76,7 +83,12 @@ def call(machine: "Machine", at: Any, function: Any, args: Args, kwargs: Kwargs)
 
 
 def _tensor_method(machine: "Machine", at: Any, method: Any, args: Args, kwargs: Kwargs) -> Any:
-    if method.__name__ in ("item", "tolist") and not (args or kwargs):
+    if method.__name__ in PURE_NAMES:
+        unbound = getattr(Tensor, method.__name__)
+        result = direct.call(machine, at, unbound, (method.__self__, *args), kwargs)
+        if result is not None:
+            return result
+    elif method.__name__ in ("item", "tolist") and not (args or kwargs):
         reader: Any = readings.read if method.__name__ == "item" else readings.read_list
         if (result := reader(machine, method.__self__)) is not None:
             machine.has_numbers = True
@@ -172,7 +184,7 @@ def _wants(machine: "Machine", function: types.FunctionType, args: Args) -> bool
     code = function.__code__
     origin, is_generator = origin_of(code.co_filename), bool(code.co_flags & inspect.CO_GENERATOR)
     if origin is Origin.USER:
-        return machine.is_careful or is_generator or not machine.has_started or code in BRANCHING
+        return machine.is_careful or is_generator or not machine.stack or code in BRANCHING
     if origin is not Origin.CALLER or is_generator:
         return origin is Origin.PRELUDE
     if code in BRANCHING or not machine.is_careful:

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from batching.core import draws, fallbacks, levels
 from batching.core.internals import native
+from batching.core.internals.dispatcher import count_dispatch_modes
+from batching.core.internals.modes import count as count_modes
+from batching.core.internals.native import depth, saved_tensor_hooks
 from batching.core.levels import Level, Signal
 from batching.rejoin.groups.narrowing import Narrowing
 from batching.rejoin.groups.rows import Rows
@@ -17,6 +20,7 @@ from batching.rejoin.interpreter.heap import Heap, Version
 from batching.rejoin.numbers import operands
 from batching.rejoin.numbers.number import holds_number
 from batching.rules.arguments import tensors_of
+from batching.watch.watcher import Watcher
 
 # The functions in which examples have disagreed. Others run natively for as long as they may.
 BRANCHING: weakref.WeakSet[CodeType] = weakref.WeakSet()
@@ -68,6 +72,19 @@ class Context(Narrowing):
     def is_careful(self) -> bool:
         """Whether code that we do not see could do what the loop would not."""
         return self.rows is not self.all or self.has_numbers or self.lessons.is_thorough
+
+    def is_unobserved(self) -> bool:
+        """Whether nothing but this mode and an idle watcher would see a PyTorch call."""
+        watcher = self.below
+        return (
+            type(watcher) is Watcher
+            and watcher.grad is None
+            and self.level.run.copies is None
+            and count_modes() == 1
+            and depth() == self.number
+            and not count_dispatch_modes()
+            and saved_tensor_hooks(False) == watcher.hooks
+        )
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.has_numbers and (holds_number(args) or (kwargs and holds_number(kwargs))):

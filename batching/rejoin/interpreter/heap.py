@@ -53,6 +53,8 @@ class Heap:
         self.version: Version = {}
         self.unsaved: set[Entry] = set()
         self.sweep_at = 64
+        # Whether the run has ended, and only cleans up.
+        self.is_abandoned = False
 
     def add(self, value: T, home: Rows | None = None) -> T:
         """Note an object that the function has made."""
@@ -103,7 +105,7 @@ class Heap:
     def change(self, value: object, stored: object = None) -> None:
         """Call before the object is changed, with what will be stored in it."""
         rows = self.narrowing.rows
-        if (home := self.homes.get(id(value))) is rows:
+        if (home := self.homes.get(id(value))) is rows or self.is_abandoned:
             return
         if home is None and rows.parent is None and not holds_number(stored):
             return

@@ -5,6 +5,7 @@ the number of paths. See "Automatically Batching Control-Intensive Programs for 
 (Radul et al., 2020).
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +15,13 @@ from torch import Tensor
 from batching.core import fallbacks, questions
 from batching.core.errors import user_place
 from batching.core.internals import native
-from batching.core.levels import Level, Split, state
+from batching.core.levels import Level, Signal, Split, state
+from batching.rejoin.groups.rows import Rows
 from batching.rejoin.interpreter import blocks, meetings
 from batching.rejoin.interpreter.context import Context, Lessons, World
 from batching.rejoin.interpreter.iteration import Frame, Streams
 from batching.rejoin.interpreter.meetings import Group
-from batching.rejoin.interpreter.operations import OPERATIONS, raise_again
+from batching.rejoin.interpreter.operations import OPERATIONS, apply, raise_again
 from batching.rejoin.numbers import readings
 from batching.rejoin.syntax.program import ERROR, RESULT, Instruction, Mark, Program
 
@@ -29,79 +31,122 @@ _GROUP_COST = 6
 _FREE_GROUPS, _FREE_PARTS, _FREE_STEPS = 4, 64, 20_000
 _TOO_MANY = "the examples keep values that differ in type, shape or identity in too many ways"
 _TOO_MANY_CURE = "Give each variable one type and shape on all paths."
+_GRAD_MODE = "a branch turns gradients on or off", "Use a `with` block for that."
+# Python counts a mask of up to this length sooner than PyTorch does.
+_SHORT_MASK = 64
+_UNBOUND = Mark.UNBOUND
+
+
+class Call:
+    """An interpreted call that is open, and the group of its examples that has run last."""
+
+    __slots__ = ("group", "program")
+
+    def __init__(self, program: Program, group: Group) -> None:
+        self.program = program
+        self.group = group
 
 
 class Machine(Context):
     def __init__(self, level: Level, lessons: Lessons) -> None:
         super().__init__(level, lessons)
         self.streams = Streams(self)
-        self.callers: list[tuple[Program, Group]] = []
+        self.stack: list[Call] = []
         # The instructions that have run, those of them that a loop would have run, and those that
         # ran on one of many groups.
         self.steps = self.loop_steps = self.scattered_steps = 0
         self.reported: set[Instruction] = set()
-        self.has_started = False
-        # Those of the group that runs.
-        self.registers: list[Any] = []
 
     def release(self) -> None:
         """Drop the run's objects now, and not when the garbage collector finds our cycles."""
-        del self.heap, self.streams, self.world, self.registers, self.passing
+        del self.heap, self.streams, self.world, self.passing
 
     def invoke(self, frame: Frame) -> list[Group]:
         """Run a call on the examples that run now. Each group has a RESULT or an ERROR."""
-        self.has_started = True
-        group = Group(self.world, frame.registers, frame.position)
-        return self.run(frame.program, group, len(frame.program.instructions) - 1)
+        program, group = frame.program, Group(self.world, frame.registers, frame.position)
+        self.stack.append(Call(program, group))
+        try:
+            return self.run(program, group, len(program.instructions) - 1)
+        finally:
+            self.stack.pop()
 
     def run(self, program: Program, group: Group, end: int) -> list[Group]:
         """Run until all the group's examples have reached or passed the end."""
-        waiting = {group.position: [group]}
-        finished, with_grad = [], torch.is_grad_enabled()
-        while waiting:
-            position = min(waiting)
-            groups = waiting.pop(position)
+        try:
+            return self._run(program, [group], end)
+        except BaseException as signal:
+            self._unwind(program, end, signal)
+            raise
+
+    def _unwind(self, program: Program, end: int, signal: BaseException) -> None:
+        """The run is over, but its `finally` blocks may have something outside to put back."""
+        group, run = self.stack[-1].group, self.level.run
+        handler = program.instructions[group.position].handler.position
+        if handler >= end or not group.registers:
+            return
+        group.registers[ERROR], group.position = signal, handler
+        kept, run.signal, self.heap.is_abandoned = (run.signal, self.passing), None, True
+        with contextlib.suppress(Signal, Exception):
+            self._run(program, [group], end)
+        run.signal, self.passing = kept
+
+    def _run(self, program: Program, groups: list[Group], end: int) -> list[Group]:
+        waiting: dict[int, list[Group]] = {}
+        position, finished, with_grad = groups[0].position, [], torch.is_grad_enabled()
+        while True:
             if len(groups) > 1:
+                self.stack[-1].group = groups[0]
                 groups = meetings.meet(self, program, groups, self._callers_values)
             if position >= end:
                 finished += groups
-                continue
-            before, scattered, count = self.steps, self.scattered_steps, len(groups)
-            stops = program.junctions if count == 1 else program.statements
-            while groups:
-                for group in self._advance(program, groups.pop(), stops):
-                    waiting.setdefault(group.position, []).append(group)
-            if count > _FREE_GROUPS:
-                self.scattered_steps = scattered + self.steps - before
-                if self.scattered_steps > max(_FREE_STEPS, self.loop_steps / _GROUP_COST):
-                    program.instructions[position].at(self.give_up, _TOO_MANY, _TOO_MANY_CURE)
-            if torch.is_grad_enabled() != with_grad and self.rows is not self.all:
-                torch.set_grad_enabled(with_grad)
-                self.give_up("a branch turns gradients on or off", "Use a `with` block for that.")
-        return finished
+            else:
+                before, scattered, count = self.steps, self.scattered_steps, len(groups)
+                stops = program.junctions if count == 1 else program.statements
+                limit = min(end, *waiting) if waiting else end
+                while groups:
+                    for group in self._advance(program, groups.pop(), stops, limit * (count == 1)):
+                        waiting.setdefault(group.position, []).append(group)
+                if count > _FREE_GROUPS:
+                    self.scattered_steps = scattered + self.steps - before
+                    if self.scattered_steps > max(_FREE_STEPS, self.loop_steps / _GROUP_COST):
+                        program.instructions[position].at(self.give_up, _TOO_MANY, _TOO_MANY_CURE)
+                if torch.is_grad_enabled() != with_grad:
+                    if self.rows is not self.all:
+                        torch.set_grad_enabled(with_grad)
+                        program.instructions[position].at(self.give_up, *_GRAD_MODE)
+                    with_grad = not with_grad
+            if not waiting:
+                return finished
+            groups = waiting.pop(position := min(waiting))
 
     def _callers_values(self) -> Iterator[object]:
-        for program, group in self.callers:
-            yield from (group.registers[n] for n in program.live(group.position + 1))
+        for call in self.stack[:-1]:
+            registers = call.group.registers
+            yield from (registers[n] for n in call.program.live(call.group.position + 1))
 
-    def _advance(self, program: Program, group: Group, stops: set[int]) -> list[Group]:
-        """Run a group up to a stop, or until it parts."""
-        if group.world is not self.world:
-            self.switch(group.world)
+    def _advance(
+        self, program: Program, group: Group, stops: set[int], limit: int = 0
+    ) -> list[Group]:
+        """Run a group until it parts, or up to a stop. It passes those before the limit."""
         registers, position, run = group.registers, group.position, self.level.run
-        instructions, steps = program.instructions, 0
+        instructions, steps, self.stack[-1].group = program.instructions, 0, group
         try:
             while True:
                 instruction = instructions[position]
-                values = [registers[n] for n in instruction.reads]
+                values = instruction.read(registers)
                 name, steps = instruction.operation, steps + 1
-                if name == "move":
-                    result = values[0]
-                elif name == "jump":
+                if name == "jump":
                     position = values[0].position
-                    break
+                elif name == "move":
+                    for n in instruction.frees:
+                        registers[n] = _UNBOUND
+                    registers[instruction.writes] = values[0]
+                    position += 1
                 else:
-                    group.position, self.registers = position, registers
+                    # A side of a branch that only moves values never has its rows picked out.
+                    if group.world is not self.world:
+                        self.switch(group.world)
+                    group.position = position
                     try:
                         result = OPERATIONS[name](self, instruction.at, *values)
                     except Split as signal:
@@ -110,46 +155,37 @@ class Machine(Context):
                     except (Exception, SystemExit) as error:
                         if run.signal is None:
                             return [self._fail(group, instruction, error)]
+                    values = ()
                     if run.signal is not None:
                         return self._repeat_apart(program, group, instruction)
+                    for n in instruction.frees:
+                        registers[n] = _UNBOUND
                     if name == "branch":
                         if type(result) is not bool:
-                            return self._branch(group, instruction, result)
+                            return self._branch(group, instruction, *result)
                         position = instruction.targets[not result].position
-                        break
-                    if name == "with":
+                    elif name == "with":
                         return blocks.run(self, program, group, instruction, *result)
-                    if type(result) is Frame:
-                        del values
-                        outcomes = self._call(program, group, instruction, result)
-                        if len(outcomes) > 1 or outcomes[0].registers[ERROR] is not None:
-                            return self._return_apart(program, group, instruction, outcomes)
-                        if (world := outcomes[0].world) is not self.world:
-                            self.switch(world)
-                        result = outcomes.pop().registers[RESULT]
-                for n in instruction.frees:
-                    registers[n] = Mark.UNBOUND
-                registers[instruction.writes] = result
-                result = values = None  # type: ignore[assignment]
-                position += 1
-                if position in stops:
+                    else:
+                        if type(result) is Frame:
+                            outcomes = self._call(instruction, result)
+                            if len(outcomes) > 1 or outcomes[0].registers[ERROR] is not None:
+                                return self._return_apart(program, group, instruction, outcomes)
+                            if (world := outcomes[0].world) is not self.world:
+                                self.switch(world)
+                            result = outcomes.pop().registers[RESULT]
+                        registers[instruction.writes], result = result, None
+                        group.world, position = self.world, position + 1
+                if position >= limit and position in stops:
                     break
         finally:
             self.steps += steps
             self.loop_steps += steps * group.world.rows.size
-        group.position, group.world = position, self.world
+        group.position = position
         return [group]
 
-    def _call(
-        self, program: Program, group: Group, instruction: Instruction, frame: Frame
-    ) -> list[Group]:
-        for n in instruction.frees:
-            group.registers[n] = Mark.UNBOUND
-        self.callers.append((program, group))
-        try:
-            outcomes: list[Group] = instruction.at(self.invoke, frame)
-        finally:
-            self.callers.pop()
+    def _call(self, instruction: Instruction, frame: Frame) -> list[Group]:
+        outcomes: list[Group] = instruction.at(self.invoke, frame)
         for outcome in outcomes if frame.program.is_generator else ():
             if isinstance(outcome.registers[ERROR], StopIteration):
                 outcome.registers[ERROR] = RuntimeError("generator raised StopIteration")
@@ -175,20 +211,20 @@ class Machine(Context):
                 continue
             try:
                 raise_again(self, instruction.at, error)
-            except (Exception, SystemExit):  # its traceback now has this call
+            except BaseException:  # its traceback now has this call
                 part.registers[ERROR], part.position = error, instruction.handler.position
                 failed.append(part)
         group.registers.clear()
         outcomes.clear()
-        stops = program.statements
+        self.stack[-1].group, stops = part, program.statements
         if returned and returned[0].position not in stops:
             returned = [x for part in returned for x in self._advance(program, part, stops)]
         return failed + returned
 
-    def _branch(self, group: Group, instruction: Instruction, mask: Tensor) -> list[Group]:
-        with native.without_modes(), native.without_transforms():
-            indices = [mask.nonzero().view(-1), mask.logical_not().nonzero().view(-1)]
-        parts = self._part(group, instruction, indices)
+    def _branch(
+        self, group: Group, instruction: Instruction, mask: Tensor, count: int
+    ) -> list[Group]:
+        parts = self._part(group, instruction, self.rows.sides(mask, count))
         for part, label in zip(parts, instruction.targets):
             part.position = label.position
         return parts
@@ -206,46 +242,49 @@ class Machine(Context):
         with native.without_modes(), native.without_transforms():
             members = self.rows.members
             indices = questions.groups(signal.labels if members is None else signal.labels[members])
+            parts = list(map(self.rows.part, indices))
         # Chunk after chunk of examples that each run alone is a loop, however small the chunks.
-        is_loop = self.partial is not None and len(indices) == self.all.size > _FREE_GROUPS
-        if is_loop or len(indices) > max(_FREE_PARTS, self.all.size / _GROUP_COST):
-            cause = f"{signal.cause}, and gets too many answers"
-            instruction.at(self.give_up, cause, signal.cure)
-        parts, before, scattered = (
-            self._part(group, instruction, indices),
-            self.steps,
-            self.scattered_steps,
-        )
-        parts = [x for part in parts for x in self._advance(program, part, program.statements)]
-        if len(parts) > _FREE_GROUPS:
+        is_loop = self.partial is not None and len(parts) == self.all.size > _FREE_GROUPS
+        if is_loop or len(parts) > max(_FREE_PARTS, self.all.size / _GROUP_COST):
+            instruction.at(self.give_up, f"{signal.cause}, and gets too many answers", signal.cure)
+        before, scattered = self.steps, self.scattered_steps
+        groups = self._part(group, instruction, parts, signal)
+        groups = [x for each in groups for x in self._advance(program, each, program.statements)]
+        if len(groups) > _FREE_GROUPS:
             self.scattered_steps = scattered + self.steps - before
-        return parts
+        return groups
 
-    def _part(self, group: Group, instruction: Instruction, indices: list[Tensor]) -> list[Group]:
+    def _part(
+        self, group: Group, instruction: Instruction, parts: list[Rows], why: Split | None = None
+    ) -> list[Group]:
         self.save()
         self.level.run.questions += 1
         if state.events is not None and instruction not in self.reported:
             self.reported.add(instruction)
-            cause, place = "the examples part here, and meet again", instruction.at(user_place)
-            fallbacks.record("rejoined", self.level, cause, "", place)
-        world = self.world
-        with native.without_modes(), native.without_transforms():
-            worlds = [World(self.rows.part(x), world.version.copy(), world) for x in indices]
-        parts = [Group(each, group.registers.copy(), group.position) for each in worlds]
-        group.registers.clear()
-        return parts
+            cause = "the examples take both sides of a branch" if why is None else why.cause
+            fallbacks.record("rejoined", self.level, cause, "", instruction.at(user_place))
+        world, registers, position = self.world, group.registers, group.position
+        groups = [
+            Group(World(rows, world.version.copy(), world), registers.copy(), position)
+            for rows in parts
+        ]
+        registers.clear()
+        self.stack[-1].group = groups[0]
+        return groups
 
 
-def _branch(machine: Machine, at: Any, value: object) -> bool | Tensor:
-    """The answer of all the examples, or a mask of those for which the value is true."""
+def _truth(machine: Machine, at: Any, value: object) -> bool | tuple[Tensor, int]:
+    """The answer of all the examples, or a mask of those for which it is true, and their count."""
     if value is True or value is False:
         return value
-    if (number := readings.read(machine, value, bool)) is None:
-        return bool(OPERATIONS["apply"](machine, at, bool, value))
-    with native.without_modes(), native.without_transforms():
-        mask = number.values()
-        count = int(mask.count_nonzero())
-    return mask if 0 < count < machine.rows.size else count > 0
+    with native.without_modes():
+        if (mask := readings.truth(machine, value)) is not None:
+            size = machine.rows.size
+            with native.without_transforms():
+                count = sum(mask.tolist()) if size <= _SHORT_MASK else int(mask.count_nonzero())
+                # The function may yet write into the tensor that it has tested.
+                return (mask.clone(), count) if 0 < count < size else count > 0
+    return bool(apply(machine, at, bool, value))
 
 
-OPERATIONS.update({"branch": _branch, "with": blocks.enter})
+OPERATIONS.update({"branch": _truth, "with": blocks.enter})

@@ -17,7 +17,7 @@ from batching.rejoin.interpreter.context import Context, World
 from batching.rejoin.interpreter.heap import Entry
 from batching.rejoin.interpreter.objects import State
 from batching.rejoin.numbers.number import DTYPES, Number, kind_of
-from batching.rejoin.syntax.program import UNUSED, Mark, Program
+from batching.rejoin.syntax.program import Mark, Program
 
 _TENSORS = (Tensor, torch.nn.Parameter)
 _BY_VALUE = (str, bytes, int, range, torch.Size, torch.device)
@@ -40,7 +40,7 @@ def meet(
 ) -> list[Group]:
     """As few groups as can be made of these. `callers` gives the values of the calling frames."""
     context.save()
-    dead = [UNUSED, *{*program.variables.values()} - {*program.live(groups[0].position)}]
+    dead = program.dead(groups[0].position)
     for group in groups:
         for register in dead:
             group.registers[register] = Mark.UNBOUND
@@ -233,9 +233,9 @@ class _Join:
             else:
                 base = 0 if type(base) is Number else base
                 data = torch.full((rows.size,), base, dtype=DTYPES[kind])
-            for value, part, index in zip(values, union.parts, union.indices):
+            for n, (value, part) in enumerate(zip(values, union.parts)):
                 if type(value) is Number and value is not base:
-                    data.index_copy_(0, index, value.values(part))
+                    data.index_copy_(0, union.index(n), value.values(part))
                 elif value is not base:
-                    data.index_fill_(0, index, value)
+                    data.index_fill_(0, union.index(n), value)
         return Number(data, self.context)

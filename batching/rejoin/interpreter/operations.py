@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from batching.core.internals import native
-from batching.rejoin.interpreter import calls, natives, objects, prelude, substitutes
+from batching.rejoin.interpreter import calls, direct, natives, objects, prelude, substitutes
 from batching.rejoin.interpreter.iteration import COLLECTIONS, SEQUENCES, Generator, Span
 from batching.rejoin.interpreter.objects import ATOMS
 from batching.rejoin.numbers import readings
@@ -48,9 +48,16 @@ def _method(value: object, name: str) -> types.FunctionType | None:
 
 @operation
 def apply(machine: "Machine", at: Any, function: Any, *values: Any) -> Any:
+    has_tensor = False
     for value in values:
-        if type(value) not in _PLAIN:
+        if (kind := type(value)) is Tensor or kind is torch.nn.Parameter:
+            has_tensor = True
+        elif kind not in _PLAIN:
             return natives.call(machine, at, function, values, {}, True)
+    if has_tensor and function in direct.OPERATORS:
+        result = direct.call(machine, at, function, values, {})
+        if result is not None:
+            return result
     return machine.heap.adopt(at(function, *values))
 
 
@@ -218,6 +225,9 @@ def store_attribute(machine: "Machine", at: Any, owner: Any, name: str, value: A
 def load_item(machine: "Machine", at: Any, owner: Any, key: Any) -> Any:
     kind = type(owner)
     if kind is Tensor:
+        view = direct.view(machine, at, owner, key)
+        return at(operator.getitem, owner, key) if view is None else view
+    if type(key) is int and (kind is list or kind is tuple):
         return at(operator.getitem, owner, key)
     if kind in (list, tuple) and type(key) in (Number, Tensor):
         if (found := _look_up(machine, owner, key)) is not None:
@@ -356,7 +366,7 @@ def fetch(machine: "Machine", at: Any, items: Any, index: Any) -> Any:
 
 @operation
 def suspend(machine: "Machine", at: Any, generator: Generator, item: Any, label: Any) -> Any:
-    generator.suspend(label, machine.registers)
+    generator.suspend(label, machine.stack[-1].group.registers)
     return item
 
 

@@ -57,6 +57,17 @@ def read(narrowing: Narrowing, value: Any, kind: type | None = None) -> Number |
     return number
 
 
+def truth(narrowing: Narrowing, value: Any) -> Tensor | None:
+    """A mask of the rows for which the value is true, maybe its own data. Call it without modes."""
+    if type(value) is Tensor and narrowing.number == 1 and narrowing.level.run.copies is None:
+        data, dim = native.detach(value, 1)
+        is_mask = dim == 0 and data.dtype is torch.bool and data.shape == (narrowing.rows.size,)
+        if is_mask and type(data) is Tensor and data.is_cpu:
+            return data
+    number = read(narrowing, value, bool)
+    return None if number is None else number.values()
+
+
 def read_list(narrowing: Narrowing, tensor: Tensor) -> object:
     """`tensor.tolist()`, or None."""
 

@@ -3,6 +3,7 @@
 import ast
 import enum
 from collections.abc import Callable
+from operator import itemgetter
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -31,7 +32,7 @@ class Label:
 class Instruction:
     """`registers[writes] = operation(*registers[reads])`, or a jump to one of `targets`."""
 
-    __slots__ = ("at", "frees", "handler", "node", "operation", "reads", "targets", "writes")
+    __slots__ = ("at", "frees", "handler", "node", "operation", "read", "reads", "targets", "writes")
 
     # Makes a call from a frame that has the user's file and line, for tracebacks and warnings.
     at: Callable[..., Any]
@@ -49,6 +50,9 @@ class Instruction:
     ) -> None:
         self.operation = operation
         self.reads = reads
+        # Gives the values of those registers.
+        only = slice(reads[0], reads[0] + 1) if reads else slice(0)
+        self.read = itemgetter(*reads) if len(reads) > 1 else itemgetter(only)
         self.writes = writes
         self.targets = targets
         # Where an exception goes, by way of the ERROR register.
@@ -76,6 +80,7 @@ class Program:
         self.junctions: set[int] = set()
         self._needed: list[int] = []
         self._live: dict[int, list[int]] = {}
+        self._dead: dict[int, list[int]] = {}
 
     def live(self, position: int) -> list[int]:
         """The registers, constants aside, whose values may be read from this position on."""
@@ -83,6 +88,12 @@ class Program:
             bits = self._needed[position]
             self._live[position] = [n for n in range(bits.bit_length()) if bits >> n & 1]
         return self._live[position]
+
+    def dead(self, position: int) -> list[int]:
+        """The registers that may hold a value that is never read from this position on."""
+        if position not in self._dead:
+            self._dead[position] = [UNUSED, *{*self.variables.values()} - {*self.live(position)}]
+        return self._dead[position]
 
     def finish(self) -> None:
         for each in self.instructions:
