@@ -1,4 +1,7 @@
-"""Compares generated programs with the loop: `python -m tests.generated.judge FAMILY COUNT [SEED]`."""
+"""Compares generated programs with the loop.
+
+python -m tests.generated.judge COUNT [FIRST_SEED]
+"""
 
 import linecache
 import sys
@@ -7,11 +10,15 @@ from collections import Counter
 
 import torch
 
-from batching import FallbackError, vmap
-from tests.generated.programs import program
+from batching import vmap
+from batching.core.levels import state
+from tests.generated.programs import GRAMMARS, program
 
 # With more examples than the scheduler has free runs, a function that does not rejoin is looped.
-SIZE = 96
+SIZE = 72
+WAYS = ("flat", "chunked", "flat", "nested", "few")
+# A joined tensor may have another layout than the loop's, and so allow a view that the loop refuses.
+_VIEW_ERROR = "view size is not compatible"
 
 
 def load(source, name):
@@ -20,23 +27,20 @@ def load(source, name):
     return namespace["f"]
 
 
-def loop(f):
-    def call(xs, ks, w):
-        rows = [f(x, k, w) for x, k in zip(xs, ks)]
-        return [torch.stack([torch.as_tensor(value) for value in column]) for column in zip(*rows)]
-
-    return call
-
-
-def mapped(f, way, fallback):
-    options = {"in_dims": (0, 0, None), "fallback": fallback}
-    if way == "nested":
-        deep = vmap(vmap(f, **options), **options)
-        return lambda x, k, w: [y.flatten(0, 1) for y in deep(x.view(3, -1, 4), k.view(3, -1), w)]
-    return vmap(f, chunk_size={"flat": None, "chunked": SIZE // 2 - 1}[way], **options)
+def _mapped(f, way):
+    options = {"in_dims": (0, 0, None), "fallback": "allow"}
+    if way != "nested":
+        # The last chunk has exactly one example.
+        return vmap(f, chunk_size=SIZE - 1 if way == "chunked" else None, **options)
+    deep = vmap(vmap(f, **options), **options)
+    return lambda x, k, w: [y.flatten(0, 1) for y in deep(x.view(3, -1, 4), k.view(3, -1), w)]
 
 
-def observe(call, inputs, with_grad):
+def _stacked(rows):
+    return [torch.stack([torch.as_tensor(value) for value in column]) for column in zip(*rows)]
+
+
+def _observe(call, inputs, with_grad):
     """The outputs, the inputs afterwards and, if asked, the gradients of a random projection."""
     x, k, w = (each.clone() for each in inputs)
     outputs = call(x.requires_grad_(with_grad), k, w.requires_grad_(with_grad))
@@ -48,65 +52,80 @@ def observe(call, inputs, with_grad):
     return seen
 
 
-def _inputs(f, seed):
-    """Examples on which the function returns, and those with the types of error that it raises."""
-    draw = {"generator": torch.Generator().manual_seed(seed), "dtype": torch.float64}
-    x, w = torch.randn(SIZE, 4, **draw), torch.randn(4, **draw)
-    k = torch.randint(4, (SIZE,), generator=draw["generator"])
-    good, errors = [], set()
-    for n in range(SIZE):
-        try:
-            f(x[n].clone(), k[n].clone(), w.clone())
-            good.append(n)
-        except Exception as error:
-            errors.add(type(error))
-    rows = [good[n % len(good)] for n in range(SIZE)] if good else []
-    return (x[rows], k[rows], w), (x, k, w), tuple(errors)
-
-
-def judge(source, seed, ways=("flat", "chunked", "nested")):
-    """ "vectorised", "looped", "error" or "wrong", and what went amiss."""
-    f = load(source, f"<generated {hash(source)}>")
-    good, every, errors = _inputs(f, seed)
-    if errors:
-        try:
-            observe(mapped(f, "flat", "allow"), every, False)
-            return "wrong", f"the loop raises {errors}, and the map does not"
-        except errors:
-            pass
-        except Exception as error:
-            return "error", f"the loop raises {errors}, and the map {error!r}"
-    if not len(good[0]):
-        return "vectorised", ""
+def _expected(f, inputs):
+    """What the loop gives, and whether that includes gradients."""
+    looped = lambda xs, ks, w: _stacked([f(x, k, w) for x, k in zip(xs, ks)])
     try:
-        expected, with_grad = observe(loop(f), good, True), True
+        return _observe(looped, inputs, True), True
     except RuntimeError:  # autograd forbids one of the writes
-        expected, with_grad = observe(loop(f), good, False), False
-    verdict = "vectorised", ""
-    for way in ways:
+        return _observe(looped, inputs, False), False
+
+
+def _errors(f, inputs):
+    """By example, what the function raises."""
+    x, k, w = (each.clone() for each in inputs)
+    errors = {}
+    for n in range(len(x)):
         try:
-            try:
-                actual = observe(mapped(f, way, "error"), good, with_grad)
-            except FallbackError as error:
-                verdict = "looped", f"{way}: {error}"
-                actual = observe(mapped(f, way, "allow"), good, with_grad)
-            torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7, equal_nan=True)
+            f(x[n], k[n], w)
         except Exception as error:
-            kind = "wrong" if isinstance(error, AssertionError) else "error"
-            return kind, f"{way}, {with_grad=}: {error!r}"
-    return verdict
+            errors[n] = error
+    return errors
 
 
-def main(family, count, first_seed=0):
+def judge(source, seed, way):
+    """How the program ran, and what went amiss if the answer is "wrong" or "error"."""
+    f = load(source, f"<generated {hash(source)}>")
+    draw, size = torch.Generator().manual_seed(seed), 3 if way == "few" else SIZE
+    x, w = (torch.randn(n, generator=draw, dtype=torch.float64) for n in ((size, 4), 4))
+    k = torch.randint(4, (size,), generator=draw)
+    try:
+        expected, with_grad = _expected(f, (x, k, w))
+    except Exception:
+        errors = _errors(f, (x, k, w))
+        kinds = {type(error) for error in errors.values()}
+        try:
+            _observe(_mapped(f, way), (x, k, w), False)
+            if not all(_VIEW_ERROR in str(error) for error in errors.values()):
+                return "wrong", f"the loop raises {kinds}, and the map does not"
+        except Exception as error:
+            if type(error) not in kinds:
+                return "error", f"the loop raises {kinds}, and the map {error!r}"
+        if not (good := [n for n in range(size) if n not in errors]):
+            return "raises", ""
+        rows = [good[n % len(good)] for n in range(size)]
+        x, k = x[rows], k[rows]
+        expected, with_grad = _expected(f, (x, k, w))
+    try:
+        state.events = events = []
+        actual = _observe(_mapped(f, way), (x, k, w), with_grad)
+        torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7, equal_nan=True)
+    except Exception as error:
+        return "wrong" if isinstance(error, AssertionError) else "error", repr(error)
+    finally:
+        state.events = None
+    causes = {event.kind: event.cause for event in reversed(events)}
+    for kinds, verdict in (("loop", "operator"), "looped"), (("split",), "split"):
+        if found := [causes[kind] for kind in kinds if kind in causes]:
+            return verdict, found[0]
+    return "vectorised", ""
+
+
+def trial(seed):
+    """The family, the verdict and the details for the program with this seed."""
+    family = list(GRAMMARS)[seed % len(GRAMMARS)]
+    way = WAYS[seed // len(GRAMMARS) % len(WAYS)]
+    return family, *judge(program(family, seed), seed, way)
+
+
+def main(count, first_seed=0):
     warnings.simplefilter("ignore", UserWarning)
     tally = Counter()
     for seed in range(int(first_seed), int(first_seed) + int(count)):
-        way = ("flat", "chunked", "flat", "nested")[seed % 4]
-        verdict, detail = judge(program(family, seed), seed, [way])
+        family, verdict, detail = trial(seed)
         tally[verdict] += 1
-        if detail:
-            print(f"{family} {seed} {verdict}: {detail}", flush=True)
-    print(family, dict(tally))
+        print(seed, family, verdict, detail, flush=True)
+    print(dict(tally))
     return bool(tally["error"] or tally["wrong"])
 
 

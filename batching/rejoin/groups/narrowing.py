@@ -45,7 +45,7 @@ class Narrowing(modes.Mode):
         self.outer: Subset | None = state.subset
         self.all = self.rows = Rows(level.size, level.number)
         self.partial = level.partial
-        self.aliases = Aliases()
+        self.aliases = Aliases(level)
         self.poles = Poles()
         # How many PyTorch calls there have been, and how many of them wrote into a tensor.
         self.calls = self.writes = 0
