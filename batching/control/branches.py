@@ -106,7 +106,7 @@ def _finish(cond_fn: Any, step: Any, pred: Any, carry: Any) -> Any:
 
     def finish_groups(narrowing: Narrowing) -> Any:
         # The groups wait in a list and not on the stack, however many trips there are.
-        waiting = [(rows, pred, carry) for rows in _parts(narrowing, groups)]
+        waiting: list[Any] = [(rows, pred, carry) for rows in _parts(narrowing, groups)]
         results = {}
         while waiting:
             rows, *values = waiting.pop()
@@ -125,11 +125,20 @@ def _finish(cond_fn: Any, step: Any, pred: Any, carry: Any) -> Any:
 def _narrowed(level: Level, function: Callable[[Narrowing], Any]) -> Any:
     """Make a call that may run parts of the level."""
     if (narrowing := narrowing_of(level)) is None:
-        narrowing = Narrowing(level)
-        return narrowing.call(function, narrowing)
+        return Narrowing(level).call(_narrowed, level, function)
     rows = narrowing.rows
     try:
         return function(narrowing)
+    except Exception as error:
+        if (members := narrowing.rows.members) is not None and narrowing.rows is not rows:
+            # An `except` outside would catch it for the other rows too.
+            cause = f"the function catches {describe(error)} that only one branch has raised"
+            signal = levels.Split(level, cause, "Catch it inside the branch.")
+            with native.without_modes(), native.without_transforms():
+                labels = torch.ones(narrowing.all.size, dtype=torch.int64, device="cpu")
+                signal.labels = labels.index_fill_(0, members, 0)
+            level.run.partial_errors += ((error, signal),)
+        raise
     finally:
         narrowing.enter(rows)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batching.control import subsets
 from batching.core import levels, loops
-from batching.core.errors import add_note, name_of
+from batching.core.errors import add_note, describe, name_of
 from batching.core.internals import dispatcher, modes, native, nodes
 from batching.core.levels import Level, state
 from batching.core.values import trees
@@ -75,6 +75,10 @@ class _Caller:
                 )
             except Exception as error:
                 add_note(error, f"per_example({name_of(self.func)}): raised for example {row}.")
+                if level.size > 1:
+                    cause = f"the function catches {describe(error)} that per_example has raised"
+                    cure = "Catch it inside the function that per_example calls."
+                    level.run.partial_errors += ((error, levels.Refusal(level, cause, cure)),)
                 raise
 
         try:

@@ -35,6 +35,8 @@ class Run:
     watched = False
     # What has ended the run, or will.
     signal: "Signal | None" = None
+    # Errors that only some examples have raised, each with what has to follow if it is caught.
+    partial_errors: "tuple[tuple[Exception, Signal], ...]" = ()
     # How often Python has asked a mapped tensor for a value, and how often it may.
     questions = 0
     most_questions = float("inf")
@@ -62,6 +64,8 @@ class Run:
     stand_in: Callable[[Tensor], Tensor] | None = None
     # Under a gradient function, calls a checkpointed part of the loss as the loss was called.
     reenter: Callable[..., Any] | None = None
+    # Whether plain calls would have been faster, since its few examples kept parting.
+    suits_plain_calls = False
     # Whether `per_example` has stepped out of the level for now.
     suspended = False
     # In a loop, whether a random draw is on its way through.
@@ -259,6 +263,8 @@ class Retry(Signal):
 
     # A `Need`, or an entry of `Run.made`. None where a second look is all that it takes.
     need: Hashable = None
+    # How `explain` lists it.
+    step = "watched"
 
 
 class Refusal(Signal):

@@ -21,6 +21,7 @@ _STEPS = {
 _HEADINGS = {
     "watched": "run again",
     "rejoined": "rejoined",
+    "few": "small batch",
     "split": "split",
     "loop": "fallback, the function is looped",
     "operator": "fallback, one operator is looped",
@@ -29,7 +30,7 @@ _HEADINGS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """One reason for leaving the fastest way. `kind` is a step, or operator."""
+    """One reason for leaving the fastest way. `kind` is a step, operator or few."""
 
     kind: str
     function: str

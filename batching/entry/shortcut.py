@@ -67,7 +67,7 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not runner.end(plan, watcher, error):
             raise
     else:
-        if watcher.failures or run.copies:
+        if watcher.failures or run.partial_errors or run.copies:
             runner.end(plan, watcher, None)
     if type(result) is Tensor and not (run.signal or run.updates or run.when_done):
         inner, dim = detach(result, 1)

@@ -1,11 +1,12 @@
 """The function that the scheduler runs once the examples have disagreed."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from batching.core import levels
 from batching.core.internals import dispatcher, native
-from batching.core.levels import Level, Signal, state
+from batching.core.levels import Level, Retry, Signal, state
 from batching.core.values import trees
 from batching.rejoin import nesting
 from batching.rejoin.interpreter import calls, objects, results
@@ -13,7 +14,7 @@ from batching.rejoin.interpreter.context import Lessons
 from batching.rejoin.interpreter.iteration import Frame
 from batching.rejoin.interpreter.machine import Machine
 from batching.rejoin.interpreter.meetings import Group
-from batching.rejoin.syntax.program import RESULT
+from batching.rejoin.syntax.program import ERROR, RESULT
 
 
 class Interpreted:
@@ -49,13 +50,19 @@ class Interpreted:
         levels.retry("the examples of nested maps disagree", "", None, level=level)
 
     def _interpret(self, level: Level, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        lessons = self.lessons
-        if lessons.pause or level.size == 1:
-            lessons.pause = max(0, lessons.pause - 1)
+        if level.size == 1:
             return self.func(*args, **kwargs)
-        machine = Machine(level, lessons)
+        if self.lessons.is_paused(level.size):
+            try:
+                return self.func(*args, **kwargs)
+            except Signal as signal:
+                if signal.level is level and level.run.questions and type(signal) is not Retry:
+                    signal.cause += f", and {self.lessons.pause_reason}"
+                raise
+        machine = Machine(level, self.lessons)
+        holders = sys.getrefcount(machine.token)
         try:
-            return machine.call(_run, machine, self.func, args, kwargs)
+            result = machine.call(_run, machine, self.func, args, kwargs)
         except RecursionError:
             machine.give_up("the calls nest too deeply", "Use a loop in place of the recursion.")
         except Exception as error:
@@ -63,16 +70,22 @@ class Interpreted:
             raise
         finally:
             machine.release()
+        if level.run.keeps_examples and sys.getrefcount(machine.token) > holders:
+            cause = "the backward pass may need a Python number that differs between them"
+            machine.give_up(cause, "Keep that value in a tensor.")
+        level.run.suits_plain_calls = machine.suits_plain_calls()
+        return result
 
 
 def _run(machine: Machine, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     _own(machine, (args, kwargs))
     result = calls.call(machine, _call, func, args, kwargs)
     if type(result) is Frame:
-        return results.collect(machine, machine.invoke(result))
-    registers = [None] * 2
-    registers[RESULT] = result
-    return results.collect(machine, [Group(machine.world, registers, 0)])
+        groups = machine.invoke(result)
+    else:
+        groups = [Group(machine.world, [None] * (ERROR + 1), 0)]
+        groups[0].registers[RESULT] = result
+    return results.collect(machine, groups)
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

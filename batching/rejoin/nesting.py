@@ -58,6 +58,8 @@ class Flattened:
     def __init__(self, func: Callable[..., Any], randomness: str, rejoin: Rejoin) -> None:
         def taking_numbers(function: Any) -> Callable[..., Any]:
             def call(number: Tensor, *, arguments: _Arguments) -> Any:
+                if state.top is None or not state.top.vectorised:  # `explain` forbids no loop
+                    raise CannotFlatten
                 return _Combinations(arguments, number).call(function)
 
             call.__name__ = getattr(func, "__name__", type(func).__name__)
@@ -158,7 +160,8 @@ class _Combinations(modes.Mode):
             for level in self.nest:
                 if level.run.copies is not None:
                     level.run.copies.before_read([tensor])
-            data, index = restricted(tensor, self.arguments.subset), []
+            data = restricted(tensor, self.arguments.subset)
+            index: list[Tensor] = []
             for level, rows in reversed(list(zip(self.nest, self.rows))):
                 data, dim = native.detach(data, level.number)
                 if dim is not None:

@@ -8,6 +8,7 @@ import torch
 
 from batching.core.draws import Source
 from batching.core.errors import Place
+from batching.core.internals import native
 from batching.core.levels import Retry, Signal
 from batching.core.options import Options
 from batching.core.values.inputs import Batch
@@ -32,6 +33,8 @@ class Plan:
     tape = False
     rejoined: Callable[..., Any] | None = None
     has_tried_rejoining = False
+    # A small batch for which plain calls are the fastest way, and for how many more calls.
+    few: tuple[Hashable, int] = None, 0
 
     def __init__(self, options: Options, rejoin: Rejoin | None = None) -> None:
         self.options = options
@@ -90,6 +93,21 @@ class Plan:
             self.loops.clear()
         self.is_plain = False
         self.loops[_signature(batch)] = reason, _CALLS_BEFORE_RETRY
+
+    def remember_few(self, batch: Batch) -> bool:
+        """Have the next calls on just so many examples run as plain calls, if nothing forbids."""
+        options = self.options
+        if options.fallback == "error" or options.axis_name is not None or options.owner != "vmap":
+            return False
+        self.few = (batch.size, _signature(batch)), _CALLS_BEFORE_RETRY
+        return True
+
+    def recall_few(self, batch: Batch) -> bool:
+        key, calls = self.few
+        if not calls or native.depth() or key != (batch.size, _signature(batch)):
+            return False
+        self.few = key, calls - 1
+        return True
 
     def recall_loop(self, batch: Batch) -> Reason | None:
         key = _signature(batch)

@@ -93,6 +93,8 @@ class _Groups:
         unbound = [leaf for leaf, dim in leaves if dim is not None and isinstance(leaf, tuple)]
         if state.only_loops and (state.top is None or self.plan.options.axis_name is None):
             self.looped.append(self.whole)
+        elif self.plan.recall_few(self.batch):
+            self.looped.append(self.whole)
         elif (reason := _obstacle(unbound) or self.schedule.loop_reason) is not None:
             self._send_to_loop([self.whole], reason)
         elif unbound:
@@ -168,6 +170,8 @@ class _Groups:
         for effect in level.run.when_done:
             self.schedule.has_effects = True
             effect()
+        if level.run.suits_plain_calls and group.size == self.batch.size and level.number == 1:
+            self._prefer_plain_calls(level)
         if group.rows is None:
             self.updates += level.run.updates
             self.results.append((piece, self.chunk.start, group.size))
@@ -176,11 +180,17 @@ class _Groups:
             self.updates += [x._replace(rows=group.rows[x.rows]) for x in level.run.updates]
             self.results.append((piece, group.rows + self.chunk.start, group.size))
 
+    def _prefer_plain_calls(self, level: Level) -> None:
+        """That is no fallback. After a draw it would make the numbers depend on earlier calls."""
+        if not (level.draws and level.draws.count) and self.plan.remember_few(self.batch):
+            cause = "so few examples part so often that later calls of this size are plain calls"
+            fallbacks.record("few", level, cause, "Map more examples at once.")
+
     def _prepare_again(self, signal: Signal) -> tuple[bool, list[Draw] | None]:
         """Whether the same examples are to run together again, and the draws that they keep."""
         level, again = signal.level, self.plan.learn(signal)
         if again and isinstance(signal, Retry):
-            fallbacks.record("watched", level, signal.cause, signal.cure, signal.place)
+            fallbacks.record(signal.step, level, signal.cause, signal.cure, signal.place)
         elif again:
             fallbacks.record("rejoined", level, signal.cause, "", signal.place)
         draws = level.draws

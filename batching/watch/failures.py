@@ -55,6 +55,9 @@ class Failures:
 
     def outcome(self, error: Exception | None) -> Signal | None:
         """What is to be done once the function has returned, or raised this error."""
+        for caught, signal in self.level.run.partial_errors:
+            if not _led_to(caught, error):
+                return signal
         for caught, is_for_all in self.doubts:
             if not _led_to(caught, error) and not is_for_all():
                 cause = f"the function catches {describe(caught)} that only some examples may cause"

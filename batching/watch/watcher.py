@@ -65,8 +65,9 @@ class Watcher(modes.Mode):
 
     def outcome(self, error: Exception | None) -> Signal | None:
         """What has to follow the run, which has returned or raised this error."""
-        if self.level.run.signal is not None or (error is None and self.failures is None):
-            return self.level.run.signal
+        run = self.level.run
+        if run.signal is not None or (error is None and not (self.failures or run.partial_errors)):
+            return run.signal
         return self._failures().outcome(error)
 
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:

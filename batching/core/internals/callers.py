@@ -20,6 +20,7 @@ CALLER_FILES = tuple(
         "_functorch/apis.py",
         "_functorch/eager_transforms.py",
         "_functorch/functional_call.py",
+        "_functorch/vmap.py",
     )
 )
 

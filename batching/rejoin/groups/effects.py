@@ -55,7 +55,10 @@ _NAMES = {
     Effect.NORMALISES: "batch_norm instance_norm",
 }
 _BY_NAME = {name: effect for effect, names in _NAMES.items() for name in names.split()}
-_known: dict[object, Effect] = {torch.autograd.grad: Effect.DIFFERENTIATES}
+_known: dict[object, Effect] = {
+    torch.autograd.grad: Effect.DIFFERENTIATES,
+    Tensor.requires_grad.__set__: Effect.VIEWS,  # type: ignore[attr-defined]
+}
 
 
 def effect_of(func: Any) -> Effect:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.errors import FallbackError
 from batching.core.internals import dispatcher, modes, native
 from batching.core.levels import Level, state
 from batching.rejoin.groups import effects, moves
@@ -20,6 +21,7 @@ from batching.rejoin.groups.poles import Poles
 from batching.rejoin.groups.rows import Rows
 from batching.rules import counters
 from batching.rules.arguments import tensors_of
+from batching.schedule.chunking import memory
 
 T = TypeVar("T")
 
@@ -50,6 +52,8 @@ class Narrowing(modes.Mode):
         # How many PyTorch calls there have been, and how many of them wrote into a tensor.
         self.calls = self.writes = 0
         self.is_over = False
+        # Each Number holds it, so its count of references tells whether any is still alive.
+        self.token = object()
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         try:
@@ -140,10 +144,20 @@ class Narrowing(modes.Mode):
 
     def _take(self, tensor: Tensor, home: Rows, rows: Rows) -> Tensor:
         with native.without_modes():
-            self.prepare_move(tensor)
             with native.without_transforms():
                 index = rows.index_in(home)
-            return moves.take(tensor, self.number, home.size, index)
+            try:
+                self.prepare_move(tensor)
+                return moves.take(tensor, self.number, home.size, index)
+            except RuntimeError as error:
+                self.fail_to_move(error)
+
+    def fail_to_move(self, error: RuntimeError) -> NoReturn:
+        """The loop moves no rows, so this error is not the function's."""
+        if memory.ran_out(error) or isinstance(error, FallbackError):
+            raise error
+        reason = str(error).partition(". ")[0]
+        self.give_up(f"PyTorch cannot pick rows out of a tensor ({reason})", "Clone it first.")
 
     def prepare_move(self, tensor: Tensor, leaves_rows: bool = True) -> None:
         """Call before some rows of a tensor are read around the modes."""

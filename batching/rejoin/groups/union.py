@@ -41,11 +41,14 @@ class Union:
         first = values[0]
         if not native.is_wrapped(first) and all(_are_equal_constants(first, x) for x in values):
             return first
-        if torch.is_grad_enabled():
-            return self._copy(values)
-        # Under `no_grad` the values keep their history too.
-        with torch.enable_grad():
-            return self._copy(values)
+        try:
+            if torch.is_grad_enabled():
+                return self._copy(values)
+            # Under `no_grad` the values keep their history too.
+            with torch.enable_grad():
+                return self._copy(values)
+        except RuntimeError as error:
+            self.narrowing.fail_to_move(error)
 
     def _copy(self, values: Sequence[Tensor]) -> Tensor:
         narrowing, rows, number = self.narrowing, self.rows, self.narrowing.number
@@ -74,6 +77,8 @@ class Union:
 
 def _are_equal_constants(one: Tensor, other: Tensor) -> bool:
     """By sign too, since the two zeros are equal."""
-    if native.is_wrapped(other) or other.requires_grad or not torch.equal(one, other):
+    if native.is_wrapped(other) or other.requires_grad or other.layout is not torch.strided:
+        return False
+    if not torch.equal(one, other):
         return False
     return not one.is_floating_point() or torch.equal(one.signbit(), other.signbit())

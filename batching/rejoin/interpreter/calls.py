@@ -34,6 +34,9 @@ Kwargs = dict[str, Any]
 SUBSTITUTES: dict[object, Any] = {}
 
 _MODULE_CALL = torch.nn.Module.__call__
+# It runs the user's code, whose `ctx` keeps values for after the run.
+_APPLY = vars(torch.autograd.Function)["apply"].__func__
+_SETTERS = {torch.manual_seed, torch.seed, torch.set_rng_state, torch.set_default_dtype}
 _READS = {"get", "keys", "values", "items", "copy", "index", "count", "__getitem__", "__len__"}
 _STORES = {"append", "appendleft", "insert", "pop", "popleft", "clear", "reverse"}
 _DRAINS = {"extend", "update", "join"}
@@ -160,10 +163,13 @@ def _check_iterators(machine: "Machine", at: Any, args: Args) -> None:
 
 def _construct(machine: "Machine", at: Any, kind: Any, args: Args, kwargs: Kwargs) -> Any:
     start = inspect.getattr_static(kind, "__init__")
-    if kind.__new__ is object.__new__ and type(start) is types.FunctionType:
-        if is_users(start) and _wants(machine, start, args):
-            if isinstance(program_of(start.__code__, start.__globals__), Program):
-                return call(machine, at, prelude.construct, (kind, *args), kwargs)
+    if (
+        kind.__new__ is object.__new__
+        and is_users(start)
+        and _wants(machine, start, args)
+        and isinstance(program_of(start.__code__, start.__globals__), Program)
+    ):
+        return call(machine, at, prelude.construct, (kind, *args), kwargs)
     is_record = dataclasses.is_dataclass(kind) or kind is types.SimpleNamespace
     is_builtin = kind.__module__ in ("builtins", "collections", "itertools")
     is_from_torch = kind.__module__.partition(".")[0] == "torch"
@@ -191,12 +197,8 @@ def _wants(machine: "Machine", function: types.FunctionType, args: Args) -> bool
         return code in BRANCHING
     if code in callers.CALL_CODES:
         return True
-    if (
-        args
-        and isinstance(args[0], torch.nn.Module)
-        and code.co_name in ("forward", "functional_call")
-    ):
-        return code.co_name != "forward" or next(args[0].children(), None) is not None
+    if args and isinstance(args[0], torch.nn.Module) and function is type(args[0]).forward:
+        return next(args[0].children(), None) is not None
     cells = (x.cell_contents for x in function.__closure__ or () if x != types.CellType())
     return any(is_users(x) or isinstance(x, torch.nn.Module) for x in (*args[:1], *cells))
 
@@ -216,19 +218,15 @@ def _function(
             cause = f"a branch calls {code.co_name}, which {program}"
             at(machine.give_up, cause, "Move that call out of the branch, or use batching.cond.")
     is_from_torch = origin in (Origin.TORCH, Origin.CALLER)
-    if code.co_name == "apply" or not (is_from_torch or function.__module__ in _CARRIERS):
+    if function is _APPLY or not (is_from_torch or function.__module__ in _CARRIERS):
         args, kwargs = concrete(args), concrete(kwargs)
     if machine.rows is not machine.all and function in _SETTERS:
         at(machine.give_up, "a branch changes a setting of PyTorch", "Move it out of the branch.")
     _check_iterators(machine, at, args)
     is_repeatable = is_from_torch and not any(map(callable, (*args[1:], *kwargs.values())))
     is_repeatable = is_repeatable and not function.__closure__ and not (args and is_users(args[0]))
-    return natives.call(
-        machine, at, function, args, kwargs, is_repeatable and code.co_name != "apply"
-    )
-
-
-_SETTERS = {torch.manual_seed, torch.seed, torch.set_rng_state, torch.set_default_dtype}
+    is_repeatable = is_repeatable and function is not _APPLY
+    return natives.call(machine, at, function, args, kwargs, is_repeatable)
 
 
 def start(

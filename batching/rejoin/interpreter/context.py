@@ -8,7 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from batching.core import draws, fallbacks, levels
+from batching.core import draws, levels
+from batching.core.annotations import Args
+from batching.core.errors import Place, user_place
 from batching.core.internals import native
 from batching.core.internals.dispatcher import count_dispatch_modes
 from batching.core.internals.modes import count as count_modes
@@ -25,6 +27,7 @@ from batching.watch.watcher import Watcher
 # The functions in which examples have disagreed. Others run natively for as long as they may.
 BRANCHING: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
+_FEW, _LIGHT = 16, 1 << 14
 _MOST_PLACES = 32
 # What stopped the interpreter may lie in the data, so it gets another try after so many runs.
 _RUNS_BEFORE_RETRY = 1024
@@ -38,8 +41,16 @@ class Lessons:
         self.apart: set[Hashable] = set()
         # Whether to interpret every function, so as to see every object being made.
         self.is_thorough = False
-        # For how many more runs the function is to run natively.
-        self.pause = 0
+        # For how many more runs the function is to run natively, on up to how many examples.
+        self.pause = self.pause_size = 0
+        self.pause_reason = ""
+
+    def is_paused(self, size: int) -> bool:
+        """Ask once for each run."""
+        if not self.pause or size > self.pause_size:
+            return False
+        self.pause -= 1
+        return True
 
 
 class World:
@@ -66,6 +77,8 @@ class Context(Narrowing):
         self.passing: Signal | None = None
         self.same = level.draws if level.options.randomness == "same" else None
         self.counted = 0
+        # Whether there are few examples, and no operand so far that it pays to read once for all.
+        self.is_light = level.size <= _FEW
         self.arguments = set(map(native.storage_id, tensors_of(level.run.inputs)))
 
     @property
@@ -86,7 +99,14 @@ class Context(Narrowing):
             and saved_tensor_hooks(False) == watcher.hooks
         )
 
+    def weigh(self, operands: Args) -> None:
+        for x in operands:
+            if isinstance(x, Tensor) and not (x.is_cpu and x.numel() <= _LIGHT):
+                self.is_light = False
+
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.is_light:
+            self.weigh(args)
         if self.has_numbers and (holds_number(args) or (kwargs and holds_number(kwargs))):
             func, args, kwargs = operands.lowered(func, args, kwargs)
         return Narrowing.handle(self, func, args, kwargs)
@@ -127,16 +147,18 @@ class Context(Narrowing):
             self.heap.show(world.version)
         self.heap.version = world.version
 
-    def retry(self, cause: str, cure: str = "") -> NoReturn:
-        self.level.run.signal = None
-        levels.retry(cause, cure, None, level=self.level)
+    def retry(
+        self, cause: str, cure: str = "", place: Place | None = None, step: str = "rejoined"
+    ) -> NoReturn:
+        self.level.run.signal = signal = levels.Retry(self.level, cause, cure, place)
+        signal.step = step
+        raise signal
 
     def give_up(self, cause: str, cure: str) -> NoReturn:
-        self.lessons.pause = _RUNS_BEFORE_RETRY
-        cause = f"the examples cannot rejoin, since {cause}"
-        self.level.run.signal = signal = levels.Retry(self.level, cause, cure)
-        fallbacks.record("split", self.level, cause, cure, signal.place)
-        raise signal
+        lessons, cause = self.lessons, f"the examples cannot rejoin, since {cause}"
+        lessons.pause, lessons.pause_size = _RUNS_BEFORE_RETRY, self.all.size
+        lessons.pause_reason = f"{cause} ({user_place()})"
+        self.retry(cause, cure, step="split")
 
     def keep_apart(self, places: set[Hashable]) -> NoReturn:
         apart = self.lessons.apart

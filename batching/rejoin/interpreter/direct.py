@@ -35,6 +35,8 @@ def call(
     with without_modes():
         if (operands := _operands(context, function, args)) is None:
             return None
+        if context.is_light:
+            context.weigh(operands)
         try:
             result = _compare(context, function, *operands) if function in _COMPARISONS else None
             return at(function, *operands, **kwargs) if result is None else result

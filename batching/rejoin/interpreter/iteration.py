@@ -1,9 +1,9 @@
 """Iterators, which groups may consume at different paces."""
 
-import inspect
 from collections import deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, KeysView
+from types import GeneratorType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 # A loop reads these by position, so that its whole state is a number in a register.
 SEQUENCES = (tuple, list, range, str, torch.Size)
 # A loop reads these from a copy.
-COLLECTIONS = (Tensor, dict, set, frozenset, deque, type({}.keys()))
-COLLECTIONS += (torch.nn.ModuleList, torch.nn.Sequential)  # type: ignore[assignment]
+LAYERS = (torch.nn.ModuleList, torch.nn.Sequential)
+COLLECTIONS = (Tensor, dict, set, frozenset, deque, KeysView, *LAYERS)
 
 
 class Frame(NamedTuple):
@@ -74,6 +74,10 @@ class Generator:
         self.label: Label | None = START
         self.values = tuple(frame.registers[n] for n in frame.program.live(0))
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return GeneratorType
+
     def resumed(self) -> Frame | Mark:
         if self.label is None:
             return Mark.EXHAUSTED
@@ -111,6 +115,15 @@ class Generator:
         if group.registers[RESULT] is Mark.EXHAUSTED:
             raise StopIteration
         return group.registers[RESULT]
+
+    def send(self, value: object) -> Any:
+        """No interpreted `yield` has a use for the value."""
+        return next(self)
+
+    def throw(self, error: Any, *details: Any) -> NoReturn:
+        """No interpreted `yield` is inside a `try`."""
+        self.close()
+        raise error
 
     def close(self) -> None:
         self.machine.heap.change(self)
@@ -153,7 +166,7 @@ class Streams:
     def _pull(self, at: Any, items: Any) -> Any:
         """An item that is the same for all groups, as it is if no tensor went into it."""
         machine, calls = self.machine, self.machine.calls
-        heap, file = machine.heap, items.gi_code.co_filename if inspect.isgenerator(items) else None
+        heap, file = machine.heap, items.gi_code.co_filename if type(items) is GeneratorType else None
         is_blind = file is not None and natives.origin_of(file) is natives.Origin.USER
         if not is_blind and not any(id(x) in heap.entries for x in heap.reachable([items])):
             item = at(next, items, Mark.EXHAUSTED)

@@ -32,6 +32,8 @@ _FREE_GROUPS, _FREE_PARTS, _FREE_STEPS = 4, 64, 20_000
 _TOO_MANY = "the examples keep values that differ in type, shape or identity in too many ways"
 _TOO_MANY_CURE = "Give each variable one type and shape on all paths."
 _GRAD_MODE = "a branch turns gradients on or off", "Use a `with` block for that."
+# With fewer partings, or more steps between them, even a small batch gains from running together.
+_FEWEST_PARTINGS, _STEPS_FOR_A_PARTING = 8, 300
 # Python counts a mask of up to this length sooner than PyTorch does.
 _SHORT_MASK = 64
 _UNBOUND = Mark.UNBOUND
@@ -55,11 +57,18 @@ class Machine(Context):
         # The instructions that have run, those of them that a loop would have run, and those that
         # ran on one of many groups.
         self.steps = self.loop_steps = self.scattered_steps = 0
+        self.partings = 0
         self.reported: set[Instruction] = set()
 
     def release(self) -> None:
         """Drop the run's objects now, and not when the garbage collector finds our cycles."""
         del self.heap, self.streams, self.world, self.passing
+
+    def suits_plain_calls(self) -> bool:
+        """Whether so few examples have parted so often, on such light work, that a loop wins."""
+        if not self.is_light or self.partings < max(_FEWEST_PARTINGS, self.all.size):
+            return False
+        return self.steps + self.calls < _STEPS_FOR_A_PARTING * self.partings
 
     def invoke(self, frame: Frame) -> list[Group]:
         """Run a call on the examples that run now. Each group has a RESULT or an ERROR."""
@@ -259,6 +268,7 @@ class Machine(Context):
     ) -> list[Group]:
         self.save()
         self.level.run.questions += 1
+        self.partings += 1
         if state.events is not None and instruction not in self.reported:
             self.reported.add(instruction)
             cause = "the examples take both sides of a branch" if why is None else why.cause

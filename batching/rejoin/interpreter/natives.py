@@ -33,6 +33,12 @@ class Origin(enum.Enum):
 _TORCH = os.path.dirname(torch.__file__)
 _PACKAGES = os.path.dirname(_TORCH)
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_CALLERS = {
+    contextlib.__file__,
+    os.path.join(_OURS, "control", "scan.py"),
+    os.path.join(_OURS, "jacobians", "transforms.py"),
+    os.path.join(_OURS, "jacobians", "pullback.py"),
+}
 _STANDARD = sysconfig.get_path("stdlib")
 
 
@@ -42,7 +48,7 @@ def origin_of(file: str) -> Origin:
         return Origin.PRELUDE
     if file.startswith(_TORCH + os.sep):
         return Origin.CALLER if file.startswith(callers.CALLER_FILES) else Origin.TORCH
-    if file == contextlib.__file__:
+    if file in _CALLERS:
         return Origin.CALLER
     folders = (_OURS, os.path.join(_PACKAGES, "numpy"), os.path.join(_PACKAGES, "scipy"))
     is_standard = file.startswith(_STANDARD + os.sep) and "-packages" not in file
@@ -79,13 +85,17 @@ def call(
                 cause = "code that is not interpreted may have rejected a mapped number"
                 at(context.give_up, cause, "Pass it a tensor.")
             raise
-        if run.questions > asked and _learn(error.__traceback__):
-            at(context.retry, "the examples disagree inside this call")
+        is_new, obstacle = _learn(error.__traceback__) if run.questions > asked else (False, "")
+        if is_new:
+            context.retry(run.signal.cause, place=run.signal.place)
         if is_repeatable and before == (context.writes, drawn and drawn.count):
             for _, part, state in states:
-                objects.write(part, state) if _has_changed(part, state) else None
-        else:
+                if _has_changed(part, state):
+                    objects.write(part, state)
+        elif context.passing is not run.signal:
             context.passing = run.signal
+            if obstacle:
+                run.signal.cause += f", and the examples cannot rejoin, since {obstacle}"
         raise
     if run.signal is not None:  # the code has swallowed it
         context.passing = run.signal
@@ -101,15 +111,24 @@ def _has_changed(part: object, state: objects.State, may_grow: bool = False) -> 
     return not all(objects.are_identical(a[:count], b) for a, b in zip(objects.read(part), state))
 
 
-def _learn(trace: types.TracebackType | None) -> bool:
-    """Note the functions that lead to a disagreement. Returns whether one of them is new."""
+def _learn(trace: types.TracebackType | None) -> tuple[bool, str]:
+    """Note the functions that lead to a disagreement, so that the next run interprets them.
+
+    Returns whether one of them is new, and what keeps the user's code there from being interpreted.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(trace)][2:]  # past `call` and `at`
-    known = len(BRANCHING)
-    for frame in frames:
-        origin = origin_of(frame.f_code.co_filename)
-        if origin not in (Origin.USER, Origin.CALLER):
+    origins = [origin_of(frame.f_code.co_filename) for frame in frames]
+    known, obstacle = len(BRANCHING), ""
+    for n, frame in enumerate(frames):
+        code = frame.f_code
+        if origins[n] not in (Origin.USER, Origin.CALLER):
+            if Origin.USER in origins[n:]:
+                obstacle = f"{code.co_name} of {frame.f_globals.get('__name__')} calls that line"
             break
-        if not isinstance(program_of(frame.f_code, frame.f_globals), Program):
+        if not isinstance(program := program_of(code, frame.f_globals), Program):
+            obstacle = f"{code.co_name} {program}"
             break
-        BRANCHING.add(frame.f_code)
-    return len(BRANCHING) > known
+        BRANCHING.add(code)
+    if not obstacle and frames and origins[0] is Origin.USER:
+        obstacle = f"Python itself calls {frames[0].f_code.co_name}"
+    return len(BRANCHING) > known, obstacle

@@ -15,26 +15,14 @@ from batching.rejoin.syntax.program import Label, Mark
 CONTAINERS = (list, dict, set, deque)
 # These hold no object that a branch could change.
 ATOMS = {
-    *(
-        bool,
-        int,
-        float,
-        complex,
-        str,
-        bytes,
-        range,
-        slice,
-        type(None),
-        type(...),
-        type,
-        Mark,
-        Label,
-    ),
+    *(bool, int, float, complex, str, bytes, range, slice, type(None), type(...), type),
     *(torch.Tensor, torch.nn.Parameter, torch.Size, torch.dtype, torch.device, Number),
-    *(types.ModuleType, types.CodeType),
+    *(types.ModuleType, types.CodeType, Mark, Label),
 }
-_WRAPPERS = (tuple, types.MethodType, types.BuiltinMethodType, functools.partial)
-_WRAPPERS += (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_WRAPPERS: tuple[type, ...] = (
+    *(tuple, types.MethodType, types.BuiltinMethodType, functools.partial),
+    *(types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
+)
 
 
 class State(NamedTuple):
@@ -53,7 +41,7 @@ def parts_of(value: Any) -> list[Any]:
 
 
 @functools.lru_cache(512)
-def _slots(kind: type) -> list[Any]:
+def _slots(kind: Any) -> list[Any]:
     owners = (base for base in kind.__mro__ if "__slots__" in vars(base))
     return [
         x for base in owners for x in vars(base).values() if type(x) is types.MemberDescriptorType

@@ -19,7 +19,7 @@ from batching.rejoin.interpreter import calls, direct, natives, objects, prelude
 from batching.rejoin.interpreter.iteration import COLLECTIONS, SEQUENCES, Generator, Span
 from batching.rejoin.interpreter.objects import ATOMS
 from batching.rejoin.numbers import readings
-from batching.rejoin.numbers.number import DTYPES, Number, concrete, kind_of
+from batching.rejoin.numbers.number import DTYPES, Number, concrete, kind_of, stacked
 from batching.rejoin.syntax.program import Mark
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 
 _PLAIN = {*ATOMS, tuple, list, dict, set}
-_VIEWS = type({}.values()), type({}.items())
+_VIEWS: Any = type({}.values()), type({}.items())
 
 
 def operation(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -199,9 +199,10 @@ def store_cell(machine: "Machine", at: Any, cell: types.CellType, value: Any) ->
 def load_attribute(machine: "Machine", at: Any, owner: Any, name: str) -> Any:
     if type(owner) not in _PLAIN:
         found = getattr(type(owner), name, None)
-        if type(found) is property and calls.is_users(found.fget):
-            if not hasattr(type(owner), "__getattr__"):  # which would catch its AttributeError
-                return calls.call(machine, at, found.fget, (owner,), {})
+        getter = found.fget if type(found) is property else None
+        # A `__getattr__` would have to catch the property's AttributeError.
+        if calls.is_users(getter) and not hasattr(type(owner), "__getattr__"):
+            return calls.call(machine, at, getter, (owner,), {})
         if hasattr(found, "__get__") and not callable(found) and type(found) is not property:
             machine.heap.expose_one(owner)  # it may keep what it computes
     return at(getattr, owner, name)
@@ -248,20 +249,16 @@ def _look_up(machine: "Machine", table: Any, key: Any) -> Number | None:
     index, kinds = readings.read(machine, key), set(map(kind_of, table))
     if index is None or index.kind is float or len(kinds) != 1 or None in kinds:
         return None
+    if any(x.narrowing is not machine for x in table if type(x) is Number):
+        return None
     with native.without_modes(), native.without_transforms():
-        rows, dtype = index.values().long(), DTYPES[kinds.pop()]  # type: ignore[index]
+        rows = index.values().long()
         if not -len(table) <= rows.min() <= rows.max() < len(table):
             return None
-        if Number not in map(type, table):
-            data = torch.tensor(table, dtype=dtype)[rows]
-        elif all(x.narrowing is machine for x in table if type(x) is Number):
-            blank = torch.empty(len(rows), dtype=dtype)
-            columns = [
-                x.values() if type(x) is Number else torch.full_like(blank, x) for x in table
-            ]
-            data = torch.stack(columns)[rows, torch.arange(len(rows))]
+        if Number in map(type, table):
+            data = stacked(table, machine).gather(1, (rows % len(table))[:, None])[:, 0]
         else:
-            return None
+            data = torch.tensor(table, dtype=DTYPES[type(table[0])], device="cpu")[rows]
     machine.has_numbers = True
     return Number(data, machine)
 

@@ -29,13 +29,14 @@ def collect(context: Context, groups: list[Group]) -> Any:
         raise first.registers[ERROR]
     if len(groups) == 1 and not context.has_numbers:
         context.switch(groups[0].world)
-        return groups[0].registers[RESULT]
-    table, structure = [], None
+        return _settled(context, groups[0].registers[RESULT])
+    table: list[list[Any]] = []
+    structure = None
     # The generators are left where the example that drew the most has left them.
     groups = sorted(groups, key=lambda group: group.world.draw_count)
     for group in groups:
         context.switch(group.world)
-        leaves, tree = trees.flatten(group.registers[RESULT])
+        leaves, tree = trees.flatten(_settled(context, group.registers[RESULT]))
         order = trees.align(structure := tree if not table else structure, tree)
         if order is None:
             _split(context, groups)
@@ -53,6 +54,14 @@ def collect(context: Context, groups: list[Group]) -> Any:
     if any(leaf is NotImplemented for leaf in joined):
         _split(context, groups)
     return trees.unflatten(structure, joined)
+
+
+def _settled(context: Context, result: Any) -> Any:
+    """A copy that stands in for a view can catch up with its base only while the mode is open."""
+    with native.without_modes():
+        for tensor in trees.tensors_in(result) if context.level.run.copies is not None else ():
+            context.prepare_move(tensor, leaves_rows=False)
+    return result
 
 
 def _first_row(group: Group) -> int:

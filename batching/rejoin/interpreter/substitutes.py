@@ -13,7 +13,7 @@ from torch import Tensor
 from batching.core.internals import native
 from batching.rejoin.interpreter import calls, prelude
 from batching.rejoin.interpreter.calls import SUBSTITUTES
-from batching.rejoin.interpreter.iteration import COLLECTIONS, SEQUENCES, Span
+from batching.rejoin.interpreter.iteration import LAYERS, SEQUENCES, Span
 from batching.rejoin.numbers import arithmetic, readings
 from batching.rejoin.numbers.number import Number, concrete, kind_of
 
@@ -39,7 +39,7 @@ def _is_mapped(value: object) -> bool:
 
 def _is_fixed(items: object) -> bool:
     """Whether its items cannot change while it is read."""
-    return type(items) in (tuple, range, str) or isinstance(items, (Tensor, *COLLECTIONS[-2:]))
+    return type(items) in (tuple, range, str) or isinstance(items, (Tensor, *LAYERS))
 
 
 def _as_number(machine: "Machine", value: object, kind: type | None) -> object:

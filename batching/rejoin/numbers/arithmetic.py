@@ -89,6 +89,8 @@ def _with_tensors(
             return None
         result = _ON_FLOATS[function](*(_data(x, float, as_tensor=True) for x in values))
         return (result, None) if result.dtype == torch.bool or math.isfinite(result.sum()) else None
+    if function in (operator.pow, operator.lshift, operator.rshift):
+        return None if has_float else _raised(function, *values)
     is_comparison = function in _COMPARISONS or function in (min, max)
     if not (is_comparison or function in _GROWTH):
         return None
@@ -115,6 +117,17 @@ def _with_tensors(
     if function in _DIVISIONS and not (data[1].all() if isinstance(data[1], Tensor) else data[1]):
         return None
     return function(*data), bound
+
+
+def _raised(function: Function, base: Any, exponent: Any) -> tuple[Tensor, int] | None:
+    """A power or a shift of ints, if it is an int of 64 bits."""
+    data = [_data(x, int, as_tensor=True) for x in (base, exponent)]
+    least, most = map(int, data[1].aminmax())
+    if least < 0 or most > 62:
+        return None
+    size = max(1, *(abs(int(end)) for end in data[0].aminmax()))
+    bound = size if function is operator.rshift else function(size, most)
+    return (function(*data), bound) if bound < INT_LIMIT else None
 
 
 def _data(value: Any, kind: Any, as_tensor: bool = False) -> Any:
@@ -174,10 +187,11 @@ def _is_written_in_python(value: object, function: Function) -> bool:
     return hasattr(reflected, "__code__")
 
 
+_function: Any
 for _function in [*_COMPARISONS, *_named(operator, "neg pos abs invert"), round]:
     setattr(Number, f"__{_function.__name__}__", _method(_function, False))
 for _function in [*_BITWISE, *_DIVISIONS, *_named(operator, "add sub mul pow lshift rshift")]:
     setattr(Number, f"__{_function.__name__.strip('_')}__", _method(_function, False))
     setattr(Number, f"__r{_function.__name__.strip('_')}__", _method(_function, True))
-Number.__divmod__ = lambda a, b: (a // b, a % b)  # type: ignore[attr-defined]
+Number.__divmod__ = lambda a, b: (a // b, a % b)  # type: ignore[operator]
 Number.__rdivmod__ = lambda b, a: (a // b, a % b)  # type: ignore[attr-defined]

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,13 +25,14 @@ class Number:
     Where only a real Python value will do, it asks the examples, and those that differ part.
     """
 
-    __slots__ = ("_bound", "_cut", "data", "kind", "narrowing")
+    __slots__ = ("_bound", "_cut", "data", "kind", "narrowing", "token")
 
     def __init__(self, data: Tensor, narrowing: Narrowing, bound: int | None = None) -> None:
         # A plain tensor on the CPU, with an entry for each of the rows that it was made for.
         self.data = data
         self.kind = KINDS[data.dtype]
         self.narrowing = narrowing
+        self.token = narrowing.token
         self._bound = 1 if self.kind is bool else bound
         self._cut: tuple[Any, Tensor] = None, data
 
@@ -62,9 +63,11 @@ class Number:
         """The Python value on which the rows that run now agree."""
         narrowing = self.narrowing
         with native.without_modes():
-            if narrowing.is_over:  # the loop would have left the last example's
-                with native.without_transforms():
-                    return self.data[-1].item()
+            if narrowing.is_over:
+                raise RuntimeError(
+                    f"{narrowing.level.options.name}: a Python {self.kind.__name__} that differs "
+                    f"between the examples is used after the map has ended. Return it instead."
+                )
             with native.without_transforms():
                 values = self.values()
                 bits = values.view(torch.int64) if self.kind is float else values
@@ -76,12 +79,17 @@ class Number:
             with native.without_transforms():
                 return values[0].item()
 
+    def __repr__(self) -> str:
+        """A debugger, or a report of an error, may ask after the run."""
+        return f"<a mapped {self.kind.__name__}>" if self.narrowing.is_over else repr(self.value())
+
     def __bool__(self) -> bool:
         truth = self if self.kind is bool else self != 0
         return bool(concrete(truth))
 
     def __index__(self) -> int:
-        return operator.index(0.0 if self.kind is float else self.value())
+        value: Any = 0.0 if self.kind is float else self.value()
+        return operator.index(value)
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.kind, name)
@@ -110,7 +118,7 @@ def _ask_first(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda number, *args: function(number.value(), *args)
 
 
-for _function in int, float, complex, str, repr, format, hash, math.floor, math.ceil, math.trunc:
+for _function in int, float, complex, str, format, hash, math.floor, math.ceil, math.trunc:
     setattr(Number, f"__{_function.__name__}__", _ask_first(_function))
 
 
@@ -151,3 +159,14 @@ def kind_of(value: object) -> type | None:
     if kind is int:
         return int if -INT_LIMIT <= value < INT_LIMIT else None  # type: ignore[operator]
     return kind if kind is float or kind is bool else None
+
+
+def stacked(values: Sequence[Any], narrowing: Narrowing) -> Tensor:
+    """Numbers of one kind as the columns of a plain tensor. Call it without modes or transforms."""
+    known = [0 if type(x) is Number else x for x in values]
+    row = torch.tensor(known, dtype=DTYPES[values[0].__class__], device="cpu")
+    table = row.repeat(narrowing.rows.size, 1)
+    for n, value in enumerate(values):
+        if type(value) is Number:
+            table[:, n] = value.values()
+    return table

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from batching.core.internals import native
 from batching.rejoin.groups import effects
-from batching.rejoin.numbers.number import Number, concrete, substitute
+from batching.rejoin.numbers.number import Number, concrete, kind_of, stacked, substitute
 from batching.rules.arguments import tensors_of
 
 Call = tuple[Any, Any, dict[str, Any]]
@@ -32,6 +32,8 @@ _ARITHMETIC = _spellings(
 )
 _POWERS = _spellings("pow")
 _DIVISIONS = _spellings("div divide true_divide truediv")
+# In half precision, these keep the number in float32.
+_SCALING = _DIVISIONS | _spellings("mul multiply floor_divide floordiv")
 _COMPARISONS = _spellings("eq ne lt le gt ge greater less greater_equal less_equal not_equal")
 _PROMOTING = _ARITHMETIC | _COMPARISONS | _spellings("where lerp")
 _CLAMPS = _spellings("clamp clip clamp_min clamp_max")
@@ -123,8 +125,7 @@ def _promoted(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Call:
         return func, concrete(tuple(args)), kwargs
     if is_exact and name in _DIVISIONS and not kwargs.get("rounding_mode"):
         dtype = torch.get_default_dtype()
-    # A kernel for half precision keeps the number in float32.
-    wide = torch.float32 if dtype in _HALVES and name in _ARITHMETIC else dtype
+    wide = torch.float32 if dtype in _HALVES and name in _SCALING else dtype
     args = tuple([as_tensor(x, wide, device) if type(x) is Number else x for x in args])
     if wide is dtype or name.startswith("__i") or (not name.endswith("__") and name.endswith("_")):
         return func, args, kwargs
@@ -138,12 +139,26 @@ def _promoted(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Call:
     return widened, args, kwargs
 
 
+def _row(entries: object) -> Tensor | None:
+    """`torch.tensor(entries)` in one step, for a list of numbers of one kind and one level."""
+    if type(entries) is not list or len(kinds := set(map(kind_of, entries))) != 1 or None in kinds:
+        return None
+    if len(owners := {x.narrowing for x in entries if type(x) is Number}) != 1:
+        return None
+    with native.without_modes(), native.without_transforms():
+        data = stacked(entries, narrowing := owners.pop())
+        data = data.to(torch.get_default_dtype()) if data.is_floating_point() else data
+        return native.attach(data, 0, narrowing.number)
+
+
 def _made(func: Any, name: str, slot: int, args: Any, kwargs: dict[str, Any]) -> Call:
     data, others = args[slot], concrete(tuple(args[:slot]))
     like = others[0] if others and isinstance(others[0], Tensor) else None
     dtype = kwargs.get("dtype") or (None if like is None else like.dtype)
     if type(data) is not Number and name in _FULL:
         return func, concrete(tuple(args)), concrete(kwargs)
+    if name not in _FULL and like is None and not kwargs and (row := _row(data)) is not None:
+        return Tensor.clone, (row,), {}
     entries = substitute(lambda x: natural(x) if dtype is None else as_tensor(x, dtype), data)
     if type(data) is not Number or not isinstance(entries, Tensor):
         return func, (*others, entries, *args[slot + 1 :]), kwargs

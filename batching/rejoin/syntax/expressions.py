@@ -108,18 +108,18 @@ class Expressions(Builder):
                 return self.call(self.constant(set), self._tuple(items))
             case ast.Dict(keys, values):
                 result = self.apply(dict)
-                for name, entry in zip(keys, values):
-                    if name is None:
+                for item, entry in zip(keys, values):
+                    if item is None:
                         self.call(self.attribute(result, "update"), self.value(entry))
                     else:
-                        self.emit("store_item", result, self.value(name), self.value(entry))
+                        self.emit("store_item", result, self.value(item), self.value(entry))
                 return result
             case ast.ListComp() | ast.SetComp() | ast.DictComp():
                 return self._comprehension(node)
             case ast.GeneratorExp(_, clauses):
                 function = self.function(node, self.constant(None), self.constant(None))
-                source = self.emit("iterate", self.value(clauses[0].iter))
-                return self.emit("make_generator", function, source)
+                iterated = self.emit("iterate", self.value(clauses[0].iter))
+                return self.emit("make_generator", function, iterated)
             case ast.Lambda(arguments):
                 return self.function(node, *self.defaults(arguments))
             case ast.JoinedStr(parts):
@@ -129,7 +129,7 @@ class Expressions(Builder):
                 if conversion in _CONVERSIONS:
                     shown = self.apply(_CONVERSIONS[conversion], shown)
                 return self.apply(format, shown, self.value(spec or ast.Constant("")))
-        raise Unsupported(f"has an expression of the kind {type(node).__name__}")
+        raise Unsupported(f"uses the value of `{ast.unparse(node)}`")
 
     def attribute(self, owner: int, name: str) -> int:
         return self.emit("load_attribute", owner, self.constant(name))

@@ -43,7 +43,11 @@ def _translate(code: CodeType, namespace: dict[str, Any]) -> Program:
         raise Unsupported("has no source that matches its code")
     module = namespace.get("__name__")
     first = _Statements(code, module, found, frozenset())
-    program = first.build()
+    try:
+        program = first.build()
+    except Unsupported as reason:
+        line = getattr(first.node, "lineno", code.co_firstlineno)
+        raise Unsupported(f"{reason} ({code.co_filename}:{line})") from None
     bound = {*program.parameters, *program.closure, *first.cells}
     unsure = {name for name, n in program.variables.items() if n in {*program.live(0)} - bound}
     if unsure := unsure | first.deleted:
@@ -177,8 +181,10 @@ class _Statements(Expressions):
                 for alias in names:
                     reads = result, self.constant(alias.name)
                     self.store(alias.asname or alias.name, self.emit("load_import", *reads))
+            case ast.ClassDef():
+                raise Unsupported("defines a class")
             case _:
-                raise Unsupported(f"has a statement of the kind {type(node).__name__}")
+                raise Unsupported(f"uses `{ast.unparse(node).split()[0]}` in this way")
 
     def _import(self, module: str, names: tuple[str, ...], level: int) -> int:
         options = map(self.constant, (None, names, level))
@@ -248,7 +254,7 @@ class _Statements(Expressions):
         self.place(after)
 
     def _leave(self, way: type[ast.stmt]) -> None:
-        """Jump for a `return`, `break` or `continue`, by way of the first `finally` that it meets."""
+        """Jump for a `return`, `break` or `continue`, by way of any `finally` that it meets."""
         for block in reversed(self.blocks):
             if isinstance(block, _Finally):
                 onward = block.ways.setdefault(way, Label())
