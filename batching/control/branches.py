@@ -21,7 +21,7 @@ def cond(
 ) -> Any:
     """`true_fn(*operands) if pred else false_fn(*operands)`, each branch on its own examples only.
 
-    Unlike a Python `if`, it never makes the mapped function run again.
+    Unlike a Python `if`, it needs no source, and never makes the mapped function run again.
 
     Args:
         pred: A bool, or a tensor with one element.
@@ -56,7 +56,7 @@ def cond(
 def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: Any) -> Any:
     """`while cond_fn(*carry): carry = body_fn(*carry)`, dropping each example once it is done.
 
-    Unlike a Python `while`, it never makes the mapped function run again.
+    Unlike a Python `while`, it needs no source, and never makes the mapped function run again.
 
     Args:
         cond_fn: Returns a bool, or a tensor with one element. It may close over mapped values.
@@ -130,13 +130,10 @@ def _narrowed(level: Level, function: Callable[[Narrowing], Any]) -> Any:
     try:
         return function(narrowing)
     except Exception as error:
-        if (members := narrowing.rows.members) is not None and narrowing.rows is not rows:
+        if narrowing.rows is not rows:
             # An `except` outside would catch it for the other rows too.
             cause = f"the function catches {describe(error)} that only one branch has raised"
-            signal = levels.Split(level, cause, "Catch it inside the branch.")
-            with native.without_modes(), native.without_transforms():
-                labels = torch.ones(narrowing.all.size, dtype=torch.int64, device="cpu")
-                signal.labels = labels.index_fill_(0, members, 0)
+            signal = narrowing.split([narrowing.rows], cause, "Catch it inside the branch.")
             level.run.partial_errors += ((error, signal),)
         raise
     finally:

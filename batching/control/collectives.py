@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batching.control import subsets
 from batching.core.errors import describe
-from batching.core.internals import native
+from batching.core.internals import compiler, native
 from batching.core.levels import Level, state
 from batching.core.values import trees
 from batching.rejoin.groups.moves import Move
@@ -119,7 +119,7 @@ def _across(name: str, x: Any, axis_name: str, combine: Callable[[Level, Tensor]
 
 def _named(name: str, axis_name: str) -> Level:
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break()
+        compiler.leave_graph()
     if torch.compiler.is_exporting():
         raise RuntimeError(f"{name} cannot be exported. Combine the examples outside the map.")
     names = []

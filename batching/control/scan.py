@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching import rejoin
 from batching.core.errors import describe, name_of, table
 from batching.core.values import trees
 
@@ -38,7 +39,9 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tup
     columns = [x.unbind() if isinstance(x, Tensor) else [x] * steps for x in leaves]
     carry, outputs, first = init, [], None
     for n in range(steps):
-        result = step(carry, trees.unflatten(tree, [column[n] for column in columns]))
+        result = rejoin.call_back(
+            step, carry, trees.unflatten(tree, [column[n] for column in columns])
+        )
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(
                 f"{name}: the step returned {describe(result)}. Return a pair, (carry, y), with "

@@ -15,6 +15,7 @@ from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import name_of
 from batching.core.internals import autograd, compiler, dispatcher, modes, native
 from batching.jacobians import formulas, matrix_formulas
+from batching.rejoin import call_back
 from batching.rules.arguments import tensors_of
 
 Formula = Callable[..., Any]
@@ -132,7 +133,7 @@ def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     before = state.in_jacobian
     try:
         state.in_jacobian = True
-        return modes.call_over(_Corrections(), partial(function, **kwargs), *args)
+        return modes.call_over(_Corrections(), partial(call_back, function, **kwargs), *args)
     finally:
         state.in_jacobian = before
 

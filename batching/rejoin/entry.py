@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from batching.core import levels
 from batching.core.internals import dispatcher, native
 from batching.core.levels import Level, Retry, Signal, state
@@ -75,6 +77,16 @@ class Interpreted:
             machine.give_up(cause, "Keep that value in a tensor.")
         level.run.suits_plain_calls = machine.suits_plain_calls()
         return result
+
+
+def call_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the user's function from our own code, so that its examples can rejoin inside it."""
+    machine = None if torch.compiler.is_compiling() else state.subset
+    # Inside `cond`, the rows that run are not a group of the machine's.
+    if type(machine) is not Machine or machine.rows is not machine.world.rows:
+        return function(*args, **kwargs)
+    frame = calls.call(machine, _call, function, args, kwargs)
+    return machine.call_for_native(frame) if type(frame) is Frame else frame
 
 
 def _run(machine: Machine, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -71,7 +71,7 @@ def end(plan: Plan, watcher: Watcher, error: BaseException | None) -> bool:
         run.signal = run.signal or error
     elif error is None or isinstance(error, Exception):
         run.signal = watcher.outcome(error)
-    elif isinstance(error, Signal) and error.level.run.questions and plan.start_rejoining():
+    elif isinstance(error, Signal) and _may_rejoin_with(plan, error.level):
         # The examples of an outer map disagree, and may yet rejoin together with these.
         error.level.run.signal, run.signal = None, Retry(level, error.cause, "", error.place)
     else:
@@ -79,6 +79,10 @@ def end(plan: Plan, watcher: Watcher, error: BaseException | None) -> bool:
     if was_seeded and error is None and run.signal is None:
         run.signal = Refusal(level, seeding.CAUSE, seeding.CURE)
     return run.signal is not None
+
+
+def _may_rejoin_with(plan: Plan, outer: Level) -> bool:
+    return plan.options.owner == "vmap" and outer.run.questions > 0 and plan.start_rejoining()
 
 
 def conclude(

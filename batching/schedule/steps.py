@@ -91,9 +91,8 @@ class _Groups:
     def start(self) -> None:
         leaves = zip(self.chunk.leaves, self.chunk.dims) if self.batch.irregular else ()
         unbound = [leaf for leaf, dim in leaves if dim is not None and isinstance(leaf, tuple)]
-        if state.only_loops and (state.top is None or self.plan.options.axis_name is None):
-            self.looped.append(self.whole)
-        elif self.plan.recall_few(self.batch):
+        is_reference = state.only_loops and (not state.top or self.plan.options.axis_name is None)
+        if is_reference or self.plan.recall_few(self.batch):
             self.looped.append(self.whole)
         elif (reason := _obstacle(unbound) or self.schedule.loop_reason) is not None:
             self._send_to_loop([self.whole], reason)

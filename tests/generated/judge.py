@@ -17,7 +17,7 @@ from tests.generated.programs import GRAMMARS, program
 # With more examples than the scheduler has free runs, a function that does not rejoin is looped.
 SIZE = 72
 WAYS = ("flat", "chunked", "flat", "nested", "few")
-# A joined tensor may have another layout than the loop's, and so allow a view that the loop refuses.
+# A joined tensor may have another layout than in the loop, and allow a view that the loop refuses.
 _VIEW_ERROR = "view size is not compatible"
 
 

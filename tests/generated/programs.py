@@ -1,6 +1,6 @@
 """Seeded random functions of one example, as source text.
 
-"$X" stands for a random entry of a grammar's "X". Deep in an expression it is one of the first four.
+"$X" stands for a random entry of a grammar's "X", and deep in an expression one of its first four.
 """
 
 import random
@@ -11,13 +11,15 @@ TENSORS = {
     "C": "0.31 | -0.73 | 1.17 | -0.19 | 0.57",  # a constant
     "J": "0 | 1 | 2 | -1",  # a fixed index
     "I": "k | $J | k | n % 4 | (k + 1) % 4 | k - 4 | int(k) | x.argmax() | ($S > $C).long()",
-    "T": "a | b | v | m[$J] | m[$I] | m[:, $I] | m.diagonal() | m.t()[$J] | d['t'] | m.view(-1)[::4]",
+    "T": "a | b | v | m[$J] | m[$I] | m[:, $I] | m.diagonal() | m.t()[$J] | d['t']"
+    " | m.view(-1)[::4]",
     "V": "x | a | v | w | b | $T | ($V + $V) | ($V * $S) | ($V - $C) | $V.tanh() | $V.flip(0)"
     " | $V.cumsum(0) | $V.softmax(0) | (m @ $V) | m.sum(0) | torch.where($V > $C, $V, $V)"
     " | $V.roll(1) | $V.clamp(-0.9, 0.8) | ($V / (n + 1)) | bend($V, $S) | torch.full_like(x, $C)",
-    "S": "s | x[$J] | a[k] | w[k] | $V[$I] | $V.sum() | $V.mean() | $V.amax() | ($S * $S) | $S.sin()"
-    " | ($S + n) | m[$I, $I] | ($V @ $V) | items[-1] | items[k % len(items)] | d.get('p', s)"
-    " | $V[: k + 1].sum() | $V[x > $C].sum() | max($S, x[$J] * $C + 0.01) | first($V) | (k * $S)",
+    "S": "s | x[$J] | a[k] | w[k] | $V[$I] | $V.sum() | $V.mean() | $V.amax() | ($S * $S)"
+    " | $S.sin() | ($S + n) | m[$I, $I] | ($V @ $V) | items[-1] | items[k % len(items)]"
+    " | d.get('p', s) | $V[: k + 1].sum() | $V[x > $C].sum() | max($S, x[$J] * $C + 0.01)"
+    " | first($V) | (k * $S)",
     "B": "x[$J] > $C | k % 2 == 0 | s < $C | k > 1 | $S > $C | $S < $C | ($V > $C).any() | n > 1"
     " | not ($B) | ($B and $B) | ($B or $B) | 'p' in d | len(items) > 1 | k",
     "W": "a = $V * 1 | b = $V.clone() | s = $S | v = $T | a, b = b, a | s = $S if $B else $S"
@@ -53,27 +55,33 @@ PYTHON = {
     "F": "h | 0.7 | x[$J].item() | float(s) | ($F + $F) | ($F * $N) | ($F / $N) | ($F % 0.3)"
     " | ($F // 0.25) | ($F ** 2) | math.sin($F) | math.sqrt($F) | math.log($F) | math.tanh($S)"
     " | min($F, $F) | abs($F) | ($N / 3) | ($F if $B else $F) | round($F, 1) | math.atan2($F, $N)",
-    "V": "x | a | v | w | $T | ($V + $V) | ($V * $F) | ($F - $V) | ($N * $V) | $V.tanh() | bend($V, $S)"
-    " | $V.clamp(max=$F) | ($V.float() * $F).double() | torch.where($V > $F, $V, $F) | $V.roll($N % 4)"
+    "V": "x | a | v | w | $T | ($V + $V) | ($V * $F) | ($F - $V) | ($N * $V) | $V.tanh()"
+    " | bend($V, $S) | $V.clamp(max=$F) | ($V.float() * $F).double()"
+    " | torch.where($V > $F, $V, $F) | $V.roll($N % 4)"
     " | torch.stack([e * $C if e > $C else -e for e in $V]) | net($V) | twice(bend, $V)"
     " | torch.tensor([$F, $N, 1, h], dtype=x.dtype) | torch.full_like(x, $F) | box.scaled($F)",
-    "S": "s | x[$J] | a[k] | w[$I] | $V[$I] | $V.sum() | ($S * $F) | $S.sin() | items[-1] | first($V)"
-    " | max($V) | min(items) | sum(evens($V), s) | sorted(items)[0] | (lambda e, g=s: e * g)($S)"
-    " | max(x, key=abs) | {j: e for j, e in enumerate($V)}[n % 4] | box.total | guarded($S)",
+    "S": "s | x[$J] | a[k] | w[$I] | $V[$I] | $V.sum() | ($S * $F) | $S.sin() | items[-1]"
+    " | first($V) | max($V) | min(items) | sum(evens($V), s) | sorted(items)[0]"
+    " | (lambda e, g=s: e * g)($S) | max(x, key=abs) | {j: e for j, e in enumerate($V)}[n % 4]"
+    " | box.total | guarded($S)",
     "B": "x[$J] > $C | k % 2 == 0 | h < $C | n > 1 | $S > $C | $F < $F | $N == $N | not ($B)"
-    " | ($B and $B) | ($B or $B) | $C < $F < 1 | any(e > 1 for e in $V) | all($V > -1) | $N in (0, 2)"
-    " | isinstance(n, int) | type(h) is float | (n := n + 1) > 2 | box.label == 'up' | 'p' in d | $N",
+    " | ($B and $B) | ($B or $B) | $C < $F < 1 | any(e > 1 for e in $V) | all($V > -1)"
+    " | $N in (0, 2) | isinstance(n, int) | type(h) is float | (n := n + 1) > 2"
+    " | box.label == 'up' | 'p' in d | $N",
     "W": "a = $V * 1 | s = $S | n = $N % 50 | n += 1 | h = $F | h *= 0.5 | h = $N % 9 | v = $T"
-    " | $T[$I] = $F | $T[$I] += $S.clone() | b -= x * $F | items.append($S) | items = items[-2:] + [$S]"
-    " | items.sort() | d['p'] = $S | d['n'] += $N % 5 | box.add($S) | box.count += 1 | box.t = $T"
-    " | box.label = 'up' if $B else 'down' | box = Box($T) | other = box | other.add($S) | tick()"
-    " | s, *items = $S, $S, *items[:2] | assert $B or $B or $B, 'no' | h, n = h + 1, n + int($B)"
+    " | $T[$I] = $F | $T[$I] += $S.clone() | b -= x * $F | items.append($S)"
+    " | items = items[-2:] + [$S] | items.sort() | d['p'] = $S | d['n'] += $N % 5 | box.add($S)"
+    " | box.count += 1 | box.t = $T | box.label = 'up' if $B else 'down' | box = Box($T)"
+    " | other = box | other.add($S) | tick() | s, *items = $S, $S, *items[:2]"
+    " | assert $B or $B or $B, 'no' | h, n = h + 1, n + int($B)"
     " | items.extend(e for e in $V[:2] if e > $C) | seen.add($N % 3) | n += len(seen)",
-    "L": "range(3) | range(k) | range(1, $N % 4) | x[:3] | list(items) | evens(x) | reversed(range(n % 3))"
-    " | (p * q for p, q in zip(items[:], x)) | map(abs, x[:2]) | itertools.islice(itertools.count(), 2)",
+    "L": "range(3) | range(k) | range(1, $N % 4) | x[:3] | list(items) | evens(x)"
+    " | reversed(range(n % 3)) | (p * q for p, q in zip(items[:], x)) | map(abs, x[:2])"
+    " | itertools.islice(itertools.count(), 2)",
     "X": "ArithmeticError | (ValueError, ZeroDivisionError) | Exception | AssertionError",
     "M": "torch.no_grad() | contextlib.suppress(ValueError, ZeroDivisionError) | box | scope(box)",
-    "R": "return $V, $S, n + d['n'] + box.count, a + b + v + m.sum(1) + sum(items) + other.total, h, $B",
+    "R": ""
+    "return $V, $S, n + d['n'] + box.count, a + b + v + m.sum(1) + sum(items) + other.total, h, $B",
 }
 GRAMMARS = {"tensors": TENSORS, "views": VIEWS, "python": PYTHON}
 

@@ -32,7 +32,7 @@ CONVENTIONS = {
     "the value moves in steps": ["nextafter"],
     "a NaN, at a singular matrix or an empty row": [
         *("lu", "nn.functional.normalize"),
-        *("lu_solve", "linalg.lu_solve", "norm", "torch.ops.aten._safe_softmax.default")
+        *("lu_solve", "linalg.lu_solve", "norm", "torch.ops.aten._safe_softmax.default"),
     ],
     "a kink that both axes of the plane miss": [
         *("copysign", "quantile", "nanquantile", "nn.functional.cosine_embedding_loss"),

@@ -142,7 +142,9 @@ def fails(x):
 RAISERS = {
     "cond": lambda x: cond(x[0] > 0, fails, torch.sin, (x,)),
     "nested cond": lambda x: cond(x[1] > 0, lambda: RAISERS["cond"](x), lambda: x),
-    "while_loop": lambda x: while_loop(lambda y: y[0] < 1, lambda y: cond(y[1] > 1, fails, lambda y: y + 1, (y,)), x),
+    "while_loop": lambda x: while_loop(
+        lambda y: y[0] < 1, lambda y: cond(y[1] > 1, fails, lambda y: y + 1, (y,)), x
+    ),
     "per_example": per_example(helper),
 }
 
@@ -198,7 +200,7 @@ def in_a_checkpoint(x, n):
         (eval("lambda x, n: x if n > 2 else -x"), "has no source", "<string>:1"),
         (with_a_class, "defines a class", f"py:{with_a_class.__code__.co_firstlineno + 1})"),
         (looks_at_its_frame, "with locals", "return y * len(locals())"),
-        (in_a_checkpoint, "checkpoint of torch.utils", "x if n > 2 else -x"),
+        (in_a_checkpoint, "library code", "x if n > 2 else -x"),
     ],
 )
 def test_what_is_not_supported_splits_and_explain_says_why(f, reason, line):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call, grad, jvp
 
-from batching import clipped_grad_sum, cond, explain, jacrev, per_sample_grad, scan, vmap
+from batching import clipped_grad_sum, cond, explain, hessian, jacrev, per_sample_grad, scan, vmap
 from tests.oracle import assert_like_loop, assert_same, loop
 from tests.rejoin.checks import assert_rejoins, examples
 
@@ -55,7 +55,10 @@ def test_an_ensemble():
 def test_per_sample_gradients(chunk_size):
     model, xs = Pondering(), examples()[0]
     loss = lambda x: model(x).square().sum()
-    rows = [torch.autograd.grad(loss(x[None]), [*model.parameters()], materialize_grads=True) for x in xs]
+    rows = [
+        torch.autograd.grad(loss(x[None]), [*model.parameters()], materialize_grads=True)
+        for x in xs
+    ]
     want = [torch.stack(column) for column in zip(*rows)]
     options = {"chunk_size": chunk_size, "fallback": "error"}
     assert_same(list(per_sample_grad(loss, model, **options)(xs).values()), want)
@@ -76,7 +79,9 @@ def test_cond_does_not_run_the_loss_again():
     xs = examples()[0]
     got = per_sample_grad(loss, model, chunk_size=None, fallback="error")(xs)
     assert len(runs) == 1
-    assert_same(got["bias"], torch.stack([torch.autograd.grad(loss(x[None]), model.bias)[0] for x in xs]))
+    assert_same(
+        got["bias"], torch.stack([torch.autograd.grad(loss(x[None]), model.bias)[0] for x in xs])
+    )
 
 
 def newton(x):
@@ -91,6 +96,8 @@ def newton(x):
     [
         grad(newton),
         jacrev(newton),
+        hessian(newton),
+        torch.func.jacfwd(newton),
         lambda x: jvp(newton, (x,), (x.cos(),)),
         grad(lambda x: grad(newton)(x).sin().sum()),
         lambda x: torch.autograd.grad(newton(y := x.detach().requires_grad_()), y)[0],
@@ -109,7 +116,9 @@ def test_the_step_of_a_scan():
 
 def test_a_gradient_around_the_map():
     xs = examples()[0]
-    assert_same(grad(lambda xs: vmap(newton, fallback="error")(xs).sum())(xs), loop(grad(newton))(xs))
+    assert_same(
+        grad(lambda xs: vmap(newton, fallback="error")(xs).sum())(xs), loop(grad(newton))(xs)
+    )
 
 
 @pytest.mark.parametrize(
@@ -183,7 +192,9 @@ def test_a_notebook_cell():
 
 def test_decoding_with_a_cache():
     transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=8, n_embd=16, n_layer=1, n_head=2, initializer_range=1.0)
+    config = transformers.GPT2Config(
+        vocab_size=8, n_embd=16, n_layer=1, n_head=2, initializer_range=1.0
+    )
     model = transformers.GPT2LMHeadModel(config).double().eval()
 
     @torch.no_grad()

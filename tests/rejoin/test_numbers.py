@@ -29,7 +29,11 @@ EXPRESSIONS = {
     "a shared table": lambda i, h, x: torch.eye(6)[i] + F.one_hot(torch.tensor(i % 6), 6),
     "weak beside floats": lambda i, h, x: (x.float() * h, h - x.half(), x[0].float() / (i + 9)),
     "weak beside ints": lambda i, h, x: (x.int() + i, x.long() * h, (x > 0) * i, i / (x.int() + 9)),
-    "new tensors": lambda i, h, x: (torch.tensor([i, 1]), torch.tensor([h, i]), torch.full((2,), h)),
+    "new tensors": lambda i, h, x: (
+        torch.tensor([i, 1]),
+        torch.tensor([h, i]),
+        torch.full((2,), h),
+    ),
     "arguments": lambda i, h, x: (x.clamp(max=h), x.where(x > h, h), x.masked_fill(x > 0, i)),
     "scaled sums": lambda i, h, x: (torch.add(x, x, alpha=i), x.lerp(-x, h), x.roll(i)),
     "real values": lambda i, h, x: len([0] * i) + len("ab" * i) + len(f"{i}") + i.bit_length(),

@@ -271,4 +271,6 @@ def test_in_chunks_under_grad(f):
 def test_in_nested_maps(f):
     x, n = examples(size=10)
     inner = vmap(f, (None, 0), fallback="error")
-    assert_same(vmap(inner, (0, None), fallback="error")(x, n), loop(loop(f, (None, 0)), (0, None))(x, n))
+    assert_same(
+        vmap(inner, (0, None), fallback="error")(x, n), loop(loop(f, (None, 0)), (0, None))(x, n)
+    )

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules import module as _registry
+from torch.utils import checkpoint
 
+# Ends the second call of a checkpointed function, once that has saved all that was wanted.
+StopRecomputing = checkpoint._StopRecomputationError
 # The functions between `module(...)` and its hooks.
 CALL_CODES = {nn.Module.__call__.__code__, nn.Module._call_impl.__code__}
 # The files and folders of PyTorch whose functions do little but call what they are given.

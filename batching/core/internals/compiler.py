@@ -113,3 +113,8 @@ def _show_gradients() -> contextlib.ExitStack:
     undo.callback(setattr, function, "call_apply", apply)
     tensor.method_attr_requires_grad, function.call_apply = requires_grad, call_apply
     return undo
+
+
+def leave_graph() -> None:
+    """While torch.compile traces: have the caller run outside the graph."""
+    torch._dynamo.graph_break()

@@ -24,6 +24,11 @@ pop_mode = _C._pop_torch_function_stack
 _are_enabled: Callable[[], bool] = _C._is_torch_function_enabled
 
 
+def is_alone(mode: TorchFunctionMode) -> bool:
+    """Whether it is the only mode on the stack."""
+    return count() == 1 and _C._get_function_stack_at(0) is mode
+
+
 def remove(mode: TorchFunctionMode | None) -> None:
     """Take a mode off the stack if it is there, with any that were left above it."""
     while any(_C._get_function_stack_at(n) is mode for n in range(count())):

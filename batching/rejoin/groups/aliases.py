@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from torch import Tensor, UntypedStorage, strided
 
 from batching.core.internals import native
-from batching.core.levels import Level
+from batching.core.levels import state
 
 
 class _Family:
@@ -24,14 +24,13 @@ class _Family:
 
 
 class Aliases:
-    def __init__(self, level: Level) -> None:
-        self.level = level
+    def __init__(self) -> None:
         self.families: dict[int, _Family] = {}
 
     def _storages(self, tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
         """Their own and, for a copy that stands in for a view as `x[i]` does, that of its base."""
         found = {native.storage_id(x): x.untyped_storage() for x in map(native.plain, tensors)}
-        level: Level | None = self.level
+        level = state.top
         while level is not None:
             records = {} if level.run.copies is None else level.run.copies.records
             for key in list(found) if records else ():

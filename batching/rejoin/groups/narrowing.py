@@ -13,7 +13,7 @@ from torch import Tensor
 from batching.core import levels
 from batching.core.errors import FallbackError
 from batching.core.internals import dispatcher, modes, native
-from batching.core.levels import Level, state
+from batching.core.levels import Level, Split, state
 from batching.rejoin.groups import effects, moves
 from batching.rejoin.groups.aliases import Aliases
 from batching.rejoin.groups.effects import Effect
@@ -47,7 +47,7 @@ class Narrowing(modes.Mode):
         self.outer: Subset | None = state.subset
         self.all = self.rows = Rows(level.size, level.number)
         self.partial = level.partial
-        self.aliases = Aliases(level)
+        self.aliases = Aliases()
         self.poles = Poles()
         # How many PyTorch calls there have been, and how many of them wrote into a tensor.
         self.calls = self.writes = 0
@@ -82,6 +82,15 @@ class Narrowing(modes.Mode):
     def give_up(self, cause: str, cure: str) -> NoReturn:
         """End the run, since the rows cannot go on together and give the loop's answer."""
         levels.refuse(cause, cure, level=self.level)
+
+    def split(self, parts: list[Rows], cause: str, cure: str) -> Split:
+        """The signal for a run of each of these parts, and one of the other rows."""
+        signal = Split(self.level, cause, cure)
+        with native.without_modes(), native.without_transforms():
+            signal.labels = torch.full((self.all.size,), len(parts), device="cpu")
+            for n, part in enumerate(parts):
+                signal.labels[part.members] = n
+        return signal
 
     def keep_apart(self, places: set[Hashable]) -> NoReturn:
         """End the run, since what was joined at these places should have stayed apart."""
@@ -161,7 +170,7 @@ class Narrowing(modes.Mode):
 
     def prepare_move(self, tensor: Tensor, leaves_rows: bool = True) -> None:
         """Call before some rows of a tensor are read around the modes."""
-        level: Level | None = self.level
+        level = state.top
         while level is not None:
             if level.run.copies is not None:
                 level.run.copies.before_read([tensor])

@@ -15,7 +15,6 @@ from torch import Tensor
 from batching.core.internals import callers
 from batching.rejoin.groups.effects import PURE_NAMES
 from batching.rejoin.interpreter import direct, natives, prelude
-from batching.rejoin.interpreter.context import BRANCHING
 from batching.rejoin.interpreter.iteration import Frame, Generator
 from batching.rejoin.interpreter.natives import Origin, origin_of
 from batching.rejoin.interpreter.objects import ATOMS, CONTAINERS
@@ -187,14 +186,14 @@ def is_users(value: object) -> bool:
 
 def _wants(machine: "Machine", function: types.FunctionType, args: Args) -> bool:
     """Whether a function is to be interpreted, if it can be."""
-    code = function.__code__
+    code, branching = function.__code__, machine.lessons.branching
     origin, is_generator = origin_of(code.co_filename), bool(code.co_flags & inspect.CO_GENERATOR)
     if origin is Origin.USER:
-        return machine.is_careful or is_generator or not machine.stack or code in BRANCHING
+        return machine.is_careful or is_generator or not machine.stack or code in branching
     if origin is not Origin.CALLER or is_generator:
         return origin is Origin.PRELUDE
-    if code in BRANCHING or not machine.is_careful:
-        return code in BRANCHING
+    if code in branching or not machine.is_careful:
+        return code in branching
     if code in callers.CALL_CODES:
         return True
     if args and isinstance(args[0], torch.nn.Module) and function is type(args[0]).forward:

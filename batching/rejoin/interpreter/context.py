@@ -13,7 +13,7 @@ from batching.core.annotations import Args
 from batching.core.errors import Place, user_place
 from batching.core.internals import native
 from batching.core.internals.dispatcher import count_dispatch_modes
-from batching.core.internals.modes import count as count_modes
+from batching.core.internals.modes import is_alone
 from batching.core.internals.native import depth, saved_tensor_hooks
 from batching.core.levels import Level, Signal
 from batching.rejoin.groups.narrowing import Narrowing
@@ -24,8 +24,7 @@ from batching.rejoin.numbers.number import holds_number
 from batching.rules.arguments import tensors_of
 from batching.watch.watcher import Watcher
 
-# The functions in which examples have disagreed. Others run natively for as long as they may.
-BRANCHING: weakref.WeakSet[CodeType] = weakref.WeakSet()
+_branching: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 _FEW, _LIGHT = 16, 1 << 14
 _MOST_PLACES = 32
@@ -37,6 +36,9 @@ class Lessons:
     """What the runs of one function have shown. They decide its speed, and never its result."""
 
     def __init__(self) -> None:
+        # The functions in which examples have disagreed. Others run natively for as long as they
+        # may. A checkpoint around the map needs the same runs twice, so there none is known before.
+        self.branching = _branching if saved_tensor_hooks(False) is None else weakref.WeakSet()
         # The places at which different tensors or objects must not be joined.
         self.apart: set[Hashable] = set()
         # Whether to interpret every function, so as to see every object being made.
@@ -93,10 +95,10 @@ class Context(Narrowing):
             type(watcher) is Watcher
             and watcher.grad is None
             and self.level.run.copies is None
-            and count_modes() == 1
+            and is_alone(self)
             and depth() == self.number
             and not count_dispatch_modes()
-            and saved_tensor_hooks(False) == watcher.hooks
+            and saved_tensor_hooks(False) is None
         )
 
     def weigh(self, operands: Args) -> None:
@@ -115,14 +117,13 @@ class Context(Narrowing):
         if native.storage_id(target) in self.arguments and native.is_mapped_at(target, self.number):
             # The run may yet have to start again. Smaller groups get copies, which allow that.
             with native.without_modes(), native.without_transforms():
-                labels = torch.arange(self.all.size) * 2 // self.all.size
-            self.end_in_groups(labels, "an argument is changed in place", "Clone it first.")
+                half = self.all.part(torch.arange(self.all.size // 2, self.all.size, device="cpu"))
+            self.end_in_groups([half], "an argument is changed in place", "Clone it first.")
         super().before_write(target)
 
-    def end_in_groups(self, labels: Tensor, cause: str, cure: str) -> NoReturn:
-        """Have the scheduler run the function again for the rows of each label."""
-        self.passing = signal = levels.Split(self.level, cause, cure)
-        signal.labels = labels
+    def end_in_groups(self, parts: list[Rows], cause: str, cure: str) -> NoReturn:
+        """Have the scheduler run the function again for each part, and for the other rows."""
+        self.passing = signal = self.split(parts, cause, cure)
         levels.send(signal)
 
     def save(self) -> None:

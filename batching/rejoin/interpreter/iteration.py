@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batching.rejoin.interpreter import natives
 from batching.rejoin.numbers.number import Number, concrete
-from batching.rejoin.syntax.program import ERROR, GENERATOR, GLOBALS, RESULT, Label, Mark, Program
+from batching.rejoin.syntax.program import GENERATOR, GLOBALS, Label, Mark, Program
 
 if TYPE_CHECKING:
     from batching.rejoin.interpreter.machine import Machine
@@ -105,16 +105,9 @@ class Generator:
         machine.calls += 1
         if not isinstance(frame := self.resumed(), Frame):
             raise StopIteration
-        group, *others = machine.invoke(frame)
-        if others:
-            cause = "a generator gives native code different items for different examples"
-            machine.give_up(cause, "Make a list of it first.")
-        machine.switch(group.world)
-        if group.registers[ERROR] is not None:
-            raise group.registers[ERROR]
-        if group.registers[RESULT] is Mark.EXHAUSTED:
+        if (item := machine.call_for_native(frame)) is Mark.EXHAUSTED:
             raise StopIteration
-        return group.registers[RESULT]
+        return item
 
     def send(self, value: object) -> Any:
         """No interpreted `yield` has a use for the value."""
@@ -166,7 +159,10 @@ class Streams:
     def _pull(self, at: Any, items: Any) -> Any:
         """An item that is the same for all groups, as it is if no tensor went into it."""
         machine, calls = self.machine, self.machine.calls
-        heap, file = machine.heap, items.gi_code.co_filename if type(items) is GeneratorType else None
+        heap, file = (
+            machine.heap,
+            items.gi_code.co_filename if type(items) is GeneratorType else None,
+        )
         is_blind = file is not None and natives.origin_of(file) is natives.Origin.USER
         if not is_blind and not any(id(x) in heap.entries for x in heap.reachable([items])):
             item = at(next, items, Mark.EXHAUSTED)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from batching.core import fallbacks, questions
 from batching.core.errors import user_place
-from batching.core.internals import native
+from batching.core.internals import callers, native
 from batching.core.levels import Level, Signal, Split, state
 from batching.rejoin.groups.rows import Rows
 from batching.rejoin.interpreter import blocks, meetings
@@ -78,6 +78,17 @@ class Machine(Context):
             return self.run(program, group, len(program.instructions) - 1)
         finally:
             self.stack.pop()
+
+    def call_for_native(self, frame: Frame) -> Any:
+        """Run a call for code that is not interpreted, and so can take only one outcome."""
+        group, *others = self.invoke(frame)
+        if others:
+            cause = "code that is not interpreted gets values of different forms from the examples"
+            self.end_in_groups([x.world.rows for x in (group, *others)], cause, _TOO_MANY_CURE)
+        self.switch(group.world)
+        if group.registers[ERROR] is not None:
+            raise group.registers[ERROR]
+        return group.registers[RESULT]
 
     def run(self, program: Program, group: Group, end: int) -> list[Group]:
         """Run until all the group's examples have reached or passed the end."""
@@ -201,7 +212,7 @@ class Machine(Context):
         return outcomes
 
     def _fail(self, group: Group, instruction: Instruction, error: BaseException) -> Group:
-        if isinstance(error, RecursionError):
+        if isinstance(error, (RecursionError, callers.StopRecomputing)):
             raise error
         group.registers[ERROR] = error
         group.position, group.world = instruction.handler.position, self.world

@@ -77,9 +77,10 @@ def _meet(
     return [group for alike in met for group in alike]
 
 
-def _can_copy(kind: type) -> bool:
-    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")  # type: ignore[comparison-overlap]
-    return kind is list or kind is dict or is_plain
+def _can_copy(value: object) -> bool:
+    kind: Any = type(value)
+    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return kind is list or kind is dict or (is_plain and bool(objects.parts_of(value)))
 
 
 def _place_in(state: State, n: int) -> Hashable:
@@ -106,7 +107,8 @@ class _Forms:
         return tuple(forms)
 
     def of(self, value: Any, place: Hashable, depth: int) -> Hashable:
-        kind, context = type(value), self.context
+        kind: type = type(value)
+        context = self.context
         if kind in _TENSORS:
             is_dense = value.layout == torch.strided and not value.is_nested
             keeps_history = not (torch.is_inference_mode_enabled() and native.needs_grad(value))
@@ -121,7 +123,7 @@ class _Forms:
             pass
         elif kind is tuple or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
             return kind, *[self.of(item, place, depth + 1) for item in value]
-        elif id(value) in context.heap.made and _can_copy(kind):
+        elif id(value) in context.heap.made and _can_copy(value):
             if id(value) in self.seen:
                 return "again", self.seen[id(value)]
             if place not in context.lessons.apart:
@@ -141,7 +143,8 @@ class _Forms:
             return tuple(map(self._of_key, key))
         if type(key) is Number:  # its hash is this group's
             return id(self)
-        return (type(key), key) if type(key) in (*_BY_VALUE, float) else id(key)
+        kind: type = type(key)
+        return (kind, key) if kind in (*_BY_VALUE, float) else id(key)
 
 
 class _Join:
@@ -191,7 +194,8 @@ class _Join:
         return self.done[key][0]
 
     def _joined(self, values: Sequence[Any], place: Hashable, key: tuple[int, ...]) -> object:
-        first, kind = values[0], type(values[0])
+        first = values[0]
+        kind: Any = type(first)
         if kind in _TENSORS:
             return self.union.tensor(values, place)
         if (number := kind_of(first)) is not None:

@@ -7,13 +7,14 @@ import os
 import sysconfig
 import traceback
 import types
+from collections.abc import MutableSet
 from typing import Any
 
 import torch
 
 from batching.core.internals import callers
 from batching.rejoin.interpreter import objects, prelude
-from batching.rejoin.interpreter.context import BRANCHING, Context
+from batching.rejoin.interpreter.context import Context
 from batching.rejoin.interpreter.objects import ATOMS
 from batching.rejoin.numbers.number import concrete, holds_number
 from batching.rejoin.syntax.program import Program
@@ -33,12 +34,6 @@ class Origin(enum.Enum):
 _TORCH = os.path.dirname(torch.__file__)
 _PACKAGES = os.path.dirname(_TORCH)
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_CALLERS = {
-    contextlib.__file__,
-    os.path.join(_OURS, "control", "scan.py"),
-    os.path.join(_OURS, "jacobians", "transforms.py"),
-    os.path.join(_OURS, "jacobians", "pullback.py"),
-}
 _STANDARD = sysconfig.get_path("stdlib")
 
 
@@ -48,7 +43,7 @@ def origin_of(file: str) -> Origin:
         return Origin.PRELUDE
     if file.startswith(_TORCH + os.sep):
         return Origin.CALLER if file.startswith(callers.CALLER_FILES) else Origin.TORCH
-    if file in _CALLERS:
+    if file == contextlib.__file__:
         return Origin.CALLER
     folders = (_OURS, os.path.join(_PACKAGES, "numpy"), os.path.join(_PACKAGES, "scipy"))
     is_standard = file.startswith(_STANDARD + os.sep) and "-packages" not in file
@@ -85,7 +80,8 @@ def call(
                 cause = "code that is not interpreted may have rejected a mapped number"
                 at(context.give_up, cause, "Pass it a tensor.")
             raise
-        is_new, obstacle = _learn(error.__traceback__) if run.questions > asked else (False, "")
+        trace = error.__traceback__ if run.questions > asked else None
+        is_new, obstacle = _learn(context.lessons.branching, trace)
         if is_new:
             context.retry(run.signal.cause, place=run.signal.place)
         if is_repeatable and before == (context.writes, drawn and drawn.count):
@@ -111,24 +107,26 @@ def _has_changed(part: object, state: objects.State, may_grow: bool = False) -> 
     return not all(objects.are_identical(a[:count], b) for a, b in zip(objects.read(part), state))
 
 
-def _learn(trace: types.TracebackType | None) -> tuple[bool, str]:
+def _learn(
+    branching: MutableSet[types.CodeType], trace: types.TracebackType | None
+) -> tuple[bool, str]:
     """Note the functions that lead to a disagreement, so that the next run interprets them.
 
     Returns whether one of them is new, and what keeps the user's code there from being interpreted.
     """
     frames = [frame for frame, _ in traceback.walk_tb(trace)][2:]  # past `call` and `at`
     origins = [origin_of(frame.f_code.co_filename) for frame in frames]
-    known, obstacle = len(BRANCHING), ""
+    known, obstacle = len(branching), ""
     for n, frame in enumerate(frames):
         code = frame.f_code
         if origins[n] not in (Origin.USER, Origin.CALLER):
             if Origin.USER in origins[n:]:
-                obstacle = f"{code.co_name} of {frame.f_globals.get('__name__')} calls that line"
+                obstacle = "library code that is not interpreted calls that line"
             break
         if not isinstance(program := program_of(code, frame.f_globals), Program):
             obstacle = f"{code.co_name} {program}"
             break
-        BRANCHING.add(code)
+        branching.add(code)
     if not obstacle and frames and origins[0] is Origin.USER:
         obstacle = f"Python itself calls {frames[0].f_code.co_name}"
-    return len(BRANCHING) > known, obstacle
+    return len(branching) > known, obstacle

@@ -32,7 +32,7 @@ class State(NamedTuple):
 
 def parts_of(value: Any) -> list[Any]:
     """What has a state in an object: its items or slots, and its dict of attributes."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is list or kind is dict or kind is types.CellType:
         return [value]
     parts = [value] if isinstance(value, CONTAINERS) or _slots(kind) else []
@@ -61,7 +61,7 @@ def read(part: Any) -> State:
     if type(part) is types.CellType:
         return State((), (_content(lambda: part.cell_contents),))
     if (base := _base(part)) is object:
-        slots = _slots(type(part))
+        slots = _slots(part.__class__)
         return State((), tuple(_content(functools.partial(x.__get__, part)) for x in slots))
     items = tuple(base.__iter__(part))
     if issubclass(base, dict):
@@ -80,7 +80,7 @@ def write(part: Any, state: State) -> None:
     if type(part) is types.CellType:
         fill(part, state.values[0])
     elif (base := _base(part)) is object:
-        for slot, value in zip(_slots(type(part)), state.values):
+        for slot, value in zip(_slots(part.__class__), state.values):
             slot.__set__(part, value)
             if value is Mark.UNBOUND:
                 slot.__delete__(part)

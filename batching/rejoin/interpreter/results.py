@@ -87,12 +87,8 @@ def _join(union: Union, column: tuple[Any, ...]) -> Any:
 
 def _split(context: Context, groups: list[Group]) -> NoReturn:
     """Let the scheduler run each group again, since it knows what to do with ragged results."""
-    with native.without_modes(), native.without_transforms():
-        labels = torch.empty(context.all.size, dtype=torch.int64)
-        for n, group in enumerate(groups):
-            labels[group.world.rows.members] = n
     cause = "the examples return values of different shapes or structures"
-    context.end_in_groups(labels, cause, "Pad them to one shape.")
+    context.end_in_groups([group.world.rows for group in groups], cause, "Pad them to one shape.")
 
 
 def hide_interpreter(error: BaseException) -> None:

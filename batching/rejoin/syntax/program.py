@@ -32,7 +32,17 @@ class Label:
 class Instruction:
     """`registers[writes] = operation(*registers[reads])`, or a jump to one of `targets`."""
 
-    __slots__ = ("at", "frees", "handler", "node", "operation", "read", "reads", "targets", "writes")
+    __slots__ = (
+        "at",
+        "frees",
+        "handler",
+        "node",
+        "operation",
+        "read",
+        "reads",
+        "targets",
+        "writes",
+    )
 
     # Makes a call from a frame that has the user's file and line, for tracebacks and warnings.
     at: Callable[..., Any]
