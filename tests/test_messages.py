@@ -47,7 +47,7 @@ TRIGGERS = {
         lambda x: x.is_contiguous(memory_format=torch.channels_last), (2, 2, 2, 2)
     ),
     Message.VIEW_STRIDES: under_vmap(lambda x: x.view(4), dim=1),
-    Message.VIEW_DTYPE: under_vmap(lambda x: x.view(torch.float64), (2,), dim=1),
+    Message.VIEW_DTYPE: lambda: torch.ones(2, 2).T.view(torch.float64),
     Message.SQUEEZED_SCALAR: under_vmap(lambda x: x.squeeze(-1), ()),
     Message.REQUIRES_GRAD: under_vmap(lambda x: x.requires_grad_()),
     Message.NO_GRAPH: lambda: torch.autograd.grad(torch.ones(()), torch.ones(())),

@@ -122,7 +122,11 @@ class _Region:
         # PyTorch saves the mapped arguments. Shared ones, such as parameters, keep their identity.
         self.wrappers = [_wrappers(x) if isinstance(x, Tensor) else [] for x in args]
         self.shared = [None if found else x for x, found in zip(args, self.wrappers)]
-        _plain(self, *(native.plain(x) if isinstance(x, Tensor) else None for x in args), **options)
+        saved = [native.plain(x) if isinstance(x, Tensor) else None for x in args]
+        # Older releases save them with a Function, which is no business of the maps.
+        with autograd.outside_transforms() as self.until_called:
+            self.until_called.enter_context(native.without_modes())
+            _plain(self, *saved, **options)
         result, error = self.outcome.pop()
         if error is not None:
             raise error
@@ -132,6 +136,7 @@ class _Region:
         if self.replay.has_run:
             self.replay.again(partial(self._call_again, saved))
             return
+        self.until_called.close()
         args, self.args = self.args, None
         calls.accept_hooks()
         try:

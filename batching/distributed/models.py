@@ -7,7 +7,8 @@ differently make different numbers of those, and would wait for each other for e
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,6 +60,8 @@ def unwrapped(owner: str, model: nn.Module) -> Iterator[dict[str, Tensor]]:
             stack.callback(module.reshard)
             module.unshard()
             stack.enter_context(wrappers.quiet_shards(module))
+            if (dtype := wrappers.input_dtype(module)) is not None:
+                _convert_inputs(stack, module, partial(_cast, dtype))
         if dist.is_available() and dist.is_initialized():
             _refuse_pieces(owner, model)
         yield shards
@@ -90,12 +93,21 @@ def _silence(stack: contextlib.ExitStack, wrapper: Any) -> None:
 
 def _move_inputs(stack: contextlib.ExitStack, module: nn.Module, device: torch.device) -> None:
     """A silenced wrapper no longer takes the inputs to its device."""
-
-    def moved(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return trees.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
-
     if device.type != "cpu":
-        stack.enter_context(module.register_forward_pre_hook(moved, with_kwargs=True))
+        _convert_inputs(stack, module, lambda tensor: tensor.to(device))
+
+
+def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _convert_inputs(
+    stack: contextlib.ExitStack, module: nn.Module, convert: Callable[[Tensor], Tensor]
+) -> None:
+    def hook(module: nn.Module, args: object, kwargs: object) -> Any:
+        return trees.map_tensors(convert, (args, kwargs))
+
+    stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
 
 
 def _refuse_pieces(owner: str, model: nn.Module) -> None:

@@ -108,6 +108,8 @@ def changed_in_place(x, w):
     return y.sin()
 
 
+# Older releases take no keywords in `apply`.
+FACTOR = {"factor": 2} if torch.__version__ >= "2.13" else {}
 PROGRAMS = {
     "saved and stashed": lambda x, w: scale(x, w, 3),
     "broadcast gradient": lambda x, w: scale(x.expand(2, 4), w, 2),
@@ -118,7 +120,7 @@ PROGRAMS = {
     "branches inside": lambda x, w: Branching.apply(x * w),
     "in a branch": lambda x, w: scale(x, w, 2) if x[0] > 0 else changed_in_place(x[:], w),
     "in cond": lambda x, w: cond(x[0] > 0, lambda: scale(x, w, 2), lambda: Cube.apply(x)),
-    "setup_context": lambda x, w: Cube.apply(x * w) + Cube.apply(w, factor=2),
+    "setup_context": lambda x, w: Cube.apply(x * w) + Cube.apply(w, **FACTOR),
     "inner map": lambda x, w: vmap(scale, (0, None, None))(x.outer(x), w, 3),
     "inner gradient": lambda x, w: torch.autograd.grad(scale(x, w, 3).sum(), w, create_graph=True)[
         0

@@ -278,3 +278,34 @@ assert not changed, changed
 def test_rule_before_first_use_and_torch_vmap_unchanged():
     process = subprocess.run([sys.executable, "-c", _FRESH_PROCESS], capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
+
+
+def product_rule(product, info, in_dims, *factors):
+    pairs = zip(factors, in_dims)
+    size = info.batch_size
+    return product(*(x.expand(size, 3) if d is None else x.movedim(d, 0) for x, d in pairs)), 0
+
+
+class Product(torch.autograd.Function):
+    forward = staticmethod(lambda x, w: x * w)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    vmap = staticmethod(lambda *args: product_rule(Product.apply, *args))
+
+
+@torch.library.custom_op("branches::product", mutates_args=())
+def product(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return x * w
+
+
+product.register_vmap(lambda *args: product_rule(product, *args))
+
+
+@pytest.mark.parametrize("op", [Product.apply, product], ids=["Function", "operator"])
+def test_pytorchs_rules_learn_how_many_examples_take_a_branch(op):
+    def f(x, w):
+        for i in range(3):
+            if x[i] > 0:
+                x = op(x, w)
+        return x
+
+    assert_like_loop(f, torch.randn(100, 3), torch.randn(3), in_dims=(0, None))

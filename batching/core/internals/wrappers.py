@@ -24,10 +24,16 @@ def quiet_replica(wrapper: DistributedDataParallel) -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet_shards(module: Any) -> Iterator[None]:
-    """In this state, meant for recomputation, the hooks of `fully_shard` only cast dtypes."""
+    """In this state, meant for recomputation, the hooks of `fully_shard` do not communicate."""
     state = module._get_fsdp_state()
     with _replaced(state, "_training_state", type(state._training_state).PRE_BACKWARD):
         yield
+
+
+def input_dtype(module: Any) -> torch.dtype | None:
+    """What `fully_shard` casts a module's inputs to. Older releases skip that when quiet."""
+    policy = module._get_fsdp_state()._mp_policy
+    return policy.param_dtype if policy.cast_forward_inputs else None
 
 
 def shard_device(module: Any) -> torch.device:

@@ -16,6 +16,9 @@ from batching.rules.arguments import tensors_of
 
 def _can_split() -> bool:
     level = levels.current()
+    if level is not None and level.rows is not None:
+        cause = "torch.cond or torch.while_loop captures tensors from outside a branch"
+        levels.refuse(cause, "Write a Python `if` or `while`.", level=level)
     return level is not None and level.run.scheduled
 
 
