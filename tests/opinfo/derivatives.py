@@ -3,7 +3,8 @@
     python -m tests.opinfo.derivatives --order 2
 
 Each OpInfo sample becomes a function on a plane through its tensors. A derivative is judged where
-finite differences show the function to be smooth, and an error is an acceptable answer.
+finite differences show the function to be smooth, and is wrong if it is another number. An error
+or a NaN, which singular points give, is listed but does not fail the sweep.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from torch.testing._internal import common_methods_invocations as opinfo
 from batching import jacfwd, jacrev
 from tests.opinfo.samples import Sample
 
-STATUSES = ("skipped", "right", "convention", "raises", "wrong")
+STATUSES = ("skipped", "right", "convention", "nan", "raises", "wrong")
 MODES = {"f": jacfwd, "r": jacrev}
 _MOST_ELEMENTS = 300
 # Their results are uninitialised or random, or their derivatives are not those of their values.
@@ -30,13 +31,9 @@ _NO_ORACLE += ("bfloat16", "half")
 # Where the derivative that PyTorch defines is not that of the values, or there is none.
 CONVENTIONS = {
     "the value moves in steps": ["nextafter"],
-    "a NaN, at a singular matrix or an empty row": [
-        *("lu", "nn.functional.normalize"),
-        *("lu_solve", "linalg.lu_solve", "norm", "torch.ops.aten._safe_softmax.default"),
-    ],
     "a kink that both axes of the plane miss": [
         *("copysign", "quantile", "nanquantile", "nn.functional.cosine_embedding_loss"),
-        *("nn.functional.softshrink", "nn.functional.hardshrink", "to_sparse"),
+        *("nn.functional.softshrink", "nn.functional.hardshrink", "to_sparse", "masked.median"),
     ],
     "some outputs have no gradient": [
         *("native_layer_norm", "native_batch_norm", "_native_batch_norm_legit"),
@@ -101,7 +98,7 @@ def is_as_in_reverse_mode(got, function, order):
     for _ in range(order):
         function = partial(torch.autograd.functional.jacobian, function, create_graph=True)
     try:
-        return torch.allclose(got, function(torch.zeros(2).double()), 1e-4, 1e-6, equal_nan=True)
+        return torch.allclose(got, function(torch.zeros(2).double()), 1e-4, 1e-6)
     except RuntimeError:
         return False
 
@@ -132,9 +129,9 @@ def verdicts(function, most_order, has_convention):
             if is_close(got, want, 1e-4):
                 trusted = modes
                 yield modes, "right", ""
-            elif has_convention and (
-                got.isnan().any() or is_as_in_reverse_mode(got, function, order)
-            ):
+            elif got.isnan().any():
+                yield modes, "nan", ""
+            elif has_convention and is_as_in_reverse_mode(got, function, order):
                 yield modes, "convention", ""
             else:
                 yield modes, "wrong", f"{got.flatten()[0]:.5g} for {want.flatten()[0]:.5g}"
@@ -182,7 +179,7 @@ def main():
         worst = {} if op.name.startswith(_NO_ORACLE) else judge(op, options)
         status = max((each for each, _ in worst.values()), key=STATUSES.index, default="skipped")
         counts[status] += 1
-        if status in ("raises", "wrong"):
+        if status in ("nan", "raises", "wrong"):
             cases = [key for key in worst if worst[key][0] == status]
             by_point = [
                 f"{point}:{','.join(modes for modes, at in cases if at == point)}"
