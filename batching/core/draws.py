@@ -58,6 +58,11 @@ class Draws:
         self.count += 1
         return True
 
+    def dismiss_witness(self) -> bool:
+        """Whether it saw a state set. It refers to the level, and would keep its tensors alive."""
+        witness, self.witness = self.witness, None
+        return witness is not None and witness.close()
+
     def rewind(self) -> None:
         if self.count > self.longest[0]:
             now = {key: (source, state_of(source)) for key, (source, _) in self.starts.items()}

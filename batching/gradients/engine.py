@@ -1,6 +1,7 @@
 """One call: the forward pass through the scheduler, then one backward pass for each run."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from batching.core import levels, questions
 from batching.core.errors import describe
 from batching.core.internals import dispatcher, native
-from batching.core.levels import Level, state
+from batching.core.levels import state
 from batching.core.values import trees
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection
@@ -45,7 +46,7 @@ class GradientCall(Batch):
         self.extras = Assembler(plan.options, batch.size) if has_aux else None
         # Whether any example's loss depends on any of the parameters.
         self.reached = False
-        self.finished: list[tuple[Level, Taps, Tensor, Tensor]] = []
+        self.finished: list[tuple[ForwardPass, Tensor, Tensor]] = []
 
     def run(self) -> Tensor:
         """Feed the collector, and return each example's loss."""
@@ -74,15 +75,15 @@ class GradientCall(Batch):
         self.collector.start_chunk()
         pieces = schedule.run(chunk)
         while self.finished:
-            level, taps, numbers, losses = self.finished.pop()
-            if level.run.signal is None:
-                self.reached = self.reached or any(taps.counts)
+            run, numbers, losses = self.finished.pop()
+            if run.level.run.signal is None:
+                self.reached = self.reached or any(run.taps.counts)
                 whole = len(numbers) == chunk.size
                 self._open(
                     slice(chunk.start, chunk.start + chunk.size) if whole else numbers, losses
                 )
                 with dispatcher.without_autocast():
-                    self._backward(taps, losses)
+                    self._backward(run.taps, losses)
         if self.extras is not None:
             self.extras.add_all(pieces)
         # Last, since a chunk that runs out of memory is started again.
@@ -121,7 +122,8 @@ class GradientCall(Batch):
             cause = "the model has backward hooks, which expect the gradient of one example"
             levels.refuse(cause, "Remove the hooks for this call.", level=level)
         run = ForwardPass(level, self.model.parameters, self.model.left_out)
-        level.run.reenter = functools.partial(interception.call, run)
+        # A cycle would keep the weights' casts and the results alive until the next collection.
+        level.run.reenter = functools.partial(interception.call, weakref.proxy(run))
         loss, aux = interception.call(run, self._loss, func, leaves)
         loss = run.mapped(loss)
         with outside():
@@ -135,7 +137,7 @@ class GradientCall(Batch):
                 "Use it through ordinary PyTorch calls inside the loss.",
                 level=level,
             )
-        self.finished.append((level, run.taps, native.plain(number), losses))
+        self.finished.append((run, native.plain(number), losses))
         return self._to_stack(aux)
 
     def _to_stack(self, aux: Any) -> Any:

@@ -65,8 +65,7 @@ def end(plan: Plan, watcher: Watcher, error: BaseException | None) -> bool:
     watcher.is_over = True
     if run.copies is not None:
         run.copies.close()
-    witness = None if level.draws is None else level.draws.witness
-    was_seeded = witness is not None and witness.close()
+    was_seeded = level.draws is not None and level.draws.dismiss_witness()
     if isinstance(error, Signal) and error.level is level:
         run.signal = run.signal or error
     elif error is None or isinstance(error, Exception):

@@ -1,10 +1,13 @@
+import functools
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from batching import clipped_grad_sum, per_sample_grad, per_sample_grad_norm
+from batching import clipped_grad_sum, factored_grad, per_sample_grad, per_sample_grad_norm
 from benchmarks.harness import peak_memory
 from benchmarks.workloads import WORKLOADS
 
@@ -50,3 +53,36 @@ def test_a_clipped_sum_keeps_what_checkpoints_save(chunk_size, reentrant):
 
     saving = peak(lambda block, x: checkpoint(block, x, use_reentrant=reentrant))
     assert saving < 0.4 * peak(lambda block, x: block(x))
+
+
+USES = {
+    "dropout": lambda m, x: F.dropout(m[0](x)),
+    "autocast": torch.autocast("cpu")(lambda m, x: m[0](x)),
+    "checkpoint": lambda m, x: checkpoint(lambda x: F.dropout(m[0](x)), x, use_reentrant=False),
+    "branch": lambda m, x: m[0](x) if x.sum() > 0 else m[0](x).sin(),
+    "copy": lambda m, x: torch.einsum("bti,oi->bto", x * m[0].bias, m[0].weight),
+    "unused layer": lambda m, x: (m[1](x), m[0](x))[1],
+    "recurrent": lambda m, x: m[1](x)[0],
+    "loop": lambda m, x: m[0](torch.from_numpy(x.numpy())),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_no_tensor_waits_for_the_garbage_collector(name):
+    model = nn.ModuleList([nn.Linear(6, 6), nn.LSTM(6, 6, batch_first=True)])
+    loss = lambda x: USES[name](model, x).sum()
+    makers = per_sample_grad, per_sample_grad_norm, factored_grad
+    for make in *makers, functools.partial(clipped_grad_sum, max_norm=1):
+        function = make(loss, model, fallback="allow")
+        function(torch.randn(24, 3, 6))
+        gc.collect(0)
+        gc.disable()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            function(torch.randn(24, 3, 6))
+            gc.collect(0)
+            assert [x.shape for x in gc.garbage if type(x) is torch.Tensor] == []
+        finally:
+            gc.enable()
+            gc.set_debug(0)
+            gc.garbage.clear()

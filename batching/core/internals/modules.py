@@ -20,15 +20,16 @@ def contents(model: nn.Module) -> tuple[list[nn.Module], dict[str, nn.Parameter]
         return list(model.modules()), dict(model.named_parameters())
     found: dict[int, nn.Module] = {}
     parameters: dict[int, tuple[str, nn.Parameter]] = {}
-
-    def visit(module: nn.Module, prefix: str) -> None:
+    pending = [(model, "")]
+    while pending:
+        module, prefix = pending.pop()
+        if id(module) in found:
+            continue
         found[id(module)] = module
         for name, parameter in module._parameters.items():
             if parameter is not None and id(parameter) not in parameters:
                 parameters[id(parameter)] = prefix + name, parameter
-        for name, child in module._modules.items():
-            if child is not None and id(child) not in found:
-                visit(child, f"{prefix}{name}.")
-
-    visit(model, "")
+        for name, child in reversed(module._modules.items()):
+            if child is not None:
+                pending.append((child, f"{prefix}{name}."))
     return list(found.values()), dict(parameters.values())
