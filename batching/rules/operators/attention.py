@@ -1,6 +1,7 @@
 """Scaled dot-product attention. The examples become more rows of one plain call."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +40,7 @@ def of_single_rows(
     mask: Tensor | None,
     p: float,
     causal: bool,
-    **options: object,
+    **options: Any,
 ) -> Tensor:
     """The short way for a model whose every example is a batch of one, in half the host time."""
     level = dropout.only_level()
@@ -59,8 +60,8 @@ def of_single_rows(
     if p > 0:
         random.note(level, None, rows[0].device)
     with native.innermost_lifted():
-        tensors = [*(x.squeeze(1) for x in rows), mask][:4]
-        output = F.scaled_dot_product_attention(*tensors, p, causal, **options).unsqueeze(1)
+        given: list[Any] = [*(x.squeeze(1) for x in rows), mask][:4] + [p, causal]
+        output = F.scaled_dot_product_attention(*given, **options).unsqueeze(1)
     if p > 0:
         random.conclude(level)
     return native.attach(output, 0, level.number)
