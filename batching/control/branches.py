@@ -14,6 +14,8 @@ from batching.core.levels import Level
 from batching.rejoin.groups.narrowing import Narrowing, narrowing_of
 from batching.rejoin.groups.rows import Rows
 from batching.rejoin.groups.union import Union
+from batching.rejoin.numbers.number import Number
+from batching.rejoin.numbers.operands import natural
 
 
 def cond(
@@ -153,6 +155,7 @@ def _join(what: str, narrowing: Narrowing, results: dict[Rows, subsets.Flat]) ->
 
 def _divide(what: str, pred: Any) -> bool | tuple[Level, list[Tensor]]:
     """The answer of all examples, or the outermost level that disagrees and its groups of rows."""
+    pred = natural(pred) if type(pred) is Number else pred
     if not isinstance(pred, Tensor):
         if not isinstance(pred, (bool, int, float)) and not hasattr(pred, "dtype"):
             raise TypeError(f"{what} {describe(pred)}. Give a bool, or a tensor of one element.")

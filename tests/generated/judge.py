@@ -99,7 +99,9 @@ def judge(source, seed, way):
     try:
         state.events = events = []
         actual = _observe(_mapped(f, way), (x, k, w), with_grad)
-        torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7, equal_nan=True)
+        # Where a program works in float32, so does the sum of the examples' gradients.
+        tol = 1e-5 if ".float()" in source else 1e-7
+        torch.testing.assert_close(actual, expected, rtol=tol, atol=tol, equal_nan=True)
     except Exception as error:
         return "wrong" if isinstance(error, AssertionError) else "error", repr(error)
     finally:

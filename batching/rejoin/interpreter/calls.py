@@ -119,7 +119,7 @@ def _builtin(
     if args and name in _DRAINS and hasattr(type(args[0]), "__next__"):
         return call(machine, at, prelude.drained, (function, *args), kwargs)
     if args and name in _KEYED and isinstance(owner, (dict, set)):
-        args = (concrete(args[0]), *args[1:])
+        args = (at(machine.as_key, args[0]), *args[1:])
     if is_container and name in _READS:
         return machine.heap.adopt(at(function, *args, **kwargs))
     if is_container and name in _STORES:
@@ -136,6 +136,8 @@ def _builtin(
         name not in ("__setattr__", "__init__")
     ):
         args, kwargs = concrete(args), concrete(kwargs)
+        if isinstance(function, (torch.ScriptFunction, torch.ScriptMethod)):
+            return natives.call_script(machine, at, function, args, kwargs)
     _check_iterators(machine, at, args)
     is_plain = not any(
         hasattr(type(x), "__next__") or is_users(x) for x in (*args, *kwargs.values())

@@ -20,12 +20,17 @@ from batching.rejoin.groups.narrowing import Narrowing
 from batching.rejoin.groups.rows import Rows
 from batching.rejoin.interpreter.heap import Heap, Version
 from batching.rejoin.numbers import operands
-from batching.rejoin.numbers.number import holds_number
+from batching.rejoin.numbers.number import Number, concrete, holds_number, substitute
 from batching.rules.arguments import tensors_of
 from batching.watch.watcher import Watcher
 
 _branching: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
+# Whether each of these sets the flag, or reads it.
+_ABOUT_GRAD: dict[object, bool] = {
+    **{getattr(Tensor, name).__get__: False for name in ("requires_grad", "grad_fn", "is_leaf")},
+    **dict.fromkeys((Tensor.requires_grad_, vars(Tensor.__base__)["requires_grad"].__set__), True),
+}
 _FEW, _LIGHT = 16, 1 << 14
 _MOST_PLACES = 32
 # What stopped the interpreter may lie in the data, so it gets another try after so many runs.
@@ -41,6 +46,8 @@ class Lessons:
         self.branching = _branching if saved_tensor_hooks(False) is None else weakref.WeakSet()
         # The places at which different tensors or objects must not be joined.
         self.apart: set[Hashable] = set()
+        # Whether the function asks which tensors require grad, so that those have to stay apart.
+        self.minds_grad = False
         # Whether to interpret every function, so as to see every object being made.
         self.is_thorough = False
         # For how many more runs the function is to run natively, on up to how many examples.
@@ -72,9 +79,9 @@ class Context(Narrowing):
     def __init__(self, level: Level, lessons: Lessons) -> None:
         super().__init__(level)
         self.lessons = lessons
-        self.heap = Heap(self, self._refuse_change)
+        self.heap = Heap(self)
         self.world = World(self.all, self.heap.version)
-        self.has_numbers = False
+        self.has_numbers = self.has_mixed_grad = False
         # The signal that has to end the run, where repeating one instruction would not do.
         self.passing: Signal | None = None
         self.same = level.draws if level.options.randomness == "same" else None
@@ -107,11 +114,31 @@ class Context(Narrowing):
                 self.is_light = False
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _ABOUT_GRAD:
+            self._mind_grad(_ABOUT_GRAD[func], args[0])
         if self.is_light:
             self.weigh(args)
         if self.has_numbers and (holds_number(args) or (kwargs and holds_number(kwargs))):
+            args, kwargs = substitute(_unless_over, (tuple(args), kwargs))
             func, args, kwargs = operands.lowered(func, args, kwargs)
         return Narrowing.handle(self, func, args, kwargs)
+
+    def _mind_grad(self, sets: bool, tensor: Tensor) -> None:
+        """One flag serves all the rows of a tensor, which is wrong only once it is read."""
+        if sets and self.home(tensor, self.rows) not in (None, self.rows):
+            self.has_mixed_grad = True
+        elif not sets and self.has_mixed_grad:
+            cause = "the function asks if a tensor requires grad, and only some examples' does"
+            if self.lessons.minds_grad:
+                self.give_up(cause, "Ask before the branch.")
+            self.lessons.minds_grad = True
+            self.retry(cause)
+
+    def as_key(self, key: object) -> Any:
+        """A key of a dict or a set, or a value whose `id` is taken."""
+        if isinstance(key, Tensor) and (places := self.aliases.places_of(key)):
+            self.keep_apart(places)
+        return concrete(key)
 
     def before_write(self, target: Tensor) -> None:
         if native.storage_id(target) in self.arguments and native.is_mapped_at(target, self.number):
@@ -128,6 +155,8 @@ class Context(Narrowing):
 
     def save(self) -> None:
         """Bring the world that runs up to date."""
+        if self.heap.fingerprints:
+            self.heap.check_opaque()
         if self.heap.unsaved:
             self.heap.save()
         if self.same is not None and self.same.count != self.counted:
@@ -168,11 +197,6 @@ class Context(Narrowing):
         apart |= places
         self.retry("a branch gives a second name to a value that is changed later", "Clone it.")
 
-    def _refuse_change(self) -> NoReturn:
-        if not self.lessons.is_thorough:
-            self.lessons.is_thorough = True
-            self.retry("a branch changes an object that a helper may have made")
-        self.give_up(
-            "the examples change in different ways an object that is not their own",
-            "Use a list, a dict or a plain object that the function makes, and return the value.",
-        )
+
+def _unless_over(number: Number) -> object:
+    return number.value() if number.narrowing.is_over else number

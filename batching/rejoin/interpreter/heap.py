@@ -1,4 +1,4 @@
-"""The objects that the function has made, of which each group sees its own version.
+"""The objects that the function makes or changes, of which each group sees its own version.
 
 The objects themselves hold the version of the group that runs. So they stay ordinary lists, dicts
 and instances, which keep their identity and can be passed to any code.
@@ -7,14 +7,21 @@ and instances, which keep their identity and can be passed to any code.
 import gc
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from batching.rejoin.groups.narrowing import Narrowing
+from torch import Tensor
+from torch.nn import Module
+
+from batching.core.errors import describe
 from batching.rejoin.groups.rows import Rows
-from batching.rejoin.interpreter import objects
+from batching.rejoin.interpreter import objects, opaque
 from batching.rejoin.interpreter.objects import ATOMS, State
-from batching.rejoin.numbers.number import holds_number
+from batching.rejoin.numbers.number import substitute
+
+if TYPE_CHECKING:
+    from batching.rejoin.interpreter.context import Context
 
 T = TypeVar("T")
 
@@ -43,12 +50,15 @@ _ONLY_THE_TABLE = _holders({0: []}, 0)
 
 
 class Heap:
-    def __init__(self, narrowing: Narrowing, refuse_change: Callable[[], NoReturn]) -> None:
-        self.narrowing = narrowing
-        self.refuse_change = refuse_change
+    def __init__(self, context: "Context") -> None:
+        self.context = context
         # By id, the objects and the rows that made them. No other rows can see them.
         self.made: dict[int, Any] = {}
         self.homes: dict[int, Rows] = {}
+        # Those among them that are from outside the function, and so must never be copied.
+        self.foreign: set[int] = set()
+        # For those that are opaque, their state when a group last ran.
+        self.fingerprints: dict[int, bytes] = {}
         self.entries: dict[int, Entry] = {}
         self.version: Version = {}
         self.unsaved: set[Entry] = set()
@@ -61,7 +71,9 @@ class Heap:
         if len(self.made) > self.sweep_at:
             self.sweep()
         for part in (value, *objects.parts_of(value)):
-            self.made[id(part)], self.homes[id(part)] = part, home or self.narrowing.rows
+            self.made[id(part)], self.homes[id(part)] = part, home or self.context.rows
+        if opaque.is_opaque(value):
+            self.fingerprints[id(value)] = b""
         return value
 
     def add_all(self, value: Any) -> Any:
@@ -99,20 +111,71 @@ class Heap:
         while dead := [key for key in self.made if _holders(self.made, key) == _ONLY_THE_TABLE]:
             for key in dead:
                 del self.made[key], self.homes[key]
+                self.foreign.discard(key)
+                self.fingerprints.pop(key, None)
                 self.unsaved.discard(self.entries.pop(key, None))  # type: ignore[arg-type]
         self.sweep_at = 64 + 2 * len(self.made)
 
-    def change(self, value: object, stored: object = None) -> None:
+    def change(self, value: object, stored: object = None, overwrites: bool = False) -> None:
         """Call before the object is changed, with what will be stored in it."""
-        rows = self.narrowing.rows
-        if (home := self.homes.get(id(value))) is rows or self.is_abandoned:
+        rows, home = self.context.rows, self.homes.get(id(value))
+        if self.is_abandoned:
             return
-        if home is None and rows.parent is None and not holds_number(stored):
-            return
-        if home is None or not (parts := objects.parts_of(value)):
+        if home is None or id(value) in self.foreign:
+            # What is collected outside has to come from every example. A counter need not.
+            if self._kinds_in(stored) - ({int, bool} if overwrites else set()):
+                self.refuse_change()
+            if home is None and rows.parent is not None:
+                home = self._take_over(value)
+        if home is not None and home is not rows:
+            if not (parts := objects.parts_of(value)):
+                self.refuse_change()
+            for part in parts:
+                self._touch(part, home)
+
+    def refuse_change(self) -> NoReturn:
+        context = self.context
+        if not context.lessons.is_thorough:
+            context.lessons.is_thorough = True
+            context.retry("a branch changes an object that a helper may have made")
+        context.give_up(
+            "the examples change in different ways an object that is not their own",
+            "Use a list, a dict or a plain object that the function makes, and return the value.",
+        )
+
+    def _kinds_in(self, stored: object) -> set[type]:
+        """Those of the Numbers that it holds, at any depth."""
+        holders = [
+            stored,
+            *(objects.read(x) for y in self.reachable([stored]) for x in objects.parts_of(y)),
+        ]
+        kinds: set[type] = set()
+        for holder in holders:
+            substitute(
+                lambda x: kinds.add(x.kind), holder.values if type(holder) is State else holder
+            )
+        return kinds
+
+    def _take_over(self, value: object) -> Rows:
+        """Give each group its own version of an object from outside, until the run ends."""
+        if not self.context.lessons.is_thorough or isinstance(value, Tensor):
             self.refuse_change()
-        for part in parts:
-            self._touch(part, home)
+        if opaque.is_opaque(value) and not isinstance(value, ModuleType):
+            self.refuse_change()
+        # A module keeps its parameters and buffers in dicts of their own.
+        inner = vars(value).values() if isinstance(value, Module) else ()
+        for each in (value, *(x for x in inner if type(x) is dict)):
+            self.add(each, self.context.all)
+            self.foreign.update(map(id, (each, *objects.parts_of(each))))
+        return self.context.all
+
+    def check_opaque(self) -> None:
+        """Call before another group runs."""
+        for key, before in list(self.fingerprints.items()):
+            self.fingerprints[key] = now = opaque.fingerprint(self.made[key])
+            if before and now != before and self.homes[key] is not self.context.rows:
+                cause = f"a branch changes {describe(self.made[key])} that was made before it"
+                self.context.give_up(cause, "Use a tensor or a list in its place.")
 
     def expose(self, roots: Iterable[object]) -> None:
         """Call before code that we do not see gets these values, and may change what they hold."""
@@ -120,7 +183,7 @@ class Heap:
             self.expose_one(value)
 
     def expose_one(self, value: object) -> None:
-        if (home := self.homes.get(id(value))) not in (None, self.narrowing.rows):
+        if (home := self.homes.get(id(value))) not in (None, self.context.rows):
             for part in objects.parts_of(value):
                 self._touch(part, home)
 
@@ -143,7 +206,7 @@ class Heap:
 
     def show(self, version: Version) -> None:
         """Give the objects the states of a version. The last one must have been saved."""
-        self.version, rows = version, self.narrowing.rows
+        self.version, rows = version, self.context.rows
         for entry in list(self.entries.values()):
             state = version.get(entry, entry.before)
             if state is not entry.shown and rows.is_within(entry.home):

@@ -6,6 +6,7 @@ the number of paths. See "Automatically Batching Control-Intensive Programs for 
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,14 +15,14 @@ from torch import Tensor
 
 from batching.core import fallbacks, questions
 from batching.core.errors import user_place
-from batching.core.internals import callers, native
+from batching.core.internals import callers, messages, native
 from batching.core.levels import Level, Signal, Split, state
 from batching.rejoin.groups.rows import Rows
 from batching.rejoin.interpreter import blocks, meetings
 from batching.rejoin.interpreter.context import Context, Lessons, World
 from batching.rejoin.interpreter.iteration import Frame, Streams
 from batching.rejoin.interpreter.meetings import Group
-from batching.rejoin.interpreter.operations import OPERATIONS, apply, raise_again
+from batching.rejoin.interpreter.operations import OPERATIONS, apply, throw
 from batching.rejoin.numbers import readings
 from batching.rejoin.syntax.program import ERROR, RESULT, Instruction, Mark, Program
 
@@ -166,9 +167,11 @@ class Machine(Context):
                     # A side of a branch that only moves values never has its rows picked out.
                     if group.world is not self.world:
                         self.switch(group.world)
-                    group.position = position
+                    group.position, at = position, instruction.at
+                    if instruction.caught is not None:
+                        at = functools.partial(_while_handling, registers[instruction.caught], at)
                     try:
-                        result = OPERATIONS[name](self, instruction.at, *values)
+                        result = OPERATIONS[name](self, at, *values)
                     except Split as signal:
                         if signal.level is not self.level:
                             raise
@@ -188,7 +191,7 @@ class Machine(Context):
                         return blocks.run(self, program, group, instruction, *result)
                     else:
                         if type(result) is Frame:
-                            outcomes = self._call(instruction, result)
+                            outcomes = self._call(at, result)
                             if len(outcomes) > 1 or outcomes[0].registers[ERROR] is not None:
                                 return self._return_apart(program, group, instruction, outcomes)
                             if (world := outcomes[0].world) is not self.world:
@@ -204,8 +207,8 @@ class Machine(Context):
         group.position = position
         return [group]
 
-    def _call(self, instruction: Instruction, frame: Frame) -> list[Group]:
-        outcomes: list[Group] = instruction.at(self.invoke, frame)
+    def _call(self, at: Any, frame: Frame) -> list[Group]:
+        outcomes: list[Group] = at(self.invoke, frame)
         for outcome in outcomes if frame.program.is_generator else ():
             if isinstance(outcome.registers[ERROR], StopIteration):
                 outcome.registers[ERROR] = RuntimeError("generator raised StopIteration")
@@ -214,6 +217,9 @@ class Machine(Context):
     def _fail(self, group: Group, instruction: Instruction, error: BaseException) -> Group:
         if isinstance(error, (RecursionError, callers.StopRecomputing)):
             raise error
+        if self.partings and messages.identify(error) is messages.Message.VIEW_STRIDES:
+            cause = "a view fails, which it might not with the layout that the loop has"
+            instruction.at(self.give_up, cause, "Use reshape.")
         group.registers[ERROR] = error
         group.position, group.world = instruction.handler.position, self.world
         return group
@@ -230,7 +236,7 @@ class Machine(Context):
                 returned.append(part)
                 continue
             try:
-                raise_again(self, instruction.at, error)
+                throw(self, instruction.at, error)
             except BaseException:  # its traceback now has this call
                 part.registers[ERROR], part.position = error, instruction.handler.position
                 failed.append(part)
@@ -292,6 +298,16 @@ class Machine(Context):
         registers.clear()
         self.stack[-1].group = groups[0]
         return groups
+
+
+def _while_handling(error: BaseException, at: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call as from an `except` block, whose exception is the context of any new one."""
+    kept = error.__traceback__, error.__context__
+    try:
+        raise error
+    except BaseException:
+        error.__traceback__, error.__context__ = kept
+        return at(*args, **kwargs)
 
 
 def _truth(machine: Machine, at: Any, value: object) -> bool | tuple[Tensor, int]:

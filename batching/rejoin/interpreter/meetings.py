@@ -4,6 +4,7 @@ Each value has a *form*: a tensor's shape and dtype, a number's kind, the forms 
 or else the object itself. Groups whose values differ in form stay apart.
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from batching.core.internals import native
 from batching.rejoin.groups.union import Union
 from batching.rejoin.interpreter import objects
 from batching.rejoin.interpreter.context import Context, World
-from batching.rejoin.interpreter.heap import Entry
+from batching.rejoin.interpreter.heap import Entry, Heap
 from batching.rejoin.interpreter.objects import State
 from batching.rejoin.numbers.number import DTYPES, Number, kind_of
 from batching.rejoin.syntax.program import Mark, Program
@@ -43,7 +44,9 @@ def meet(
     dead = program.dead(groups[0].position)
     for group in groups:
         for register in dead:
-            group.registers[register] = Mark.UNBOUND
+            value = group.registers[register]
+            if type(value) in objects.ATOMS or not _is_watched(value):
+                group.registers[register] = Mark.UNBOUND
     with native.without_modes():
         return _meet(context, program, groups, callers)
 
@@ -77,9 +80,16 @@ def _meet(
     return [group for alike in met for group in alike]
 
 
-def _can_copy(value: object) -> bool:
+def _is_watched(value: object) -> bool:
+    """Whether code could tell that it has gone."""
+    return hasattr(type(value), "__del__") or weakref.getweakrefcount(value) > 0
+
+
+def _can_copy(heap: Heap, value: object) -> bool:
+    if id(value) not in heap.made or id(value) in heap.foreign:
+        return False
     kind: Any = type(value)
-    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    is_plain = kind.__new__ is object.__new__ and not _is_watched(value)
     return kind is list or kind is dict or (is_plain and bool(objects.parts_of(value)))
 
 
@@ -94,13 +104,16 @@ class _Forms:
         self.context = context
         self.world = world
         self.seen: dict[int, int] = {}
+        self.is_foreign = False
 
     def of_group(
         self, program: Program, group: Group, registers: list[int], entries: list[Entry]
     ) -> Hashable:
         version = self.world.version
         forms = [self.of(group.registers[n], (program, n), 0) for n in registers]
-        forms += [self._of_state(version.get(entry, entry.before), 0) for entry in entries]
+        for entry in entries:
+            self.is_foreign = entry.key in self.context.heap.foreign
+            forms.append(self._of_state(version.get(entry, entry.before), 0))
         for key, (_, state) in self.world.random.items():
             with native.without_transforms():
                 forms.append((key, bytes(state.tolist())))
@@ -113,7 +126,11 @@ class _Forms:
             is_dense = value.layout == torch.strided and not value.is_nested
             keeps_history = not (torch.is_inference_mode_enabled() and native.needs_grad(value))
             if is_dense and keeps_history and place not in context.lessons.apart:
-                return value.shape, value.dtype, value.device
+                # Joining shared tensors would leave a mapped one in an object from outside.
+                if self.is_foreign and not native.is_wrapped(value):
+                    return id(value)
+                needs_grad = context.lessons.minds_grad and native.needs_grad(value)
+                return value.shape, value.dtype, value.device, needs_grad
         elif (number := kind_of(value)) is not None:
             if kind is not Number or value.narrowing is context:
                 return number
@@ -123,7 +140,7 @@ class _Forms:
             pass
         elif kind is tuple or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
             return kind, *[self.of(item, place, depth + 1) for item in value]
-        elif id(value) in context.heap.made and _can_copy(value):
+        elif _can_copy(context.heap, value):
             if id(value) in self.seen:
                 return "again", self.seen[id(value)]
             if place not in context.lessons.apart:
@@ -197,7 +214,10 @@ class _Join:
         first = values[0]
         kind: Any = type(first)
         if kind in _TENSORS:
-            return self.union.tensor(values, place)
+            joined = self.union.tensor(values, place)
+            if native.depth() > 1 or native.plain(joined).requires_grad:
+                self.context.has_mixed_grad |= len(set(map(native.needs_grad, values))) > 1
+            return joined
         if (number := kind_of(first)) is not None:
             return self._number(values, number)
         if kind in _BY_VALUE:

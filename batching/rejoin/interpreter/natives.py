@@ -12,13 +12,15 @@ from typing import Any
 
 import torch
 
-from batching.core.internals import callers
+from batching.core.internals import callers, modes, native
+from batching.core.values.selections import versions
 from batching.rejoin.interpreter import objects, prelude
 from batching.rejoin.interpreter.context import Context
 from batching.rejoin.interpreter.objects import ATOMS
 from batching.rejoin.numbers.number import concrete, holds_number
 from batching.rejoin.syntax.program import Program
 from batching.rejoin.syntax.statements import program_of
+from batching.rules.arguments import tensors_of
 
 
 class Origin(enum.Enum):
@@ -97,7 +99,23 @@ def call(
         context.passing = run.signal
     for owner, part, state in states:
         if id(owner) not in heap.made and _has_changed(part, state, part is not owner):
+            if context.rows is not context.all:
+                heap.refuse_change()
             heap.change(owner, (args, kwargs))
+    return result
+
+
+def call_script(
+    context: Context, at: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """TorchScript reaches PyTorch below the modes, so it gets its rows from us."""
+    given = list(tensors_of((*args, *kwargs.values())))
+    cuts = [short for x in given if (short := context.cut(x)) is not x]
+    before = versions(list(map(native.plain, cuts)))
+    result = call(context, at, function, *modes.substitute(context.cut, (args, kwargs)))
+    if versions(list(map(native.plain, cuts))) != before:
+        cause = "TorchScript in a branch changes a tensor from before it in place"
+        at(context.give_up, cause, "Clone it first.")
     return result
 
 

@@ -84,6 +84,8 @@ def write(part: Any, state: State) -> None:
             slot.__set__(part, value)
             if value is Mark.UNBOUND:
                 slot.__delete__(part)
+    elif base is dict and are_identical(tuple(base.keys(part)), state.keys):
+        base.update(part, zip(*state))  # another thread may be reading it
     else:
         base.clear(part)
         if base is OrderedDict:

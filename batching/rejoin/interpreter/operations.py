@@ -40,6 +40,10 @@ def _throw(error: BaseException) -> NoReturn:
     raise error
 
 
+def _throw_from(error: BaseException, cause: BaseException | None) -> NoReturn:
+    raise error from cause
+
+
 def _method(value: object, name: str) -> types.FunctionType | None:
     """A special method of the value's class, if the user has written it."""
     method = getattr(type(value), name, None)
@@ -103,7 +107,9 @@ def contains(machine: "Machine", at: Any, item: Any, items: Any) -> Any:
     if hasattr(type(items), "__next__"):
         return calls.call(machine, at, prelude.contains, (items, item), {})
     if type(item) is Number and type(items) in (tuple, list) and all(map(kind_of, items)):
-        return sum(item == other for other in items) > 0
+        return sum(item is other or item == other for other in items) > 0
+    if isinstance(item, Tensor):  # a container looks for the very object first
+        at(machine.as_key, item)
     return apply(machine, at, operator.contains, items, item)
 
 
@@ -191,7 +197,7 @@ def load_cell(machine: "Machine", at: Any, cell: types.CellType, name: str) -> A
 
 @operation
 def store_cell(machine: "Machine", at: Any, cell: types.CellType, value: Any) -> None:
-    at(machine.heap.change, cell, value)
+    at(machine.heap.change, cell, value, True)
     objects.fill(cell, value)
 
 
@@ -216,7 +222,7 @@ def store_attribute(machine: "Machine", at: Any, owner: Any, name: str, value: A
     if type(found) is property and calls.is_users(found.fset):
         return calls.call(machine, at, found.fset, (owner, value), {})
     if not (isinstance(owner, Tensor) and inspect.isdatadescriptor(found)):
-        at(machine.heap.change, owner, value)
+        at(machine.heap.change, owner, value, True)
     if isinstance(owner, torch.nn.Module):
         return natives.call(machine, at, setattr, (owner, name, value), {})
     return at(setattr, owner, name, value)
@@ -234,8 +240,8 @@ def load_item(machine: "Machine", at: Any, owner: Any, key: Any) -> Any:
         if (found := _look_up(machine, owner, key)) is not None:
             return found
     elif isinstance(owner, dict):
-        key = at(concrete, key)
-        if hasattr(kind, "__missing__") and key not in owner and id(owner) in machine.heap.made:
+        key = at(machine.as_key, key)
+        if hasattr(kind, "__missing__") and key not in owner:
             machine.heap.change(owner)
     if kind not in _PLAIN and (method := _method(owner, "__getitem__")):
         return calls.call(machine, at, method, (owner, key), {})
@@ -271,8 +277,8 @@ def store_item(machine: "Machine", at: Any, owner: Any, key: Any, value: Any) ->
         return calls.call(machine, at, method, (owner, key, value), {})
     if type(key) is slice and hasattr(type(value), "__next__"):
         return calls.call(machine, at, prelude.store_all, (owner, key, value), {})
-    key = at(concrete, key)
-    at(machine.heap.change, owner, value)
+    key = at(machine.as_key if isinstance(owner, dict) else concrete, key)
+    at(machine.heap.change, owner, value, True)
     if type(owner) in _PLAIN:
         return at(operator.setitem, owner, key, value)
     value = value if isinstance(owner, objects.CONTAINERS) else at(concrete, value)
@@ -368,23 +374,14 @@ def suspend(machine: "Machine", at: Any, generator: Generator, item: Any, label:
 
 
 @operation
-def raise_again(machine: "Machine", at: Any, error: BaseException) -> NoReturn:
+def throw(machine: "Machine", at: Any, error: BaseException) -> NoReturn:
     at(_throw, error)
     raise AssertionError
 
 
 @operation
-def raise_error(machine: "Machine", at: Any, error: Any, context: Any, *cause: Any) -> None:
-    def throw() -> NoReturn:
-        try:
-            if cause:
-                raise error from cause[0]
-            raise error
-        except BaseException as raised:
-            raised.__context__ = context if context is not raised else raised.__context__
-            raise
-
-    at(throw)
+def raise_from(machine: "Machine", at: Any, error: Any, cause: Any) -> None:
+    at(_throw_from, error, cause)
 
 
 # They register themselves with `calls`.

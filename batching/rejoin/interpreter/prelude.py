@@ -38,6 +38,12 @@ def sum_(items: Iterable[Any], /, start: Any = 0) -> Any:
     return start
 
 
+def prod(items: Iterable[Any], /, *, start: Any = 1) -> Any:
+    for item in items:
+        start = start * item
+    return start
+
+
 def reduce_(function: Any, items: Iterable[Any], total: Any = _MISSING, /) -> Any:
     for item in items:
         total = item if total is _MISSING else function(total, item)

@@ -3,9 +3,9 @@
 import functools
 import math
 import operator
-import sys
 from collections import deque
 from collections.abc import Callable
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -61,6 +61,8 @@ def _convert(kind: type, machine: "Machine", at: Any, *args: Any, **kwargs: Any)
 def _mathematics(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
     if args and hasattr(type(args[0]), "__next__"):
         return calls.call(machine, at, prelude.drained, (function, *args), kwargs)
+    if function is math.prod:
+        return calls.call(machine, at, prelude.prod, args, kwargs)
     if function is math.fsum and args and not kwargs and type(args[0]) in SEQUENCES:
         function, args = (lambda *terms: math.fsum(terms)), tuple(args[0])
     elif function not in (round, pow):
@@ -107,9 +109,7 @@ def _type(_: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any
 
 @_for(id)
 def _id(_: Any, machine: "Machine", at: Any, value: object) -> int:
-    if isinstance(value, Tensor) and (places := machine.aliases.places_of(value)):
-        at(machine.keep_apart, places)
-    return id(value)
+    return id(at(machine.as_key, value) if isinstance(value, Tensor) else value)
 
 
 @_for(len, isinstance, issubclass, callable, hasattr, abs, divmod, super, operator.lt, operator.gt)
@@ -117,7 +117,7 @@ def _read(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any)
     return at(function, *args, **kwargs)
 
 
-@_for(locals, globals, vars, dir, eval, exec, sys.exc_info)
+@_for(locals, globals, vars, dir, eval, exec)
 def _inspect(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) > (function in (eval, exec)):
         return NotImplemented
@@ -158,6 +158,12 @@ def _iterator(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: 
 def _interpret(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
     if function is next and not (args and hasattr(type(args[0]), "__next__")):
         return NotImplemented
+    if (
+        function is next
+        and type(args[0]) is GeneratorType
+        and not machine.streams.is_shared(args[0])
+    ):
+        return NotImplemented  # its StopIteration may have a value
     if function is sum and args and type(args[0]) in SEQUENCES:
         return machine.heap.adopt(at(sum, *args, **kwargs))
     return calls.call(machine, at, getattr(prelude, f"{function.__name__}_"), args, kwargs)

@@ -63,11 +63,9 @@ class Number:
         """The Python value on which the rows that run now agree."""
         narrowing = self.narrowing
         with native.without_modes():
-            if narrowing.is_over:
-                raise RuntimeError(
-                    f"{narrowing.level.options.name}: a Python {self.kind.__name__} that differs "
-                    f"between the examples is used after the map has ended. Return it instead."
-                )
+            if narrowing.is_over:  # it was left in an object, where the loop leaves one example's
+                with native.without_transforms():
+                    return self.data[-1].item()
             with native.without_transforms():
                 values = self.values()
                 bits = values.view(torch.int64) if self.kind is float else values
@@ -78,10 +76,6 @@ class Number:
             questions.agree(native.attach(bits, 0, narrowing.number), cause, _CURE)
             with native.without_transforms():
                 return values[0].item()
-
-    def __repr__(self) -> str:
-        """A debugger, or a report of an error, may ask after the run."""
-        return f"<a mapped {self.kind.__name__}>" if self.narrowing.is_over else repr(self.value())
 
     def __bool__(self) -> bool:
         truth = self if self.kind is bool else self != 0
@@ -118,7 +112,7 @@ def _ask_first(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda number, *args: function(number.value(), *args)
 
 
-for _function in int, float, complex, str, format, hash, math.floor, math.ceil, math.trunc:
+for _function in int, float, complex, str, repr, format, hash, math.floor, math.ceil, math.trunc:
     setattr(Number, f"__{_function.__name__}__", _ask_first(_function))
 
 

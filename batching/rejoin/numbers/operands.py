@@ -64,6 +64,8 @@ def as_tensor(number: Number, dtype: torch.dtype, device: Any = None) -> Any:
 
 def natural(number: Number) -> Tensor:
     """What `torch.tensor` makes of such a number."""
+    if number.narrowing.is_over:
+        return torch.tensor(number.value())
     dtype = torch.get_default_dtype() if number.kind is float else number.data.dtype
     with native.without_modes(), native.without_transforms():
         return native.attach(number.values().to(dtype, copy=True), 0, number.narrowing.number)

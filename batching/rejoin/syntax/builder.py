@@ -29,6 +29,8 @@ class Builder:
         self.source, self.definition = found
         self.program = Program(code, module)
         self.end = self.handler = Label()
+        # The registers of the exceptions that are being handled.
+        self.caught: list[int] = []
         self.node: ast.AST = self.definition.node
         # The variables that may be unbound when they are read, or change within an expression.
         self.checked = set(checked)
@@ -82,10 +84,16 @@ class Builder:
     ) -> int:
         to = self.temporary() if to is None else to
         targets = [] if targets is None else targets
-        self.program.instructions.append(
-            Instruction(operation, reads, to, targets, self.handler, self.node)
-        )
+        instruction = Instruction(operation, reads, to, targets, self.handler, self.line())
+        instruction.caught = self.caught[-1] if self.caught else None
+        self.program.instructions.append(instruction)
         return to
+
+    def line(self) -> int:
+        """In a chain of methods over several lines, Python gives that of the method."""
+        node = self.node.func if isinstance(self.node, ast.Call) else self.node
+        line = getattr(node, "end_lineno" if isinstance(node, ast.Attribute) else "lineno", None)
+        return line or self.code.co_firstlineno
 
     def apply(self, function: Callable[..., object], *reads: int) -> int:
         """Call a function that changes nothing."""

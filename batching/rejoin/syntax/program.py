@@ -1,6 +1,7 @@
 """A function as a flat list of instructions, and which registers each of them still needs."""
 
 import ast
+import builtins
 import enum
 from collections.abc import Callable
 from operator import itemgetter
@@ -32,20 +33,10 @@ class Label:
 class Instruction:
     """`registers[writes] = operation(*registers[reads])`, or a jump to one of `targets`."""
 
-    __slots__ = (
-        "at",
-        "frees",
-        "handler",
-        "node",
-        "operation",
-        "read",
-        "reads",
-        "targets",
-        "writes",
-    )
-
     # Makes a call from a frame that has the user's file and line, for tracebacks and warnings.
     at: Callable[..., Any]
+    # In an `except` block, the register with its exception.
+    caught: int | None
     # The temporary registers that no later instruction reads.
     frees: tuple[int, ...]
 
@@ -56,7 +47,7 @@ class Instruction:
         writes: int,
         targets: list[Label],
         handler: Label,
-        node: ast.AST,
+        line: int,
     ) -> None:
         self.operation = operation
         self.reads = reads
@@ -67,7 +58,7 @@ class Instruction:
         self.targets = targets
         # Where an exception goes, by way of the ERROR register.
         self.handler = handler
-        self.node = node
+        self.line = line
 
 
 class Program:
@@ -114,7 +105,8 @@ class Program:
 
     def _find_needs(self) -> None:
         code = self.instructions
-        reads = [sum({1 << n for n in each.reads if n not in self.constants}) for each in code]
+        used = ({*each.reads, each.caught or UNUSED} - self.constants for each in code)
+        reads = [sum(1 << n for n in registers) for registers in used]
         self._needed = needed = [0] * (len(code) + 1)
         after, before = [0] * len(code), None
         while needed != before:
@@ -132,19 +124,23 @@ class Program:
             each.frees = tuple({n for n in each.reads if n not in kept and not later >> n & 1})
 
     def _make_callers(self) -> None:
-        nodes = list({id(each.node): each.node for each in self.instructions}.values())
-        callers: list[ast.expr] = []
-        for node in nodes:
-            caller = ast.parse("lambda f, /, *a, **k: f(*a, **k)", mode="eval").body
-            for part in ast.walk(caller):
-                ast.copy_location(part, node)
-            callers.append(caller)
-        tree = ast.fix_missing_locations(ast.Expression(ast.Tuple(callers, ast.Load())))
-        namespace = {"__name__": self.module}
-        made = eval(compile(tree, self.file, "eval", dont_inherit=True), namespace)
-        by_node = {
-            id(node): FunctionType(caller.__code__.replace(co_name=self.name), namespace)
-            for node, caller in zip(nodes, made)
+        code = _CALLER.replace(co_filename=self.file, co_name=self.name)
+        namespace = {"__name__": self.module, "__builtins__": builtins}
+        callers = {
+            line: FunctionType(code.replace(co_firstlineno=line), namespace)
+            for line in {each.line for each in self.instructions}
         }
         for each in self.instructions:
-            each.at = by_node[id(each.node)]
+            each.at = callers[each.line]
+
+
+def _caller_code() -> CodeType:
+    """It has no columns, so a traceback underlines no part of the user's line."""
+    tree = ast.parse("lambda f, /, *args, **kwargs: f(*args, **kwargs)", mode="eval")
+    for node in ast.walk(tree):
+        node.col_offset = node.end_col_offset = -1  # type: ignore[attr-defined]
+    code: CodeType = eval(compile(tree, "", "eval")).__code__
+    return code
+
+
+_CALLER = _caller_code()

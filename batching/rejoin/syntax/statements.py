@@ -3,6 +3,7 @@
 import ast
 import inspect
 import operator
+import sys
 import weakref
 from collections.abc import Iterator
 from types import CodeType
@@ -46,8 +47,7 @@ def _translate(code: CodeType, namespace: dict[str, Any]) -> Program:
     try:
         program = first.build()
     except Unsupported as reason:
-        line = getattr(first.node, "lineno", code.co_firstlineno)
-        raise Unsupported(f"{reason} ({code.co_filename}:{line})") from None
+        raise Unsupported(f"{reason} ({code.co_filename}:{first.line()})") from None
     bound = {*program.parameters, *program.closure, *first.cells}
     unsure = {name for name, n in program.variables.items() if n in {*program.live(0)} - bound}
     if unsure := unsure | first.deleted:
@@ -72,8 +72,6 @@ class _Statements(Expressions):
         node, program = self.definition.node, self.program
         self.blocks: list[_Loop | _Finally] = []
         self.deleted: set[str] = set()
-        # The registers of the exceptions that are being handled.
-        self.caught: list[int] = []
         program.is_generator = bool(self.code.co_flags & inspect.CO_GENERATOR)
         if isinstance(node, ast.GeneratorExp):
             self.declare(self.names_bound_by(node.generators))
@@ -134,6 +132,8 @@ class _Statements(Expressions):
                 for target in targets:
                     self._delete(target)
             case ast.Return(value):
+                if value is not None and self.program.is_generator:
+                    raise Unsupported("is a generator that returns a value")
                 result = self.value(value)
                 result = self.constant(Mark.EXHAUSTED) if self.program.is_generator else result
                 self.emit("move", result, to=RESULT)
@@ -154,12 +154,14 @@ class _Statements(Expressions):
                 self.test(test, holds := Label(), fails := Label())
                 self.place(fails)
                 arguments = [] if message is None else [self.value(message)]
-                self._raise(self.call(self.constant(AssertionError), *arguments))
+                self.emit("throw", self.call(self.constant(AssertionError), *arguments))
                 self.place(holds)
             case ast.Raise(None, None) if self.caught:
-                self.emit("raise_again", self.caught[-1], to=UNUSED)
+                self.emit("throw", self.caught[-1], to=UNUSED)
+            case ast.Raise(ast.expr() as error, None):
+                self.emit("throw", self.value(error), to=UNUSED)
             case ast.Raise(ast.expr() as error, cause):
-                self._raise(self.value(error), *([] if cause is None else [self.value(cause)]))
+                self.emit("raise_from", self.value(error), self.value(cause), to=UNUSED)
             case ast.Try():
                 self._try(node)
             case ast.With(items, body):
@@ -167,6 +169,7 @@ class _Statements(Expressions):
             case ast.FunctionDef(name, arguments, _, decorators):
                 wrappers = [self.value(decorator) for decorator in decorators]
                 result = self.function(node, *self.defaults(arguments))
+                self._annotate(result, node)
                 for wrapper in reversed(wrappers):
                     result = self.call(wrapper, result)
                 self.store(name, result)
@@ -186,6 +189,18 @@ class _Statements(Expressions):
             case _:
                 raise Unsupported(f"uses `{ast.unparse(node).split()[0]}` in this way")
 
+    def _annotate(self, function: int, node: ast.FunctionDef) -> None:
+        given = {x.arg: x.annotation for x in ast.walk(node.args) if isinstance(x, ast.arg)}
+        hints = {name: x for name, x in {**given, "return": node.returns}.items() if x is not None}
+        # From Python 3.14 on, a hint may name what does not exist yet.
+        if self.source.flags or sys.version_info >= (3, 14):
+            hints = {name: ast.Constant(ast.unparse(x)) for name, x in hints.items()}
+        if hints:
+            made = self._value(ast.Dict([*map(ast.Constant, hints)], [*hints.values()]))
+            self.emit(
+                "store_attribute", function, self.constant("__annotations__"), made, to=UNUSED
+            )
+
     def _import(self, module: str, names: tuple[str, ...], level: int) -> int:
         options = map(self.constant, (None, names, level))
         return self.apply(__import__, self.constant(module), GLOBALS, *options)
@@ -196,10 +211,6 @@ class _Statements(Expressions):
         self.emit("suspend", GENERATOR, value, self.constant(resume := Label()), to=RESULT)
         self.emit("jump", self.constant(self.end), to=UNUSED, targets=[self.end, resume])
         self.place(resume)
-
-    def _raise(self, error: int, *cause: int) -> None:
-        context = self.caught[-1] if self.caught else self.constant(None)
-        self.emit("raise_error", error, context, *cause, to=UNUSED)
 
     def _update(self, node: ast.AugAssign) -> None:
         method = self.constant(getattr(operator, f"__i{BINARY[type(node.op)]}__"))
@@ -290,7 +301,7 @@ class _Statements(Expressions):
             self.place(label)
             self._leave(way)
         self.place(again)
-        self.emit("raise_again", error, to=UNUSED)
+        self.emit("throw", error, to=UNUSED)
         self.place(after)
 
     def _catch(self, node: ast.Try) -> None:
@@ -317,7 +328,7 @@ class _Statements(Expressions):
                 self.unbind(clause.name)
             self.jump(after)
             self.place(other)
-        self.emit("raise_again", self.caught.pop(), to=UNUSED)
+        self.emit("throw", self.caught.pop(), to=UNUSED)
         self.place(after)
 
     def _with(self, items: list[ast.withitem], body: list[ast.stmt]) -> None:
@@ -333,7 +344,7 @@ class _Statements(Expressions):
         self.jump(after)
         self.handler = outer
         self.place(failed)
-        self.emit("raise_again", ERROR, to=UNUSED)
+        self.emit("throw", ERROR, to=UNUSED)
         self.place(after)
 
 
