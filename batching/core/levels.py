@@ -1,6 +1,7 @@
 """The open levels of this thread, and the signals that ask a level's scheduler for another run."""
 
 import enum
+import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
@@ -81,8 +82,8 @@ class Level:
     vectorised = True
     # Why these are not all the examples of the call, if they are not.
     partial: str | None = None
-    # The rows that take the current branch, out of `full_size`.
-    rows: Tensor | None = None
+    # In a branch, the way to its `rows`.
+    find_rows: Callable[[], Tensor | None] | None = None
     full_size = 0
     draws: "Draws | None" = None
 
@@ -92,6 +93,11 @@ class Level:
         self.options = options
         self.parent = parent
         self.run = Run()
+
+    @functools.cached_property
+    def rows(self) -> Tensor | None:
+        """Those that take the current branch, out of `full_size`. Most branches never ask."""
+        return None if self.find_rows is None else self.find_rows()
 
 
 def _served() -> dict[str, Any] | None:

@@ -73,10 +73,17 @@ class Narrowing(modes.Mode):
 
     def enter(self, rows: Rows) -> None:
         level, self.rows = self.level, rows
-        level.size, level.rows = rows.size, rows.members
+        level.size = rows.size
         if rows is self.all:
-            level.full_size, level.partial = 0, self.partial
+            level.rows, level.find_rows, level.full_size, level.partial = (
+                None,
+                None,
+                0,
+                self.partial,
+            )
         else:
+            vars(level).pop("rows", None)
+            level.find_rows = lambda: rows.members
             level.full_size, level.partial = self.all.size, "only some examples take this branch"
 
     def give_up(self, cause: str, cure: str) -> NoReturn:

@@ -31,7 +31,7 @@ _ABOUT_GRAD: dict[object, bool] = {
     **{getattr(Tensor, name).__get__: False for name in ("requires_grad", "grad_fn", "is_leaf")},
     **dict.fromkeys((Tensor.requires_grad_, vars(Tensor.__base__)["requires_grad"].__set__), True),
 }
-_FEW, _LIGHT = 16, 1 << 14
+_FEW, _LIGHT = 64, 1 << 14
 _MOST_PLACES = 32
 # What stopped the interpreter may lie in the data, so it gets another try after so many runs.
 _RUNS_BEFORE_RETRY = 1024
@@ -87,7 +87,8 @@ class Context(Narrowing):
         self.same = level.draws if level.options.randomness == "same" else None
         self.counted = 0
         # Whether there are few examples, and no operand so far that it pays to read once for all.
-        self.is_light = level.size <= _FEW
+        self.is_light = level.size <= _FEW and all(x.is_cpu for x in tensors_of(level.run.inputs))
+        self.direct_calls = 0
         self.arguments = set(map(native.storage_id, tensors_of(level.run.inputs)))
 
     @property
@@ -110,7 +111,7 @@ class Context(Narrowing):
 
     def weigh(self, operands: Args) -> None:
         for x in operands:
-            if isinstance(x, Tensor) and not (x.is_cpu and x.numel() <= _LIGHT):
+            if isinstance(x, Tensor) and native.level_of(x) == -1 and x.numel() > _LIGHT:
                 self.is_light = False
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

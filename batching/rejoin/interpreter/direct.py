@@ -30,13 +30,14 @@ def call(
     context: Context, at: Any, function: Any, args: Any, kwargs: dict[str, Any]
 ) -> Tensor | None:
     """Call a function that changes nothing, and gives a new tensor."""
-    if not context.is_unobserved() or not _CONSTANTS.issuperset(map(type, kwargs.values())):
+    if not context.is_unobserved():
+        return None
+    if kwargs and not _CONSTANTS.issuperset(map(type, kwargs.values())):
         return None
     with without_modes():
         if (operands := _operands(context, function, args)) is None:
             return None
-        if context.is_light:
-            context.weigh(operands)
+        context.direct_calls += 1
         try:
             result = _compare(context, function, *operands) if function in _COMPARISONS else None
             return at(function, *operands, **kwargs) if result is None else result
@@ -56,6 +57,8 @@ def _operands(context: Context, function: Any, values: Any) -> list[Any] | None:
                 is_mapped = True
                 if inner.shape[dim] != size:
                     value = context.cut(value)
+            elif context.is_light:
+                context.weigh([value])
         elif kind is Number:
             if (value := _as_operand(context, function, value, values)) is None:
                 return None
@@ -99,6 +102,7 @@ def view(context: Context, at: Any, tensor: Tensor, key: object) -> Tensor | Non
         return None
     if type(key) is not int and not effects.is_constant_key(key):
         return None
+    context.direct_calls += 1
     with without_modes():
         try:
             result: Tensor = at(operator.getitem, tensor, key)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from batching.core.internals import native
+from batching.rejoin.groups.rows import Rows
 from batching.rejoin.groups.union import Union
 from batching.rejoin.interpreter import objects
 from batching.rejoin.interpreter.context import Context, World
@@ -245,21 +246,26 @@ class _Join:
         union, rows = self.union, self.union.rows
         self.context.has_numbers = True
         with native.without_transforms():
-            # A value from before the groups parted has all the rows already.
-            wide = (x for x in values if type(x) is not Number or len(x.data) >= rows.size)
-            base = next(wide, 0)
-            if type(base) is Number and all(
-                rows.ancestor(len(base.data)) is part.ancestor(len(base.data))
-                for part, value in zip(union.parts, values)
-                if value is base
-            ):
-                data = base.values(rows).clone()
-            else:
-                base = 0 if type(base) is Number else base
-                data = torch.full((rows.size,), base, dtype=DTYPES[kind])
+            # A value that was made for a common ancestor has a place for every row.
+            covers = [
+                type(x) is not Number or rows.is_within(x.home(part))
+                for x, part in zip(values, union.parts)
+            ]
+            base = values[covers.index(True)] if True in covers else kind(0)
+            if union.choice is not None and all(covers):
+                mask, holds = union.choice
+                first, second = (_spread(x, rows) for x in (values if holds else values[::-1]))
+                return Number(torch.where(mask, first, second), self.context)
+            data = _spread(base, rows).expand(rows.size).clone()
             for n, (value, part) in enumerate(zip(values, union.parts)):
                 if type(value) is Number and value is not base:
                     data.index_copy_(0, union.index(n), value.values(part))
                 elif value is not base:
                     data.index_fill_(0, union.index(n), value)
         return Number(data, self.context)
+
+
+def _spread(value: Any, rows: Rows) -> Tensor:
+    if type(value) is Number:
+        return value.values(rows)
+    return torch.scalar_tensor(value, dtype=DTYPES[type(value)], device="cpu")

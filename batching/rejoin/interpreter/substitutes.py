@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from batching.core.internals import native
-from batching.rejoin.interpreter import calls, prelude
+from batching.rejoin.interpreter import calls, direct, prelude
 from batching.rejoin.interpreter.calls import SUBSTITUTES
 from batching.rejoin.interpreter.iteration import LAYERS, SEQUENCES, Span
 from batching.rejoin.numbers import arithmetic, readings
@@ -112,7 +112,13 @@ def _id(_: Any, machine: "Machine", at: Any, value: object) -> int:
     return id(at(machine.as_key, value) if isinstance(value, Tensor) else value)
 
 
-@_for(len, isinstance, issubclass, callable, hasattr, abs, divmod, super, operator.lt, operator.gt)
+@_for(abs, operator.lt, operator.gt)
+def _operator(function: Any, machine: "Machine", at: Any, *args: Any) -> Any:
+    result = direct.call(machine, at, function, args, {})
+    return at(function, *args) if result is None else result
+
+
+@_for(len, isinstance, issubclass, callable, hasattr, divmod, super)
 def _read(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
     return at(function, *args, **kwargs)
 

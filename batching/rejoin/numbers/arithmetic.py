@@ -13,22 +13,27 @@ import torch
 from torch import Tensor
 
 from batching.core.internals import native
+from batching.rejoin.groups.rows import Rows
 from batching.rejoin.numbers import operands
-from batching.rejoin.numbers.number import DTYPES, INT_LIMIT, Number, concrete, kind_of
+from batching.rejoin.numbers.number import DTYPES, INT_LIMIT, Number, concrete, kind_of, magnitude
 
 Function = Callable[..., Any]
 
 # Up to here a float holds every int.
 _EXACT_LIMIT = 2**53
+_CHEAP_ROWS = 4096
 
 
 def _named(module: object, names: str) -> list[Function]:
     return [getattr(module, name) for name in names.split()]
 
 
-_COMPARISONS = _named(operator, "eq ne lt le gt ge")
-_BITWISE = _named(operator, "and_ or_ xor")
-_DIVISIONS = _named(operator, "truediv floordiv mod")
+_COMPARISONS = {*_named(operator, "eq ne lt le gt ge")}
+_BITWISE = {*_named(operator, "and_ or_ xor")}
+_RAISING = {*_named(operator, "pow lshift rshift")}
+_DIVISIONS = dict(
+    zip(_named(operator, "truediv floordiv mod"), _named(torch, "div floor_divide remainder"))
+)
 # From limits on the magnitude of int operands to one on that of the result.
 _GROWTH: dict[Function, Callable[..., int]] = {
     **dict.fromkeys(_named(operator, "add sub"), operator.add),
@@ -58,91 +63,96 @@ _TO_INT: dict[Function, Function] = {
 
 def compute(function: Function, *values: Any) -> Any:
     """`function(*values)` for bools, ints and floats, of which at least one is a Number."""
-    kinds = [kind_of(value) for value in values]
-    narrowing = next(value for value in values if type(value) is Number).narrowing
-    is_foreign = any(type(x) is Number and x.narrowing is not narrowing for x in values)
-    if None in kinds or is_foreign or narrowing.is_over:
+    kinds = list(map(kind_of, values))
+    numbers = [x for x in values if type(x) is Number]
+    narrowing = numbers[0].narrowing
+    if None in kinds or narrowing.is_over or {x.narrowing for x in numbers} != {narrowing}:
         return function(*concrete(values))
+    rows = narrowing.rows
     with native.without_modes(), native.without_transforms():
-        result = _with_tensors(function, values, kinds)
-        if result is not None:
-            return Number(result[0], narrowing, result[1])
-        size = narrowing.rows.size
-        columns = [x.values().tolist() if type(x) is Number else [x] * size for x in values]
+        # Computing for rows that do not run has no effect, and costs less than picking them out.
+        size = min([x.data.shape[0] for x in numbers])
+        wider = rows.ancestor(size) if size <= max(_CHEAP_ROWS, 4 * rows.size) else None
+        for each in (wider, rows) if wider not in (None, rows) else (rows,):
+            if (result := _with_tensors(function, values, kinds, each)) is not None:
+                return Number(result[0], narrowing, result[1])
+        columns = [x.values().tolist() if type(x) is Number else [x] * rows.size for x in values]
     return _with_python(function, columns, narrowing)
 
 
 def _with_tensors(
-    function: Function, values: Sequence[Any], kinds: list[Any]
+    function: Function, values: Sequence[Any], kinds: list[Any], rows: Rows
 ) -> tuple[Tensor, int | None] | None:
-    """The result and a limit on its magnitude, unless Python's may differ."""
+    """The result for these rows and a limit on its magnitude, unless Python's may differ."""
     has_float = float in kinds
+    if function in _GROWTH or function in _COMPARISONS or function is min or function is max:
+        return _by_operator(function, values, kinds, rows)
     if function is bool or function is float:
-        return _data(values[0], function), None
+        return _data(values[0], function, rows), None
     if function in _TO_INT and len(values) == 1:
         if not has_float:
-            return _data(values[0], int), None
-        whole = _TO_INT[function](values[0].values())
+            return _data(values[0], int, rows), None
+        whole = _TO_INT[function](values[0].values(rows))
         return (whole.long(), None) if whole.abs().max() < INT_LIMIT / 2 else None
-    if function in _ON_FLOATS and (has_float or function is not operator.pow):
-        if len(values) != 1 + (function in _BINARY):
+    if function in _RAISING and not has_float:
+        base, exponent = (_data(x, int, rows, as_tensor=True) for x in values)
+        least, most = map(int, exponent.aminmax())
+        if least < 0 or most > 62:
             return None
-        result = _ON_FLOATS[function](*(_data(x, float, as_tensor=True) for x in values))
+        bound = max(1, magnitude(base))
+        bound = bound if function is operator.rshift else function(bound, most)
+        return (function(base, exponent), bound) if bound < INT_LIMIT else None
+    if function in _ON_FLOATS and len(values) == 1 + (function in _BINARY):
+        result = _ON_FLOATS[function](*(_data(x, float, rows, as_tensor=True) for x in values))
         return (result, None) if result.dtype == torch.bool or math.isfinite(result.sum()) else None
-    if function in (operator.pow, operator.lshift, operator.rshift):
-        return None if has_float else _raised(function, *values)
-    is_comparison = function in _COMPARISONS or function in (min, max)
-    if not (is_comparison or function in _GROWTH):
-        return None
+    return None
+
+
+def _by_operator(
+    function: Function, values: Sequence[Any], kinds: list[Any], rows: Rows
+) -> tuple[Tensor, int | None] | None:
+    has_float, is_comparison, bound = float in kinds, function not in _GROWTH, None
     kind: type = float if has_float or function is operator.truediv else int
     if function in _BITWISE or function is operator.invert:
         if has_float:
             return None
         kind = bool if kinds == [bool, bool] else int
-    bound = None
     if kind is int and not is_comparison:
-        if (bound := _bound(_GROWTH[function], values, INT_LIMIT)) is None:
+        if (bound := _bound(_GROWTH[function], values, INT_LIMIT, rows)) is None:
             return None
-    elif kind is float and (is_comparison or not has_float):
+    elif kind is float and int in kinds and (is_comparison or not has_float):
         ints = [x for x, each in zip(values, kinds) if each is int]
-        if ints and _bound(lambda *bounds: max(bounds), ints, _EXACT_LIMIT) is None:
+        if _bound(lambda *bounds: max(bounds), ints, _EXACT_LIMIT, rows) is None:
             return None
-    if function in (min, max):
-        first, second = (_data(x, kinds[0], as_tensor=True) for x in values)
-        return torch.where(
-            second < first if function is min else second > first, second, first
-        ), None
+    if function is min or function is max:
+        first, second = (_data(x, kinds[0], rows, as_tensor=True) for x in values)
+        is_better = second < first if function is min else second > first
+        return torch.where(is_better, second, first), None
+    if function not in _DIVISIONS:
+        return function(*[_data(x, kind, rows) for x in values]), bound
     # A tensor's reflected division multiplies by a reciprocal, which rounds differently.
-    data = [_data(x, kind, n == 0 and function in _DIVISIONS) for n, x in enumerate(values)]
-    if function in _DIVISIONS and not (data[1].all() if isinstance(data[1], Tensor) else data[1]):
-        return None
-    return function(*data), bound
+    above, below = _data(values[0], kind, rows, as_tensor=True), _data(values[1], kind, rows)
+    has_no_zero = below.all() if isinstance(below, Tensor) else below
+    return (_DIVISIONS[function](above, below), bound) if has_no_zero else None
 
 
-def _raised(function: Function, base: Any, exponent: Any) -> tuple[Tensor, int] | None:
-    """A power or a shift of ints, if it is an int of 64 bits."""
-    data = [_data(x, int, as_tensor=True) for x in (base, exponent)]
-    least, most = map(int, data[1].aminmax())
-    if least < 0 or most > 62:
-        return None
-    size = max(1, *(abs(int(end)) for end in data[0].aminmax()))
-    bound = size if function is operator.rshift else function(size, most)
-    return (function(*data), bound) if bound < INT_LIMIT else None
-
-
-def _data(value: Any, kind: Any, as_tensor: bool = False) -> Any:
+def _data(value: Any, kind: Any, rows: Rows, as_tensor: bool = False) -> Any:
     if type(value) is Number:
-        data = value.values()
+        data = value.values(rows)
         return data if value.kind is kind else data.to(DTYPES[kind])
-    return torch.scalar_tensor(value, dtype=DTYPES[kind]) if as_tensor else kind(value)
+    if as_tensor:
+        return torch.scalar_tensor(value, dtype=DTYPES[kind], device="cpu")
+    return kind(value)
 
 
-def _bound(growth: Callable[..., int], values: Sequence[Any], limit: int) -> int | None:
-    for exact in False, True:
-        bounds = (x.bound(exact) if type(x) is Number else abs(x) for x in values)
-        if (bound := growth(*bounds)) < limit:
-            return bound
-    return None
+def _bound(growth: Callable[..., int], values: Sequence[Any], limit: int, rows: Rows) -> int | None:
+    """The limits that the operands carry may be far above their values."""
+    bound = growth(*[x.bound() if type(x) is Number else abs(x) for x in values])
+    if bound >= limit:
+        bound = growth(
+            *(magnitude(x.values(rows)) if type(x) is Number else abs(x) for x in values)
+        )
+    return bound if bound < limit else None
 
 
 def _with_python(function: Function, columns: list[list[Any]], narrowing: Any) -> Any:
@@ -156,14 +166,14 @@ def _with_python(function: Function, columns: list[list[Any]], narrowing: Any) -
     sorts: dict[object, int] = {}
     labels = [sorts.setdefault(kind_of(x) or repr(x), len(sorts)) for x in results]
     with native.without_modes(), native.without_transforms():
-        sort = Number(torch.tensor(labels), narrowing)
+        sort = Number(torch.tensor(labels, device="cpu"), narrowing)
     sort.value()
     if isinstance(results[0], Exception):
         raise results[0]
     if (kind := kind_of(results[0])) is None:
         return results[0]
     with native.without_modes(), native.without_transforms():
-        return Number(torch.tensor(results, dtype=DTYPES[kind]), narrowing)
+        return Number(torch.tensor(results, dtype=DTYPES[kind], device="cpu"), narrowing)
 
 
 def _method(function: Function, is_reflected: bool) -> Function:

@@ -11,6 +11,7 @@ from torch import Tensor
 from batching.core import questions
 from batching.core.internals import native
 from batching.rejoin.groups.narrowing import Narrowing
+from batching.rejoin.groups.rows import Rows
 
 KINDS: dict[torch.dtype, type] = {torch.bool: bool, torch.int64: int, torch.float64: float}
 DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
@@ -40,23 +41,27 @@ class Number:
     def __class__(self) -> type:  # type: ignore[override]
         return self.kind
 
-    def values(self, rows: Any = None) -> Tensor:
+    def home(self, rows: Rows) -> Rows:
+        """The ancestor of these rows that it was made for."""
+        if (home := rows.ancestor(self.data.shape[0])) is None:
+            cause = "a number that was made in a branch gets out of it by an unknown road"
+            self.narrowing.give_up(cause, "Keep it in a variable.")
+        return home
+
+    def values(self, rows: Rows | None = None) -> Tensor:
         """Those of these rows, by default the ones that run now. Call it without modes."""
         rows = rows or self.narrowing.rows
         if self.data.shape[0] == rows.size:
             return self.data
         if self._cut[0] is not rows:
-            if (home := rows.ancestor(self.data.shape[0])) is None:
-                cause = "a number that was made in a branch gets out of it by an unknown road"
-                self.narrowing.give_up(cause, "Keep it in a variable.")
             with native.without_transforms():
-                self._cut = rows, self.data.index_select(0, rows.index_in(home))
+                self._cut = rows, self.data.index_select(0, rows.index_in(self.home(rows)))
         return self._cut[1]
 
-    def bound(self, exact: bool = False) -> int:
+    def bound(self) -> int:
         """For an int, a limit on its magnitude."""
-        if self._bound is None or exact:
-            self._bound = max(abs(int(end)) for end in self.data.aminmax())
+        if self._bound is None:
+            self._bound = magnitude(self.data)
         return self._bound
 
     def value(self) -> Any:
@@ -106,6 +111,10 @@ class Number:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*concrete(args), **concrete(kwargs or {}))
+
+
+def magnitude(data: Tensor) -> int:
+    return max(abs(int(end)) for end in data.aminmax())
 
 
 def _ask_first(function: Callable[..., Any]) -> Callable[..., Any]:
