@@ -12,7 +12,7 @@
     if __name__ == "__main__":
         main({"sine": sine})
 
-Our gates stay on the operators once a process has used them, which slows `torch.vmap` a little. So
+Our gates leave an operator only after some calls of `torch.vmap`, which they slow until then. So
 a contender with "torch.vmap" or "torch.func" in its name runs in a worker process, which builds the
 same case from the same seed. Building a case must therefore not call a function that we map.
 """
