@@ -76,6 +76,10 @@ class ClippedSum(Collector):
         assert self.run is not None
         self.run.add(number, gradient)
 
+    def take_several(self, numbers: list[int], gradient: ParameterGradient) -> None:
+        assert self.run is not None
+        self.run.add_several(numbers, gradient)
+
     def close(self) -> None:
         run, self.run = self.run, None
         assert run is not None

@@ -53,6 +53,11 @@ class Collector:
     def take(self, number: int, gradient: ParameterGradient) -> None:
         raise NotImplementedError
 
+    def take_several(self, numbers: list[int], gradient: ParameterGradient) -> None:
+        """Parameters of one form. The gradient has the examples of each in turn."""
+        for number, own in zip(numbers, gradient.split(len(numbers))):
+            self.take(number, own)
+
     def measure(self, number: int, gradient: ParameterGradient) -> None:
         """With `holds_factors`: in place of `take`, in the first of two backward passes."""
         raise NotImplementedError
@@ -118,6 +123,9 @@ class Norms(Collector):
 
     def take(self, number: int, gradient: ParameterGradient) -> None:
         self.run.add(number, gradient)
+
+    def take_several(self, numbers: list[int], gradient: ParameterGradient) -> None:
+        self.run.add_several(numbers, gradient)
 
     def close(self) -> None:
         if len(self.norms):

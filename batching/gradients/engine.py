@@ -96,7 +96,7 @@ class GradientCall(Batch):
             taps.backward(losses, collector.measure, keep_graph=True)
             taps.backward(losses, collector.add)
         else:
-            taps.backward(losses, collector.take)
+            taps.backward(losses, collector.take, collector.take_several)
         with torch.no_grad():
             collector.close()
 

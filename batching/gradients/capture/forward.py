@@ -1,7 +1,7 @@
 """One vectorised run of the loss: which tensors stand for parameters, and what a layer needs."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import NotImplementedType
 from typing import TypeVar
@@ -32,7 +32,7 @@ class ForwardPass:
     ) -> None:
         self.level = level
         self.parameters = parameters
-        with outside():
+        with outside(), native.without_modes():
             self.taps = Taps(parameters, level.size)
         # By the id of a parameter, or of a view of one that `views` keeps alive. A parameter that
         # is left out has no slot, and is detached so that autograd records nothing for its sake.
@@ -109,16 +109,21 @@ class ForwardPass:
         return _Physical([native.detach(self.mapped(x), number) for x in tensors], size)
 
     def tap(
-        self, output: Tensor, slots: Iterable[Slot | None], explain: Explain, *saved: Tensor
+        self,
+        output: Tensor,
+        slots: Iterable[Slot | None],
+        explain: Explain,
+        *saved: Tensor,
+        kind: Hashable = None,
     ) -> Tensor:
         """Outside the level, put a tap on a layer's output. `explain` gets `saved` back."""
-        use = self.use(*slots)
+        use = self.use(*slots, kind=kind)
         return taps.place(output, self.taps.anchor, use, explain, saved) if use.numbers else output
 
-    def use(self, *slots: Slot | None) -> Use:
+    def use(self, *slots: Slot | None, kind: Hashable = None) -> Use:
         if native.saved_tensor_hooks(False):
             self.taps.spares_memory = True
-        return Use(self.taps, [slot.number for slot in slots if slot], self.level.rows)
+        return Use(self.taps, [slot.number for slot in slots if slot], self.level.rows, kind)
 
     def attach(self, tensor: Tensor) -> Tensor:
         return native.attach(tensor, 0, self.level.number)

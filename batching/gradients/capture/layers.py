@@ -6,7 +6,7 @@ NotImplemented for a call that it does not cover.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from torch import Tensor
 from batching.core import levels
 from batching.core.internals import graphs, operators
 from batching.gradients.capture.forward import ForwardPass, Output, are_shared, autocast
-from batching.gradients.capture.taps import Found
+from batching.gradients.capture.taps import Found, kind_of
 from batching.gradients.factors.terms import Dense, Lookup, Outer, Patches, Routed
 from batching.rules.operators.grouped import groups_of_rows
 
@@ -161,7 +161,7 @@ def layer_norm(
     leading = input.ndim - len(normalized_shape)
     if leading < 0:
         return NotImplemented
-    return _affine(run, norm, tuple(range(1, leading + 1)), input, weight, bias)
+    return _affine(run, norm, ("layer", eps), tuple(range(1, leading + 1)), input, weight, bias)
 
 
 def rms_norm(
@@ -177,7 +177,7 @@ def rms_norm(
     leading = input.ndim - len(normalized_shape)
     if leading < 0:
         return NotImplemented
-    return _affine(run, norm, tuple(range(1, leading + 1)), input, weight, None)
+    return _affine(run, norm, ("rms", eps), tuple(range(1, leading + 1)), input, weight, None)
 
 
 def group_norm(
@@ -193,12 +193,15 @@ def group_norm(
 
     if input.ndim < 2:
         return NotImplemented
-    return _affine(run, norm, (1, *range(3, input.ndim + 1)), input, weight, bias)
+    return _affine(
+        run, norm, ("group", eps, num_groups), (1, *range(3, input.ndim + 1)), input, weight, bias
+    )
 
 
 def _affine(
     run: ForwardPass,
     norm: Callable[[Tensor, Tensor | None, Tensor | None], Tensor],
+    settings: Hashable,
     positions: tuple[int, ...],
     input: Tensor,
     weight: Tensor | None,
@@ -217,7 +220,8 @@ def _affine(
             yield bias_slot, Dense(grad.sum(positions) if positions else grad)
 
     with run.physical(input) as (x,):
-        output = run.tap(norm(x, weight, bias), (slot, bias_slot), explain, x)
+        kind = kind_of(slot, bias_slot, (settings, positions))
+        output = run.tap(norm(x, weight, bias), (slot, bias_slot), explain, x, kind=kind)
     return run.attach(output)
 
 

@@ -73,7 +73,8 @@ def _product(
         if dispatcher.any_autocast():
             x, weight, bias = autocast(x), run.cast(weight), run.cast(bias)
         explain = functools.partial(_explain, slot, bias_slot, turned)
-        layer = run.use(slot, bias_slot), explain, weight, bias, flipped, slot is not None
+        use = run.use(slot, bias_slot, kind=taps.kind_of(slot, bias_slot, turned))
+        layer = use, explain, weight, bias, flipped, slot is not None
         output = _apply(x, run.taps.anchor, layer)
     return native.attach(output, 0, level.number)
 

@@ -4,7 +4,7 @@ A tapped layer computes with detached parameters. So a path from the loss to a p
 a use that no tap covers, and one walk of the graph proves that there is none.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,9 +29,13 @@ Found = Iterable[tuple[Slot, Term]]
 Explain = Callable[..., Found]
 # Gets a parameter's number and its gradient.
 Take = Callable[[int, ParameterGradient], None]
+# Gets the numbers of parameters of one form, and the examples of one after those of the other.
+TakeSeveral = Callable[[list[int], ParameterGradient], None]
 
 # In elements, of gradients and saved tensors that have yet to be explained.
 _MOST_HELD = 1 << 16
+# Joining the tensors of fewer layers costs more than it saves.
+_FEWEST_TOGETHER = 3
 
 
 class Use(NamedTuple):
@@ -41,6 +45,19 @@ class Use(NamedTuple):
     numbers: list[int]
     # The examples of the run that reach this tap. None for all.
     rows: Tensor | None
+    # Equal for uses that are explained in the same way, each for its own parameters.
+    kind: Hashable = None
+
+
+# A use, its explanation, the gradient of its output, and what it saved.
+_Arrival = tuple[Use, Explain, Tensor | None, Sequence[Tensor]]
+
+
+def kind_of(weight: Slot | None, bias: Slot | None, settings: Hashable) -> Hashable:
+    """For `Use`. A layer that takes a view of a parameter is like no other."""
+    if (weight and weight.region) or (bias and bias.region):
+        return None
+    return weight is None, bias is None, settings
 
 
 def nodes(loss: Tensor) -> list[Node]:
@@ -128,12 +145,18 @@ class Taps:
         reached = set(map(id, leaves(found)))
         return next((n for n, x in enumerate(self.parameters) if id(x) in reached), None)
 
-    def backward(self, losses: Tensor, take: Take, keep_graph: bool = False) -> None:
+    def backward(
+        self,
+        losses: Tensor,
+        take: Take,
+        take_several: TakeSeveral | None = None,
+        keep_graph: bool = False,
+    ) -> None:
         """One pass, which hands over each parameter as soon as all its terms are in."""
-        self.take, self.keeps_graph = take, keep_graph
+        self.take, self.take_several, self.keeps_graph = take, take_several, keep_graph
         self.waiting = list(self.counts)
         self.found: dict[int, list[tuple[Region | None, Term]]] = {}
-        self.arrived: list[tuple[Use, Explain, Tensor | None, Sequence[Tensor]]] = []
+        self.arrived: list[_Arrival] = []
         self.held = 0
         if any(self.counts):
             # An accelerator's own thread would see neither our levels nor the caller's contexts.
@@ -159,7 +182,9 @@ class Taps:
     def _explain_arrived(self) -> None:
         found, waiting, arrived = self.found, self.waiting, self.arrived
         self.arrived, self.held = [], 0
-        for (_, numbers, rows), explain, grad, saved in arrived:
+        if self.take_several is not None and len(arrived) > _FEWEST_TOGETHER:
+            arrived = self._explain_alike(arrived, self.take_several)
+        for (_, numbers, rows, _), explain, grad, saved in arrived:
             if grad is not None:
                 dense = grad if grad.layout is torch.strided else grad.to_dense()
                 for (number, region), term in explain(dense, *saved):
@@ -169,3 +194,34 @@ class Taps:
                 waiting[number] -= 1
                 if not waiting[number] and number in found:
                     self.take(number, ParameterGradient(self.parameters[number], found.pop(number)))
+
+    def _explain_alike(self, arrived: list[_Arrival], take: TakeSeveral) -> list[_Arrival]:
+        """Layers of one kind and shape pass for one with more examples. Returns the others."""
+        groups: dict[Hashable, list[_Arrival]] = {}
+        for arrival in arrived:
+            groups.setdefault(self._likeness(arrival), []).append(arrival)
+        others = groups.pop(None, [])
+        for group in groups.values():
+            if len(group) < _FEWEST_TOGETHER:
+                others += group
+                continue
+            uses, (explain, *_), grads, saved = zip(*group)
+            columns = dict(zip(uses[0].numbers, zip(*[use.numbers for use in uses])))
+            for (number, _), term in explain(torch.cat(grads), *map(torch.cat, zip(*saved))):
+                gradient = ParameterGradient(self.parameters[number], [(None, term)])
+                take(list(columns[number]), gradient)
+        return others
+
+    def _likeness(self, arrival: _Arrival) -> Hashable:
+        """None unless the use is the only one of its parameters, and all the examples make it."""
+        (_, numbers, rows, kind), _, grad, saved = arrival
+        if kind is None or rows is not None or grad is None or grad.layout is not torch.strided:
+            return None
+        found: list[Hashable] = [kind, grad.shape, grad.dtype, grad.device]
+        for number in numbers:
+            if self.counts[number] != 1:
+                return None
+            found.append(self.parameters[number].dtype)
+        for tensor in saved:
+            found += tensor.shape, tensor.dtype
+        return tuple(found)

@@ -195,13 +195,15 @@ def unseen(elements: int) -> float:
 
 
 def _unchecked_norms(values: Tensor) -> Tensor:
-    values, dtype = values.flatten(1), precision.accumulator(values.dtype)
-    if values.is_cpu and values.shape[1] > _LONGEST_SUM:
+    """Of rows, or of the factor of a term with one step."""
+    dtype = precision.accumulator(values.dtype)
+    if values.is_cpu and values.shape[-1] > _LONGEST_SUM:
+        values = values.flatten(1)
         end = values.shape[1] // _LONGEST_SUM * _LONGEST_SUM
         runs = vector_norm(values[:, :end].unflatten(1, (-1, _LONGEST_SUM)), dim=2, dtype=dtype)
         values = runs if end == values.shape[1] else torch.cat([runs, values[:, end:]], 1)
         dtype = torch.float64
-    norms: Tensor = vector_norm(values, dim=1, dtype=dtype)
+    norms: Tensor = vector_norm(values, dim=1 if values.ndim == 2 else (1, 2), dtype=dtype)
     return norms
 
 

@@ -17,7 +17,7 @@ from batching.gradients.factors.terms import Dense, Outer
 from batching.kernels import precision
 
 # In elements. Copying a tensor below this size takes no longer than starting a kernel.
-_SMALL_ON_CPU = 1 << 15
+_SMALL_ON_CPU = 1 << 14
 _SMALL_ELSEWHERE = 1 << 20
 # How many times that may wait to be stacked.
 _WAITING = 16
@@ -90,6 +90,17 @@ class RunGradients:
             self._others[number] = gradient
         else:
             self._measure(number, gradient)
+
+    def add_several(self, numbers: list[int], gradient: ParameterGradient) -> None:
+        """Parameters of one form. The gradient has the examples of each in turn."""
+        dense_size = self.size * gradient.shape.numel()
+        if dense_size > self._small:
+            for number, own in zip(numbers, gradient.split(len(numbers))):
+                self.add(number, own)
+            return
+        self._elements += len(numbers) * dense_size
+        self._has_float64 = self._has_float64 or gradient.dtype in _DOUBLES
+        self._stack(numbers, gradient)
 
     def _wait(
         self, number: int, gradient: ParameterGradient, elements: int, *kind: Hashable
@@ -171,17 +182,20 @@ class RunGradients:
             numbers, found = list(members), [x.parts[0][1] for x in members.values()]
             first = members[numbers[0]]
             term = terms.concatenated(found, 0) if len(found) > 1 else found[0]
-            if isinstance(term, Dense):
-                values = term.values
-            else:
-                with precision.full_float32():
-                    values = ParameterGradient(first, [(None, term)]).dense()
-            values = values.reshape(len(numbers), self.size, first.shape.numel())
-            stack = _Stack(numbers, Form(first.shape, first.dtype, first.device), values)
-            if self.keep:
-                self._stacks.append(stack)
-            else:
-                self._measure_stack(stack)
+            self._stack(numbers, ParameterGradient(first, [(None, term)]))
+
+    def _stack(self, numbers: list[int], gradient: ParameterGradient) -> None:
+        if isinstance(term := gradient.whole_term(), Dense):
+            values = term.values
+        else:
+            with precision.full_float32():
+                values = gradient.dense()
+        values = values.reshape(len(numbers), self.size, gradient.shape.numel())
+        stack = _Stack(numbers, Form(gradient.shape, gradient.dtype, gradient.device), values)
+        if self.keep:
+            self._stacks.append(stack)
+        else:
+            self._measure_stack(stack)
 
     def _measure_stack(self, stack: _Stack) -> None:
         self._measured.add(stack.numbers[0])
@@ -204,7 +218,8 @@ class RunGradients:
         if self._has_float64 or rows.dtype != torch.float64:
             return norms.row_norms(rows.T)
         # The squares of float32 norms fit.
-        return rows.square().sum(0).sqrt_()
+        total: Tensor = torch.linalg.vector_norm(rows, dim=0)
+        return total
 
     def _table(self) -> tuple[list[int], Tensor]:
         """A row for each parameter: the norms, followed by the bounds if any of them differ."""

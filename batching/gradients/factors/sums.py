@@ -66,6 +66,11 @@ class ParameterGradient:
     def take(self, rows: slice | list[int] | Tensor) -> "ParameterGradient":
         return self.map(lambda x: x[rows])
 
+    def split(self, count: int) -> list["ParameterGradient"]:
+        """Equally many consecutive examples in each."""
+        size = len(self) // count
+        return [self.take(slice(n * size, (n + 1) * size)) for n in range(count)]
+
     def summed(self, index: Tensor) -> "ParameterGradient":
         """The gradients whose example `i` is the sum of the examples `index[i]`."""
         index = index.to(self.device, non_blocking=True)

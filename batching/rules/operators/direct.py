@@ -9,7 +9,7 @@ from batching.core.annotations import Args, Kwargs
 from batching.core.internals import modes
 from batching.core.levels import Level
 from batching.rules import registry
-from batching.rules.operators import attention, dropout
+from batching.rules.operators import attention, cross_entropy, dropout
 
 
 def _is_unobserved(name: str) -> bool:
@@ -40,7 +40,19 @@ def _attention(level: Level, func: object, args: Args, kwargs: Kwargs) -> Tensor
     return attention.of_single_rows(query, key, value, mask, p, causal, **options)
 
 
+def _cross_entropy(level: Level, func: object, args: Args, kwargs: Kwargs) -> Tensor:
+    """`F.cross_entropy` hands a mode its two tensors by position, and the rest by name."""
+    (x, target), reduction = args, cross_entropy.REDUCTIONS.get(kwargs["reduction"])
+    is_usual = kwargs["weight"] is kwargs["size_average"] is kwargs["reduce"] is None
+    if not is_usual or kwargs["label_smoothing"] or reduction is None:
+        return NotImplemented
+    if not (type(x) is type(target) is Tensor and _is_unobserved("aten::cross_entropy_loss")):
+        return NotImplemented
+    return cross_entropy.of_mapped_rows(x, target, reduction, kwargs["ignore_index"])
+
+
 DIRECT: dict[object, Callable[[Level, object, Args, Kwargs], Tensor]] = {
+    F.cross_entropy: _cross_entropy,
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
 }
