@@ -30,3 +30,10 @@ def seeded_and_closed():
     yield
     assert dispatch_keys() == before, "the dispatcher's state was left changed"
     assert native.depth() == 0 and state.top is None, "a level was left open"
+
+
+@pytest.fixture
+def any_cpu_takes_bfloat16(monkeypatch):
+    """Under autocast PyTorch sends an LSTM to oneDNN, even where that has no kernel for it."""
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)

@@ -10,7 +10,7 @@ from torch import as_strided as windows
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from batching import FallbackError, check, explain, vmap
+from batching import FallbackError, check, cond, explain, vmap
 from tests.oracle import assert_like_loop
 
 
@@ -170,7 +170,33 @@ def fails_again_in_the_handler(x, n):
         return x[n - 4 - 5 * (n > 8)] if n > 2 else {}["only for examples that did not fail"]
 
 
+def raises_again_for_others(x, n):
+    try:
+        return x[n]
+    except IndexError:
+        if n > 2:
+            return x[0]
+        raise
+
+
+def fails_in_a_cond_of_the_handler(x, n):
+    try:
+        return x[n]
+    except IndexError:
+        return cond(n > 2, lambda: x[0], lambda: {}["only for examples that did not fail"])
+
+
+def fails_in_the_handler_of_a_cond(x, n):
+    try:
+        return cond(n > 2, lambda: {}["for some"], lambda: x[n])
+    except KeyError:
+        return x[0] if n > 2 else [][0]
+
+
 CAUGHT = {
+    "raise": raises_again_for_others,
+    "cond in the handler": fails_in_a_cond_of_the_handler,
+    "handler of a cond": fails_in_the_handler_of_a_cond,
     "suppress": suppressed,
     "finally": swallowed_by_finally,
     "handler": fails_again_in_the_handler,

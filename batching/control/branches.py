@@ -136,7 +136,7 @@ def _narrowed(level: Level, function: Callable[[Narrowing], Any]) -> Any:
             # An `except` outside would catch it for the other rows too.
             cause = f"the function catches {describe(error)} that only one branch has raised"
             signal = narrowing.split([narrowing.rows], cause, "Catch it inside the branch.")
-            level.run.partial_errors += ((error, signal),)
+            level.run.partial_errors += ((error, rows.size, signal),)
         raise
     finally:
         narrowing.enter(rows)

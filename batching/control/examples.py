@@ -78,7 +78,8 @@ class _Caller:
                 if level.size > 1:
                     cause = f"the function catches {describe(error)} that per_example has raised"
                     cure = "Catch it inside the function that per_example calls."
-                    level.run.partial_errors += ((error, levels.Refusal(level, cause, cure)),)
+                    signal = levels.Refusal(level, cause, cure)
+                    level.run.partial_errors += ((error, level.size, signal),)
                 raise
 
         try:

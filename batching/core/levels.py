@@ -36,8 +36,11 @@ class Run:
     watched = False
     # What has ended the run, or will.
     signal: "Signal | None" = None
-    # Errors that only some examples have raised, each with what has to follow if it is caught.
-    partial_errors: "tuple[tuple[Exception, Signal], ...]" = ()
+    # Errors that only some examples have raised, each with the number of examples that meet it,
+    # and with what has to follow if it is caught.
+    partial_errors: "tuple[tuple[Exception, int, Signal], ...]" = ()
+    # How many examples end the run with its error, if they have parted.
+    failing: int | None = None
     # How often Python has asked a mapped tensor for a value, and how often it may.
     questions = 0
     most_questions = float("inf")

@@ -23,8 +23,9 @@ class Failures:
         self.level = level
         self.has_grad_level = has_grad_level
         self.last: Exception | None = None
-        # Errors on mapped tensors, each with a test of whether every example would raise it.
-        self.doubts: list[tuple[Exception, Callable[[], bool]]] = []
+        # Errors on mapped tensors, each with the number of examples that meet it, and with a test
+        # of whether every one of them would raise it.
+        self.doubts: list[tuple[Exception, int, Callable[[], bool]]] = []
 
     def note(self, error: Exception, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
         """Call as the error leaves a PyTorch call, before any `except` of the function sees it."""
@@ -40,7 +41,8 @@ class Failures:
             if messages.identify(error) is Message.CAPTURED_WRITE:
                 return  # whatever the values, and a Jacobian catches it
             if any((native.mapped_size(x, level.number) or 0) > 1 for x in tensors):
-                self.doubts.append((error, _test_without_data(type(error), func, args, kwargs)))
+                is_for_all = _test_without_data(type(error), func, args, kwargs)
+                self.doubts.append((error, level.size, is_for_all))
             return
         if not _is_innermost(level):
             return
@@ -55,11 +57,11 @@ class Failures:
 
     def outcome(self, error: Exception | None) -> Signal | None:
         """What is to be done once the function has returned, or raised this error."""
-        for caught, signal in self.level.run.partial_errors:
-            if not _led_to(caught, error):
+        for caught, size, signal in self.level.run.partial_errors:
+            if not self._ends_all(caught, size, error):
                 return signal
-        for caught, is_for_all in self.doubts:
-            if not _led_to(caught, error) and not is_for_all():
+        for caught, size, is_for_all in self.doubts:
+            if not self._ends_all(caught, size, error) and not is_for_all():
                 cause = f"the function catches {describe(caught)} that only some examples may cause"
                 cure = "Test for the cause with an `if` instead."
                 return Refusal(self.level, cause, cure, user_place(caught.__traceback__))
@@ -70,6 +72,14 @@ class Failures:
         if message is None or message is Message.CANNOT_BATCH:
             return None
         return refusals.signal_for(message, error, self.level, self.has_grad_level)
+
+    def _ends_all(self, caught: Exception, size: int, error: Exception | None) -> bool:
+        """Whether all the examples that met `caught`, and so the one at fault, raise `error`."""
+        run = self.level.run
+        if not _led_to(caught, error) or (run.failing or size) < size:
+            return False
+        later = (x for x, *_ in run.partial_errors if x is not caught)
+        return not any(_led_to(caught, x) and _led_to(x, error) for x in later)
 
 
 def _has_leaked(tensor: Tensor) -> bool:

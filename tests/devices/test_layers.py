@@ -123,7 +123,7 @@ def test_ctc(device):
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru", "batch norm", "conv", "encoder"])
-def test_autocast(name, device):
+def test_autocast(name, device, any_cpu_takes_bfloat16):
     make, shape = LAYERS[name]
     layer, x = make().to(device), torch.randn(5, *shape, device=device)
     params = {key: torch.stack([value.detach()] * 5) for key, value in layer.named_parameters()}

@@ -56,7 +56,7 @@ MODELS = {
 
 @pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
 @pytest.mark.parametrize("name", MODELS)
-def test_sample_gradients(name, precision, device):
+def test_sample_gradients(name, precision, device, any_cpu_takes_bfloat16):
     model, loss, batch = MODELS[name]()
     model.to(device, torch.bfloat16 if precision == "bfloat16" else torch.float32)
     if precision == "autocast":

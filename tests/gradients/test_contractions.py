@@ -110,7 +110,7 @@ def test_recurrent_layers_by_the_kernel_of_the_device(name, double, no_copies, m
 
 
 @pytest.mark.parametrize("name", [*LAYERS, "lstm cell", "gru cell"])
-def test_recurrent_layers_under_autocast(name, no_copies):
+def test_recurrent_layers_under_autocast(name, no_copies, any_cpu_takes_bfloat16):
     cells = {"lstm cell": lambda: nn.LSTMCell(4, 6), "gru cell": lambda: nn.GRUCell(4, 6)}
     model = {**LAYERS, **cells}[name]()
     x = torch.randn(5, 4) if name in cells else torch.randn(5, 3, 4)

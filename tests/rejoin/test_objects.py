@@ -304,3 +304,14 @@ def test_finally_runs_when_a_run_is_given_up():
     depth = []
     assert_like_loop(f, *examples())
     assert not depth
+
+
+def test_an_attribute_of_a_tensor_outlives_a_meeting():
+    def f(x):
+        y = x * 2
+        y.scale = 3
+        if x > 0:
+            y = y + 1
+        return y * getattr(y, "scale", 1)
+
+    assert_like_loop(f, torch.randn(100))

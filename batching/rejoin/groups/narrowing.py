@@ -318,6 +318,11 @@ class Narrowing(modes.Mode):
         return modes.substitute(lambda x: originals.get(id(x), x), result)
 
 
+def has_attributes(tensor: Tensor) -> bool:
+    """Whether code has stored something on the tensor, which a copy of it would lack."""
+    return len(vars(tensor)) > (_CUT in vars(tensor))
+
+
 def stand_in(tensor: Tensor, level: Level | None = None) -> Tensor:
     """What takes the tensor's place under the open grad levels and taps."""
     if (level := level or state.top) is None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from batching.core.internals import native
+from batching.rejoin.groups.narrowing import has_attributes
 from batching.rejoin.groups.rows import Rows
 from batching.rejoin.groups.union import Union
 from batching.rejoin.interpreter import objects
@@ -124,6 +125,8 @@ class _Forms:
         kind: type = type(value)
         context = self.context
         if kind in _TENSORS:
+            if has_attributes(value):
+                return id(value)
             is_dense = value.layout == torch.strided and not value.is_nested
             keeps_history = not (torch.is_inference_mode_enabled() and native.needs_grad(value))
             if is_dense and keeps_history and place not in context.lessons.apart:

@@ -26,7 +26,10 @@ def collect(context: Context, groups: list[Group]) -> Any:
         with native.without_modes(), native.without_transforms():
             first = min(failed, key=_first_row)
         context.switch(first.world)
-        raise first.registers[ERROR]
+        error = first.registers[ERROR]
+        alike = (group for group in failed if group.registers[ERROR] is error)
+        context.level.run.failing = sum(group.world.rows.size for group in alike)
+        raise error
     if len(groups) == 1 and not context.has_numbers:
         context.switch(groups[0].world)
         return _settled(context, groups[0].registers[RESULT])

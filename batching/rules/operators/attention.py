@@ -60,8 +60,10 @@ def of_single_rows(
     if p > 0:
         random.note(level, None, rows[0].device)
     with native.innermost_lifted():
-        given: list[Any] = [*(x.squeeze(1) for x in rows), mask][:4] + [p, causal]
-        output = F.scaled_dot_product_attention(*given, **options).unsqueeze(1)
+        query, key, value, *own_mask = [x.squeeze(1) for x in rows]
+        mask = own_mask[0] if own_mask else mask
+        output = F.scaled_dot_product_attention(query, key, value, mask, p, causal, **options)
+        output = output.unsqueeze(1)
     if p > 0:
         random.conclude(level)
     return native.attach(output, 0, level.number)

@@ -1,22 +1,17 @@
-"""The usual cross-entropy, which PyTorch batches slowly in Python, and its fusion with a layer."""
-
-import importlib.util
-from typing import Any
+"""The usual cross-entropy, which PyTorch batches slowly in Python."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core.internals import dispatcher, native
 from batching.rules.arguments import batch_first
 from batching.rules.operators import dropout
 from batching.rules.operators.annotations import Dims, Result
-from batching.rules.registry import Info, decomposition, rule
+from batching.rules.registry import Info, rule
 
 _NONE, _MEAN, _SUM = range(3)
 REDUCTIONS = {"none": _NONE, "mean": _MEAN, "sum": _SUM}
 _OPERATOR = torch.ops.aten.cross_entropy_loss.default
-_FUSED = "torch.nn.modules.linear_cross_entropy"
 
 
 def _is_usual(
@@ -74,39 +69,3 @@ def of_mapped_rows(x: Tensor, target: Tensor, reduction: int, ignored: int) -> T
         x, target = batch_first(x, x_dim, level.size), batch_first(target, target_dim, level.size)
         losses = _of_all(x, target, reduction, ignored)
     return native.attach(losses, 0, level.number)
-
-
-def _of_linear(
-    x: Tensor,
-    table: Tensor,
-    target: Tensor,
-    bias: Tensor | None,
-    weight: Tensor | None,
-    reduction: str,
-    ignored: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    logits = F.linear(x, table, bias).to(torch.promote_types(x.dtype, dtype))
-    weight = None if weight is None else weight.to(logits.dtype)
-    losses = F.cross_entropy(logits, target, weight, ignore_index=ignored, reduction=reduction)
-    return losses.to(x.dtype)
-
-
-def _chunked(*args: Any) -> tuple[Tensor, ...]:
-    """The operator also returns gradients prepared in advance. Autograd finds them here."""
-    x, table, target, bias, weight, reduction, ignored = args[:7]
-    loss = _of_linear(x, table, target, bias, weight, reduction, ignored, dtype=args[10])
-    return loss, *(loss.new_empty(0) for _ in range(3))
-
-
-def _chunked_rows(*args: Any) -> Tensor:
-    x, table, target, bias, weight, ignored = args[:6]
-    return _of_linear(x, table, target, bias, weight, "none", ignored, dtype=args[8])
-
-
-# The operators behind F.linear_cross_entropy. PyTorch defines them late, with rules that loop.
-if importlib.util.find_spec(_FUSED) is not None:
-    importlib.import_module(_FUSED)
-    _name = "torch_nn::_linear_cross_entropy_batch_chunked"
-    decomposition(_name)(_chunked)
-    decomposition(f"{_name}_no_reduction")(_chunked_rows)
