@@ -39,6 +39,7 @@ _APART = re.compile(r"torch\.(vmap|func)")
 # Idle threads spin for a while, and would take a core from the other process.
 _SETTLE = 0.015
 _BLOCK = 0.03
+_LONGEST_PROFILE = 0.5
 
 # The profiler would announce each start and stop.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -198,7 +199,10 @@ def _interleave(homes: dict[str, Any], rounds: int) -> dict[str, Figures]:
             if len(found) < 3 or sum(found) < 0.1 * rounds:
                 found.append(homes[name].time(name))
     for name, found in times.items():
-        figures[name] = Figures(statistics.median(found[1:]), homes[name].peak(name))
+        seconds = statistics.median(found[1:])
+        # The profiler's record of a long loop would not fit in memory.
+        is_long = name == LOOP and seconds > _LONGEST_PROFILE
+        figures[name] = Figures(seconds, 0 if is_long else homes[name].peak(name))
     return figures
 
 
@@ -208,6 +212,8 @@ def duration(seconds: float) -> str:
 
 
 def size(peak: int) -> str:
+    if not peak:
+        return "–"
     return f"{peak / 1e3:.0f} kB" if peak < 1e6 else f"{peak / 1e6:.1f} MB"
 
 
