@@ -20,7 +20,7 @@ def device(request):
 def dispatch_keys():
     C = torch._C
     keys = C._dispatch_tls_local_include_set(), C._dispatch_tls_local_exclude_set()
-    return *map(str, keys), C._is_torch_function_enabled()
+    return *map(str, keys), C._is_torch_function_enabled(), torch.is_grad_enabled()
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ from batching.core.options import Options
 
 if TYPE_CHECKING:
     from batching.core.draws import Draws
+    from batching.core.settings import Settings
     from batching.core.updates import Update
 
 
@@ -34,6 +35,8 @@ class Run:
     scheduled = False
     # Whether a watcher sees each PyTorch call. Only a compiled graph has none.
     watched = False
+    # Those of PyTorch when the run began, if the function could change them.
+    settings: "Settings | None" = None
     # What has ended the run, or will.
     signal: "Signal | None" = None
     # Errors that only some examples have raised, each with the number of examples that meet it,

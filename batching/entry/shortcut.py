@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, strided
 
+from batching.core import settings
 from batching.core.internals import native
 from batching.core.internals.dispatcher import count_dispatch_modes
 from batching.core.internals.modes import count as count_modes
@@ -58,6 +59,7 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     func, result = plan.options.func, None
     # A built-in function has no Python around its work for the watcher to see, unless it fails.
     is_bare = type(func) is BuiltinFunctionType and func not in SPECIAL
+    run.settings = None if is_bare else settings.current()
     try:
         result = opened_first(level, None if is_bare else watcher, func, leaves)
     except BaseException as error:

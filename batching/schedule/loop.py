@@ -1,6 +1,7 @@
 """The last way to run a function: plain calls, one example at a time."""
 
-from collections.abc import Iterator, Set
+import contextlib
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -109,14 +110,9 @@ def _stack(
     options: Options, results: list[Any], rows: list[int]
 ) -> Iterator[tuple[Piece, list[int]]]:
     """Stack the results that look alike. It is for the assembler to join or refuse the rest."""
-    if options.out_dims == 0 and set(map(type, results)) == {Tensor}:
-        try:
-            whole = _stack_leaves(results, 0)
-        except RuntimeError:  # their shapes differ
-            pass
-        else:
-            yield Piece([whole], [0], None), rows
-            return
+    if options.out_dims == 0 and (whole := _stack_plainly(results)) is not None:
+        yield outputs.read(options, whole), rows
+        return
     singles = [outputs.read(options, result) for result in results]
     first = singles[0]
     for single, row in zip(singles[1:], rows[1:]):
@@ -130,6 +126,22 @@ def _stack(
         yield piece, [rows[n] for n in members]
 
 
+def _stack_plainly(results: Sequence[Any]) -> Any:
+    """Tensors of one shape, numbers of one type, or tuples of those. None for anything else."""
+    kind, *others = set(map(type, results))
+    if others:
+        return None
+    if kind is tuple and len(set(map(len, results))) == 1:
+        columns = tuple(map(_stack_plainly, zip(*results)))
+        return None if any(column is None for column in columns) else columns
+    with contextlib.suppress(RuntimeError, ValueError):  # shapes differ, or an int is too large
+        if kind is Tensor:
+            return _stack_leaves(results, 0)
+        if kind in (bool, int, float):
+            return torch.tensor(results)
+    return None
+
+
 def _alike(marks: list[Any]) -> list[list[int]]:
     groups: dict[Any, list[int]] = {}
     for n, mark in enumerate(marks):
@@ -137,7 +149,7 @@ def _alike(marks: list[Any]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _stack_leaves(column: list[Tensor], dim: int) -> Tensor:
+def _stack_leaves(column: Sequence[Tensor], dim: int) -> Tensor:
     if column[0].layout != torch.strided:
         column = [leaf.to_sparse_coo() for leaf in column]
-    return torch.stack(column, dim)
+    return torch.stack(tuple(column), dim)

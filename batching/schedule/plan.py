@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # What led to the loop may lie in state that we cannot see, such as `model.training`.
 _CALLS_BEFORE_RETRY = 64
+# A run of a few examples can cost as much as a hundred rounds of plain calls.
+_PLAIN_CALLS_BEFORE_RETRY = 1024
 
 # A cause, its cure, and the line of the user's code.
 Reason = tuple[str, str, Place]
@@ -99,7 +101,7 @@ class Plan:
         options = self.options
         if options.fallback == "error" or options.axis_name is not None or options.owner != "vmap":
             return False
-        self.few = (batch.size, _signature(batch)), _CALLS_BEFORE_RETRY
+        self.few = (batch.size, _signature(batch)), _PLAIN_CALLS_BEFORE_RETRY
         return True
 
     def recall_few(self, batch: Batch) -> bool:

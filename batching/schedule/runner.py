@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from batching.core import levels, seeding
+from batching.core import levels, seeding, settings
 from batching.core.internals import native
 from batching.core.levels import Level, Need, Refusal, Retry, Signal, state
 from batching.core.values import outputs
@@ -48,7 +48,7 @@ def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Outcome
 
 def call(plan: Plan, level: Level, function: Callable[..., Any], args: Any) -> Any:
     """Open the level and make a call under its watcher. A signal that ends it stays on the run."""
-    watcher = Watcher(level)
+    watcher, level.run.settings = Watcher(level), settings.current()
     try:
         result = levels.opened(level, watcher.call, function, args)
     except BaseException as error:
@@ -77,6 +77,8 @@ def end(plan: Plan, watcher: Watcher, error: BaseException | None) -> bool:
         return False
     if was_seeded and error is None and run.signal is None:
         run.signal = Refusal(level, seeding.CAUSE, seeding.CURE)
+    if run.signal is not None and run.settings is not None:
+        settings.restore(run.settings)
     return run.signal is not None
 
 

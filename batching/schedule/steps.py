@@ -182,7 +182,7 @@ class _Groups:
     def _prefer_plain_calls(self, level: Level) -> None:
         """That is no fallback. After a draw it would make the numbers depend on earlier calls."""
         if not (level.draws and level.draws.count) and self.plan.remember_few(self.batch):
-            cause = "so few examples part so often that later calls of this size are plain calls"
+            cause = "so few examples part that later calls of this size are plain calls"
             fallbacks.record("few", level, cause, "Map more examples at once.")
 
     def _prepare_again(self, signal: Signal) -> tuple[bool, list[Draw] | None]:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from batching import vmap
-from tests.oracle import assert_like_loop
+from tests.oracle import assert_like_loop, assert_same, loop
 from tests.rejoin.checks import assert_rejoins, collector, examples, name
 
 REJOINING, rejoins = collector()
@@ -180,3 +180,56 @@ def test_numbers_that_are_collected_outside_come_from_every_example():
     xs, seen = torch.randn(100), []
     vmap(lambda x: seen.append({"x": x.item()}) or x, fallback="allow")(xs)
     assert [each["x"] for each in seen] == xs.tolist()
+
+
+def switches(setter, on, off):
+    def f(x, n):
+        y = (x[None] @ x[:, None])[0] + torch.ones(6) / 3
+        setter(on)
+        z = x if n > 3 else -x
+        setter(off)
+        return y + z
+
+    return f
+
+
+ABANDONED = {
+    "grad mode": switches(torch.set_grad_enabled, False, True),
+    "autocast": switches(lambda on: torch.set_autocast_enabled("cpu", on), True, False),
+    "default dtype": switches(torch.set_default_dtype, torch.float16, torch.float32),
+}
+
+
+@pytest.mark.parametrize("name", ABANDONED)
+@pytest.mark.parametrize("chunk_size", [None, 30])
+def test_an_abandoned_run_leaves_no_setting_behind(name, chunk_size):
+    x, n = torch.randn(40, 6, requires_grad=True), torch.arange(40) % 7
+    assert_like_loop(ABANDONED[name], x, n, chunk_size=chunk_size)
+
+
+def test_a_manager_is_left_as_often_as_it_is_entered():
+    manager = torch.autocast("cpu", enabled=False)
+    with torch.autocast("cpu"), manager:
+        pass  # it remembers the state around it, so the next entry changes it
+
+    def f(x, n):
+        if n > 3:
+            with manager:
+                x = x * 2
+        return x
+
+    x, n = examples()
+    assert_same(vmap(f, fallback="error")(x, n), loop(f)(x, n))
+    assert torch.autocast_increment_nesting() == 1
+    torch.autocast_decrement_nesting()
+
+
+def test_new_objects_are_known_as_the_functions_own_under_a_frame_hook():
+    def f(x, n):
+        items = list((x,))  # noqa: C410
+        if n > 3:
+            items.extend([x])
+            items.pop(0)
+        return items[0] * 2
+
+    torch._dynamo.run(assert_rejoins)(f, *examples())

@@ -33,6 +33,30 @@ def test_a_warm_call_is_plain_calls_in_silence():
     assert "later calls of this size are plain calls" in str(explain(vmap(collatz), ns))
 
 
+def test_a_long_run_with_few_partings_is_plain_calls_too():
+    def f(n):
+        for _ in range(40):
+            n = n + 1
+        return n if n > 63 else -n
+
+    assert runs_when_warm(f, 8) == 8
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda s: int(s),
+        lambda s: (int(s), (float(s) / 3, bool(s > 9)), s, ()),
+        lambda s: int(s) if s > 9 else float(s),
+        lambda s: (s, None),
+    ],
+)
+def test_plain_calls_stack_numbers_and_tuples_as_a_run_does(pack):
+    ns = torch.arange(8) + 20
+    mapped = vmap(lambda n: pack(collatz(n)))
+    torch.testing.assert_close(mapped(ns), mapped(ns), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("f", "size", "options"),
     [

@@ -19,7 +19,17 @@ def enter(machine: "Machine", at: Any, manager: Any) -> tuple[object, object]:
     if not (hasattr(kind, "__enter__") and hasattr(kind, "__exit__")):
         with manager:  # raises Python's own error
             pass
-    return manager, natives.call(machine, at, kind.__enter__, (manager,), {})
+
+    def undo() -> None:
+        _abandon(manager, machine.level.run.signal)
+
+    return manager, natives.call(machine, at, kind.__enter__, (manager,), {}, undo=undo)
+
+
+def _abandon(manager: Any, signal: BaseException | None) -> None:
+    """The run is over, so what the manager makes of that does not matter."""
+    with contextlib.suppress(Exception):
+        type(manager).__exit__(manager, type(signal), signal, None)
 
 
 def run(
@@ -37,9 +47,7 @@ def run(
     try:
         groups = machine.run(program, group, failed)
     except BaseException as signal:
-        # The run is over, so what the manager makes of that does not matter.
-        with contextlib.suppress(Exception):
-            type(manager).__exit__(manager, type(signal), signal, None)
+        _abandon(manager, signal)
         raise
     errors = [x.registers[ERROR] if x.position == failed else None for x in groups]
     if _is_stateless(manager):

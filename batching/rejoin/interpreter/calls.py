@@ -102,14 +102,14 @@ def _torch_function(machine: "Machine", at: Any, function: Any, args: Args, kwar
     drawn = machine.level.draws
     count = drawn and drawn.count
     try:
-        return machine.heap.adopt(at(function, *args, **kwargs))
+        return machine.heap.adopt([at(function, *args, **kwargs)])
     except BaseException as error:
         if count != (drawn and drawn.count):
             machine.passing = machine.level.run.signal
         is_ours = isinstance(error, TypeError) and machine.level.run.signal is None
         if not (is_ours and holds_number((args, kwargs))):
             raise
-    return machine.heap.adopt(at(function, *concrete(args), **concrete(kwargs)))
+    return machine.heap.adopt([at(function, *concrete(args), **concrete(kwargs))])
 
 
 def _builtin(
@@ -121,7 +121,7 @@ def _builtin(
     if args and name in _KEYED and isinstance(owner, (dict, set)):
         args = (at(machine.as_key, args[0]), *args[1:])
     if is_container and name in _READS:
-        return machine.heap.adopt(at(function, *args, **kwargs))
+        return machine.heap.adopt([at(function, *args, **kwargs)])
     if is_container and name in _STORES:
         machine.heap.change(owner, args)
         return at(function, *args, **kwargs)

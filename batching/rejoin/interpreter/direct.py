@@ -18,11 +18,13 @@ from batching.rejoin.numbers.number import Number
 
 _COMPARISONS = {getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _ARITHMETIC = {getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "pow")}
-OPERATORS = _COMPARISONS | _ARITHMETIC
-OPERATORS |= {getattr(operator, x) for x in ("matmul", "neg", "and_", "or_", "invert", "mod")}
+_ELEMENTWISE = _COMPARISONS | _ARITHMETIC
+OPERATORS = {getattr(operator, x) for x in ("matmul", "neg", "and_", "or_", "invert", "mod")}
+OPERATORS |= _ELEMENTWISE
 
 _TENSORS = {Tensor, torch.nn.Parameter}
 _CONSTANTS = {int, float, bool, str, type(None), torch.dtype}
+_SCALARS = (int, float)
 _WIDE = (torch.float32, torch.float64)
 
 
@@ -39,7 +41,8 @@ def call(
             return None
         context.direct_calls += 1
         try:
-            result = _compare(context, function, *operands) if function in _COMPARISONS else None
+            is_pair = function in _ELEMENTWISE and len(operands) == 2
+            result = _elementwise(context.number, function, *operands) if is_pair else None
             return at(function, *operands, **kwargs) if result is None else result
         except Exception:
             # The watcher has to see the error, since only some examples may have caused it.
@@ -75,7 +78,7 @@ def _operands(context: Context, function: Any, values: Any) -> list[Any] | None:
 
 def _as_operand(context: Context, function: Any, number: Number, pair: Any) -> Tensor | None:
     """Beside a tensor of floats, a Python number takes its dtype."""
-    if function not in _ARITHMETIC and function not in _COMPARISONS:
+    if function not in _ELEMENTWISE:
         return None
     other = pair[pair[0] is number]
     if type(other) is not Tensor or other.dtype not in _WIDE or not other.is_cpu:
@@ -86,14 +89,23 @@ def _as_operand(context: Context, function: Any, number: Number, pair: Any) -> T
     return attach(data if data.dtype is other.dtype else data.to(other.dtype), 0, context.number)
 
 
-def _compare(context: Context, function: Any, left: Any, right: Any) -> Tensor | None:
-    """Tensors of one dtype and shape have no need of the rule that promotes them."""
-    if type(left) is not Tensor or type(right) is not Tensor:
+def _elementwise(number: int, function: Any, left: Any, right: Any) -> Tensor | None:
+    """Operands of one dtype and rank have no need of the rule that aligns and promotes them."""
+    if type(left) is Tensor:
+        left, dim = detach(left, number)
+        if type(right) is Tensor:
+            right, other_dim = detach(right, number)
+            is_plain = other_dim == 0 and left.dtype is right.dtype and left.ndim == right.ndim
+        else:
+            is_plain = type(right) in _SCALARS and left.dtype in _WIDE
+    elif type(left) in _SCALARS and type(right) is Tensor:
+        right, dim = detach(right, number)
+        is_plain = right.dtype in _WIDE
+    else:
         return None
-    (first, dim), (second, other_dim) = detach(left, context.number), detach(right, context.number)
-    if dim != 0 or other_dim != 0 or first.dtype is not second.dtype or first.ndim != second.ndim:
+    if dim != 0 or not is_plain:
         return None
-    return attach(function(first, second), 0, context.number)
+    return attach(function(left, right), 0, number)
 
 
 def view(context: Context, at: Any, tensor: Tensor, key: object) -> Tensor | None:

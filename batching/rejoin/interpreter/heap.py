@@ -42,7 +42,7 @@ class Entry:
 Version = dict[Entry, State]
 
 
-def _holders(table: dict[int, Any], key: int) -> int:
+def _holders(table: dict[int, Any] | list[Any], key: int) -> int:
     return sys.getrefcount(table[key])
 
 
@@ -83,11 +83,14 @@ class Heap:
                 self.add_all(item)
         return value
 
-    def adopt(self, value: T) -> T:
-        """Note what is new in a result that is passed straight in: what nothing else holds."""
-        if type(value) in ATOMS or sys.getrefcount(value) > _ONLY_THE_CALL:
-            return value
-        fresh, held = [value], Counter[int]()
+    def adopt(self, result: list[T]) -> T:
+        """Note what is new in a result: what nothing else holds.
+
+        It comes in a list, since an argument has one more holder once PyTorch's compiler has run.
+        """
+        if type(result[0]) in ATOMS or _holders(result, 0) > _ONLY_THE_TABLE:
+            return result[0]
+        fresh, held = result.copy(), Counter[int]()
         while fresh:
             if not isinstance(fresh[-1], tuple):
                 self.add(fresh[-1])
@@ -101,10 +104,7 @@ class Heap:
                     if _holders(table, key) - _ONLY_THE_TABLE == owners:
                         fresh.append(table[key])
                 del table
-        return value
-
-    def _count(self, value: object) -> int:
-        return sys.getrefcount(value)
+        return result[0]
 
     def sweep(self) -> None:
         """Forget the objects that nothing else holds."""
@@ -232,6 +232,3 @@ class Heap:
             if any(version.get(entry) is not first.get(entry) for version in versions)
             and all(rows.is_within(entry.home) for rows in parts)
         ]
-
-
-_ONLY_THE_CALL = Heap._count(None, [])  # type: ignore[arg-type]

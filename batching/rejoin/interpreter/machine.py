@@ -33,8 +33,8 @@ _FREE_GROUPS, _FREE_PARTS, _FREE_STEPS = 4, 64, 20_000
 _TOO_MANY = "the examples keep values that differ in type, shape or identity in too many ways"
 _TOO_MANY_CURE = "Give each variable one type and shape on all paths."
 _GRAD_MODE = "a branch turns gradients on or off", "Use a `with` block for that."
-# With fewer, a small batch has too little to gain from plain calls.
-_FEWEST_PARTINGS = 8
+# In the units of `suits_plain_calls`. For less, a small batch goes on running together.
+_LEAST_GAIN = 250
 # Python counts a mask of up to this length sooner than PyTorch does.
 _SHORT_MASK = 64
 _UNBOUND = Mark.UNBOUND
@@ -66,13 +66,14 @@ class Machine(Context):
         del self.heap, self.streams, self.world, self.passing
 
     def suits_plain_calls(self) -> bool:
-        """Whether so few examples have parted so often, on such light work, that a loop wins."""
-        if not self.is_light or self.partings < _FEWEST_PARTINGS:
+        """Whether so few examples have parted, on such light work, that a loop wins."""
+        if not self.is_light or not self.partings:
             return False
         # In rough microseconds. Only the ratio matters, and timing would not be reproducible.
         calls = self.calls + self.direct_calls
         together = 3 * self.steps + 10 * calls + 60 * self.partings
-        return together > self.loop_steps * (0.03 + 1.5 * calls / self.steps) + 8 * self.all.size
+        apart = self.loop_steps * (0.03 + 1.5 * calls / self.steps) + 8 * self.all.size
+        return together > apart + _LEAST_GAIN
 
     def invoke(self, frame: Frame) -> list[Group]:
         """Run a call on the examples that run now. Each group has a RESULT or an ERROR."""

@@ -7,7 +7,7 @@ import os
 import sysconfig
 import traceback
 import types
-from collections.abc import MutableSet
+from collections.abc import Callable, MutableSet
 from typing import Any
 
 import torch
@@ -61,8 +61,12 @@ def call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     is_repeatable: bool = False,
+    undo: Callable[[], object] | None = None,
 ) -> Any:
-    """If it `is_repeatable`, the function changes nothing but tensors and its own arguments."""
+    """If it `is_repeatable`, the function changes nothing but tensors and its own arguments.
+
+    `undo` is called if the function returns, but the run cannot go on with its result.
+    """
     heap, run, drawn = context.heap, context.level.run, context.level.draws
     states = []
     if context.is_careful or is_repeatable:
@@ -73,7 +77,7 @@ def call(
             heap.expose([function, *given])
     asked, before = run.questions, (context.writes, drawn and drawn.count)
     try:
-        result = heap.adopt(at(function, *args, **kwargs))
+        result = heap.adopt([at(function, *args, **kwargs)])
     except BaseException as error:
         if run.signal is None:
             if isinstance(error, TypeError) and context.has_numbers:
@@ -97,11 +101,15 @@ def call(
         raise
     if run.signal is not None:  # the code has swallowed it
         context.passing = run.signal
-    for owner, part, state in states:
-        if id(owner) not in heap.made and _has_changed(part, state, part is not owner):
-            if context.rows is not context.all:
-                heap.refuse_change()
-            heap.change(owner, (args, kwargs))
+    try:
+        for owner, part, state in states:
+            if id(owner) not in heap.made and _has_changed(part, state, part is not owner):
+                if context.rows is not context.all:
+                    heap.refuse_change()
+                heap.change(owner, (args, kwargs))
+    finally:
+        if undo is not None and run.signal is not None:
+            undo()
     return result
 
 

@@ -62,7 +62,7 @@ def apply(machine: "Machine", at: Any, function: Any, *values: Any) -> Any:
         result = direct.call(machine, at, function, values, {})
         if result is not None:
             return result
-    return machine.heap.adopt(at(function, *values))
+    return machine.heap.adopt([at(function, *values)])
 
 
 @operation
@@ -142,7 +142,7 @@ def unpack(machine: "Machine", at: Any, items: Any, count: int, star: int | None
     values = items if type(items) is tuple else apply(machine, at, tuple, items)
     if star is None and len(values) == count:
         return values
-    return machine.heap.adopt(at(_unpack, values, count, star))
+    return machine.heap.adopt([at(_unpack, values, count, star)])
 
 
 def _unpack(values: Any, count: int, star: int | None) -> tuple[Any, ...]:

@@ -137,7 +137,7 @@ def _collect(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: A
     if function is sorted and hasattr(kwargs.get("key"), "__code__"):
         return calls.call(machine, at, prelude.sorted_, args, kwargs)
     if function in (list, tuple) and len(args) == 1 and type(args[0]) in SEQUENCES:
-        return machine.heap.adopt(function(args[0]))
+        return machine.heap.adopt([function(args[0])])
     return NotImplemented
 
 
@@ -171,5 +171,5 @@ def _interpret(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs:
     ):
         return NotImplemented  # its StopIteration may have a value
     if function is sum and args and type(args[0]) in SEQUENCES:
-        return machine.heap.adopt(at(sum, *args, **kwargs))
+        return machine.heap.adopt([at(sum, *args, **kwargs)])
     return calls.call(machine, at, getattr(prelude, f"{function.__name__}_"), args, kwargs)
