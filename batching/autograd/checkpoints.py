@@ -17,6 +17,7 @@ from torch import Tensor
 
 from batching.autograd import functions
 from batching.autograd.replay import Replay, can_replay
+from batching.core.annotations import Args
 from batching.core.internals import autograd, dispatcher, native
 from batching.core.levels import Level, state
 from batching.core.values import trees
@@ -63,7 +64,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _in_loops(
-    stack: list[Level], function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    stack: list[Level], function: Callable[..., Any], args: Args, kwargs: dict[str, Any]
 ) -> Any:
     """Plain calls need nothing from us, except that a loop has its own way to draw."""
     loops = [level for level in stack if not level.vectorised and level.number == 0]
@@ -79,7 +80,7 @@ def _in_loops(
 
 
 def _as_reentrant(
-    function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    function: Callable[..., Any], args: Args, kwargs: dict[str, Any]
 ) -> Callable[..., Any]:
     """That kind has gradients only if an argument has, and only for the tensors that it returns."""
     has_gradient = any(isinstance(x, Tensor) and native.needs_grad(x) for x in args)

@@ -92,7 +92,7 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: 
 _LOOP_PRED = "while_loop: cond_fn returned"
 
 
-def _run(cond_fn: Any, step: Any, pred: Any, carry: Any) -> tuple[Any, Any, Any]:
+def _run(cond_fn: Any, step: Any, pred: object, carry: Any) -> tuple[Any, Any, Any]:
     """Step until the examples all stop or disagree. Returns the verdict, `pred` and the carry."""
     while (verdict := _divide(_LOOP_PRED, pred)) is True:
         carry = step(*carry)
@@ -100,7 +100,7 @@ def _run(cond_fn: Any, step: Any, pred: Any, carry: Any) -> tuple[Any, Any, Any]
     return verdict, pred, carry
 
 
-def _finish(cond_fn: Any, step: Any, pred: Any, carry: Any) -> Any:
+def _finish(cond_fn: Any, step: Any, pred: object, carry: Any) -> Any:
     verdict, pred, carry = _run(cond_fn, step, pred, carry)
     if verdict is False:
         return carry
@@ -153,7 +153,7 @@ def _join(what: str, narrowing: Narrowing, results: dict[Rows, subsets.Flat]) ->
         return subsets.join(what, narrowing.level, list(results.values()), union.copy)
 
 
-def _divide(what: str, pred: Any) -> bool | tuple[Level, list[Tensor]]:
+def _divide(what: str, pred: object) -> bool | tuple[Level, list[Tensor]]:
     """The answer of all examples, or the outermost level that disagrees and its groups of rows."""
     pred = natural(pred) if type(pred) is Number else pred
     if not isinstance(pred, Tensor):

@@ -104,7 +104,9 @@ def _max(level: Level, x: Tensor) -> Tensor:
     return highest + _sum(level, finite - finite.detach()) / _sum(level, wins).clamp(min=1)
 
 
-def _across(name: str, x: Any, axis_name: str, combine: Callable[[Level, Tensor], Tensor]) -> Any:
+def _across(
+    name: str, x: object, axis_name: str, combine: Callable[[Level, Tensor], Tensor]
+) -> Any:
     level = _named(name, axis_name)
     leaves, tree = trees.flatten(x)
     for n, leaf in enumerate(leaves):

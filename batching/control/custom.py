@@ -99,7 +99,7 @@ class custom_vmap(Generic[P, R]):
         attached: R = self._attach(*result, number, sizes[0])
         return attached
 
-    def _attach(self, result: Any, out_dims: Any, number: int, size: int) -> Any:
+    def _attach(self, result: object, out_dims: Any, number: int, size: int) -> Any:
         try:
             leaves, dims, tree = trees.flatten_with_dims(result, out_dims, -1)
         except trees.TreeMismatch as mismatch:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from batching.control import subsets
 from batching.core import levels, loops
+from batching.core.annotations import Args, Kwargs
 from batching.core.errors import add_note, describe, name_of
 from batching.core.internals import dispatcher, modes, native, nodes
 from batching.core.levels import Level, state
@@ -91,7 +92,7 @@ class _Caller:
         what = f"per_example({name_of(self.func)})"
         return subsets.join(what, level, list(map(subsets.flatten, results)), lambda xs: join(*xs))
 
-    def _call(self, args: Any, kwargs: Any, count: int) -> Any:
+    def _call(self, args: Args, kwargs: Kwargs, count: int) -> Any:
         can_lift = count > 0 and native.only_vmaps_above(native.depth() - count)
         if not (self.needs_no_level and can_lift):
             try:
@@ -166,7 +167,7 @@ class _Example(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _examples(leaf: Any, level: Level) -> tuple[Tensor, ...] | None:
+def _examples(leaf: object, level: Level) -> tuple[Tensor, ...] | None:
     """A leaf's examples, where one unbind gives them all."""
     if not isinstance(leaf, Tensor) or not native.only_vmaps_above(level.number):
         return None

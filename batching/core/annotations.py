@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+AnyFunction = Callable[..., Any]
 # A function, a method, or the getter or setter of a tensor's attribute.
 TorchFunction = Callable[..., Any]
 # Their types follow from the function or the operator that is called.

@@ -87,7 +87,7 @@ def _runs_of_gradients(
     return lambda: run(lenient), lambda: run(whole)
 
 
-def _compared(value: Any) -> Any:
+def _compared(value: object) -> Any:
     """A function that adds noise, or a result that is no tensor, names what stands for it."""
     return value.__batching_compared__() if hasattr(value, "__batching_compared__") else value
 

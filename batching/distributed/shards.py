@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.annotations import Args, Kwargs
 from batching.core.internals import native
 from batching.core.options import Options
 from batching.core.values import inputs, trees
@@ -88,7 +89,7 @@ def shard(mapped_function: Callable[..., Any], group: Any = None) -> Callable[..
     return sharded
 
 
-def _read_examples(name: str, args: Any, kwargs: Any) -> Batch:
+def _read_examples(name: str, args: Args, kwargs: Kwargs) -> Batch:
     """The arguments of a per-sample gradient function, whose tensors keep their dim 0."""
     leaves: list[Any] = []
     tree = trees.flatten_into(leaves, [], (args, kwargs), None, -1)

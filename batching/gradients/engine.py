@@ -181,6 +181,6 @@ class GradientCall(Batch):
             self.collector.close()
 
 
-def _savable(leaf: Any) -> Any:
+def _savable(leaf: object) -> Any:
     """Autograd cannot keep a tensor that was made in inference mode."""
     return leaf.clone() if isinstance(leaf, Tensor) and leaf.is_inference() else leaf

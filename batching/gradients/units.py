@@ -41,7 +41,7 @@ def ids_of(owner: str, unit: Callable[..., object], batch: Batch) -> list[Hashab
     return ids
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from batching.core import levels
+from batching.core.annotations import TorchFunction
 from batching.core.internals import dispatcher, native
 from batching.core.levels import Level, Retry, Signal, state
 from batching.core.values import trees
@@ -89,7 +90,9 @@ def call_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     return machine.call_for_native(frame) if type(frame) is Frame else frame
 
 
-def _run(machine: Machine, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(
+    machine: Machine, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     _own(machine, (args, kwargs))
     result = calls.call(machine, _call, func, args, kwargs)
     if type(result) is Frame:

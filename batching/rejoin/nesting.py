@@ -14,6 +14,7 @@ import optree
 import torch
 from torch import Tensor
 
+from batching.core.annotations import Args, TorchFunction
 from batching.core.errors import FallbackError
 from batching.core.internals import modes, native
 from batching.core.levels import Level, state
@@ -180,7 +181,7 @@ class _Combinations(modes.Mode):
             self.storages[native.storage_id(copy)] = native.plain(copy).untyped_storage()
         return copy
 
-    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Any:
         effect = effects.effect_of(func)
         if effect is effects.Effect.NORMALISES:
             raise CannotFlatten

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from batching.core import levels
+from batching.core.annotations import Args
 from batching.core.internals import dispatcher, modes, native, operators
 from batching.gradients.capture import contractions, layers, linear, recurrent
 from batching.gradients.capture.forward import ForwardPass
@@ -89,7 +90,7 @@ class _Interception(modes.Mode):
             return func(*args, **kwargs)
         return self.below.__torch_function__(func, None, args, kwargs)
 
-    def _with_parameter(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _with_parameter(self, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         run, layer = self.run, _TAPPED.get(func)
         level, depth = run.level, native.depth()
         if layer is None and func in _FREEZERS:
@@ -113,7 +114,7 @@ class _Interception(modes.Mode):
         kwargs = kwargs and modes.substitute(run.mapped, kwargs)
         return self.proceed(func, modes.substitute(run.mapped, args), kwargs)
 
-    def _view_or_attention(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _view_or_attention(self, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
             return modes.call_under(self, lambda: _attention(*args, **kwargs))
         slot = self.slots.get(id(args[0])) if func in _VIEWS and args else None

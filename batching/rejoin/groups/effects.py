@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.annotations import Args, TorchFunction
 from batching.core.internals import dispatcher
 from batching.rules.arguments import tensors_of
 
@@ -61,7 +62,7 @@ _known: dict[object, Effect] = {
 }
 
 
-def effect_of(func: Any) -> Effect:
+def effect_of(func: TorchFunction) -> Effect:
     if (effect := _known.get(func)) is not None:
         return effect
     if not is_from_torch(func):
@@ -77,13 +78,15 @@ def effect_of(func: Any) -> Effect:
 PURE_NAMES = frozenset(_PURE.split())
 
 
-def is_from_torch(func: Any) -> bool:
+def is_from_torch(func: TorchFunction) -> bool:
     """Methods that are written in C have no module."""
     module = getattr(func, "__module__", None)
     return module is None or module.partition(".")[0] == "torch"
 
 
-def written(func: Any, effect: Effect, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def written(
+    func: TorchFunction, effect: Effect, args: Args, kwargs: dict[str, Any]
+) -> list[Tensor]:
     if kwargs.get("out") is not None:
         return list(tensors_of([kwargs["out"]]))
     if effect is Effect.WRITES and isinstance(func, dispatcher.Op):

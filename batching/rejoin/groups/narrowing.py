@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
+from batching.core.annotations import Args, TorchFunction
 from batching.core.errors import FallbackError
 from batching.core.internals import dispatcher, modes, native
 from batching.core.levels import Level, Split, state
@@ -188,7 +189,7 @@ class Narrowing(modes.Mode):
                 "Compute it inside the branch that uses it.",
             )
 
-    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Any:
         self.calls += 1
         effect = effects.effect_of(func)
         if kwargs or (effect is not Effect.PURE and effect is not Effect.COMPUTES):
@@ -215,7 +216,7 @@ class Narrowing(modes.Mode):
     def _is_bystander(self) -> bool:
         return self.is_over or native.depth() < self.number or dispatcher.inside_kernel()
 
-    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _compute(self, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Any:
         pairs = []
 
         def cut(tensor: Tensor) -> Tensor:
@@ -240,13 +241,13 @@ class Narrowing(modes.Mode):
                         self.aliases.note((tensor, short), None)
         return result
 
-    def _view(self, tensor: Tensor, key: Any) -> Tensor | None:
+    def _view(self, tensor: Tensor, key: object) -> Tensor | None:
         """`tensor[key]` with all the rows that the tensor has, if the loop would get a view."""
         if (picks := effects.picks_of(key)) is None:
             return None
         rows, home = self.rows, self.home(tensor, self.rows) if picks else None
 
-        def fit(entry: Any) -> Any:
+        def fit(entry: object) -> Any:
             entry = modes.substitute(self.cut, entry)
             if home in (None, rows) or not isinstance(entry, Tensor) or not self.home(entry, rows):
                 return entry
@@ -269,7 +270,12 @@ class Narrowing(modes.Mode):
             return moves.put(self.from_outside(tensor), self.number, home.size, [index], [short])
 
     def _write(
-        self, func: Any, effect: Effect, targets: list[Tensor], args: Any, kwargs: dict[str, Any]
+        self,
+        func: TorchFunction,
+        effect: Effect,
+        targets: list[Tensor],
+        args: Args,
+        kwargs: dict[str, Any],
     ) -> Any:
         if self._is_bystander():
             return self.proceed(func, args, kwargs)
@@ -286,7 +292,12 @@ class Narrowing(modes.Mode):
             self.writes += bool(targets)
 
     def _write_rows(
-        self, func: Any, effect: Effect, targets: list[Tensor], args: Any, kwargs: dict[str, Any]
+        self,
+        func: TorchFunction,
+        effect: Effect,
+        targets: list[Tensor],
+        args: Args,
+        kwargs: dict[str, Any],
     ) -> Any:
         """Make the call on copies of the targets' rows, and then put those back."""
         for target in targets:

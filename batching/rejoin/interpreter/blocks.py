@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from batching.rejoin.interpreter import natives
 from batching.rejoin.interpreter.context import World
 from batching.rejoin.interpreter.meetings import Group
-from batching.rejoin.syntax.program import ERROR, Instruction, Program
+from batching.rejoin.syntax.program import ERROR, At, Instruction, Program
 
 if TYPE_CHECKING:
     from batching.rejoin.interpreter.machine import Machine
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _NO_ERROR = None, None, None
 
 
-def enter(machine: "Machine", at: Any, manager: Any) -> tuple[object, object]:
+def enter(machine: "Machine", at: At, manager: Any) -> tuple[object, object]:
     kind = type(manager)
     if not (hasattr(kind, "__enter__") and hasattr(kind, "__exit__")):
         with manager:  # raises Python's own error
@@ -84,7 +84,7 @@ def _leave(machine: "Machine", instruction: Instruction, manager: Any, details: 
 def _unite(
     machine: "Machine",
     instruction: Instruction,
-    manager: Any,
+    manager: object,
     groups: list[Group],
     errors: list[Any],
     entry: World,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from batching.core.annotations import AnyFunction
 from batching.core.internals import callers
 from batching.rejoin.groups.effects import PURE_NAMES
 from batching.rejoin.interpreter import direct, natives, prelude
@@ -20,7 +21,7 @@ from batching.rejoin.interpreter.natives import Origin, origin_of
 from batching.rejoin.interpreter.objects import ATOMS, CONTAINERS
 from batching.rejoin.numbers import readings
 from batching.rejoin.numbers.number import concrete, holds_number
-from batching.rejoin.syntax.program import GLOBALS, Program
+from batching.rejoin.syntax.program import GLOBALS, At, Program
 from batching.rejoin.syntax.statements import program_of
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ _CACHED = type(functools.lru_cache(len))
 _binders: weakref.WeakKeyDictionary[Program, types.CodeType] = weakref.WeakKeyDictionary()
 
 
-def call(machine: "Machine", at: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def call(machine: "Machine", at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The result, or the Frame that will give it."""
     kind = type(function)
     if kind is types.BuiltinFunctionType or kind is type:
@@ -84,7 +85,7 @@ def call(machine: "Machine", at: Any, function: Any, args: Args, kwargs: Kwargs)
     return _builtin(machine, at, function, getattr(function, "__self__", None), args, kwargs)
 
 
-def _tensor_method(machine: "Machine", at: Any, method: Any, args: Args, kwargs: Kwargs) -> Any:
+def _tensor_method(machine: "Machine", at: At, method: Any, args: Args, kwargs: Kwargs) -> Any:
     if method.__name__ in PURE_NAMES:
         unbound = getattr(Tensor, method.__name__)
         result = direct.call(machine, at, unbound, (method.__self__, *args), kwargs)
@@ -98,7 +99,9 @@ def _tensor_method(machine: "Machine", at: Any, method: Any, args: Args, kwargs:
     return _torch_function(machine, at, method, args, kwargs)
 
 
-def _torch_function(machine: "Machine", at: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def _torch_function(
+    machine: "Machine", at: At, function: AnyFunction, args: Args, kwargs: Kwargs
+) -> Any:
     drawn = machine.level.draws
     count = drawn and drawn.count
     try:
@@ -113,7 +116,7 @@ def _torch_function(machine: "Machine", at: Any, function: Any, args: Args, kwar
 
 
 def _builtin(
-    machine: "Machine", at: Any, function: Any, owner: Any, args: Args, kwargs: Kwargs
+    machine: "Machine", at: At, function: AnyFunction, owner: object, args: Args, kwargs: Kwargs
 ) -> Any:
     name, is_container = getattr(function, "__name__", ""), isinstance(owner, CONTAINERS)
     if args and name in _DRAINS and hasattr(type(args[0]), "__next__"):
@@ -151,7 +154,7 @@ def _is_array_reader(owner: object, name: str) -> bool:
     return type(owner).__module__ == "numpy" and name not in in_place
 
 
-def _check_iterators(machine: "Machine", at: Any, args: Args) -> None:
+def _check_iterators(machine: "Machine", at: At, args: Args) -> None:
     for x in args:
         if (
             hasattr(type(x), "__next__")
@@ -162,7 +165,7 @@ def _check_iterators(machine: "Machine", at: Any, args: Args) -> None:
             at(machine.give_up, cause, "Make a list of it first.")
 
 
-def _construct(machine: "Machine", at: Any, kind: Any, args: Args, kwargs: Kwargs) -> Any:
+def _construct(machine: "Machine", at: At, kind: Any, args: Args, kwargs: Kwargs) -> Any:
     start = inspect.getattr_static(kind, "__init__")
     if (
         kind.__new__ is object.__new__
@@ -205,7 +208,7 @@ def _wants(machine: "Machine", function: types.FunctionType, args: Args) -> bool
 
 
 def _function(
-    machine: "Machine", at: Any, function: types.FunctionType, args: Args, kwargs: Kwargs
+    machine: "Machine", at: At, function: types.FunctionType, args: Args, kwargs: Kwargs
 ) -> Any:
     if function is _MODULE_CALL and args and callers.only_forwards(args[0]):
         return call(machine, at, args[0].forward, args[1:], kwargs)
@@ -232,7 +235,7 @@ def _function(
 
 def start(
     machine: "Machine",
-    at: Any,
+    at: At,
     program: Program,
     function: types.FunctionType,
     args: Args,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batching.core import draws, levels
-from batching.core.annotations import Args
+from batching.core.annotations import Args, TorchFunction
 from batching.core.errors import Place, user_place
 from batching.core.internals import native
 from batching.core.internals.dispatcher import count_dispatch_modes
@@ -114,7 +114,7 @@ class Context(Narrowing):
             if isinstance(x, Tensor) and native.level_of(x) == -1 and x.numel() > _LIGHT:
                 self.is_light = False
 
-    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Any:
         if func in _ABOUT_GRAD:
             self._mind_grad(_ABOUT_GRAD[func], args[0])
         if self.is_light:

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.annotations import AnyFunction, Args
 from batching.core.internals import native
 from batching.core.internals.native import attach, detach, without_modes
 from batching.rejoin.groups import effects
 from batching.rejoin.interpreter.context import Context
 from batching.rejoin.numbers.number import Number
+from batching.rejoin.syntax.program import At
 
 _COMPARISONS = {getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _ARITHMETIC = {getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "pow")}
@@ -29,7 +31,7 @@ _WIDE = (torch.float32, torch.float64)
 
 
 def call(
-    context: Context, at: Any, function: Any, args: Any, kwargs: dict[str, Any]
+    context: Context, at: At, function: AnyFunction, args: Args, kwargs: dict[str, Any]
 ) -> Tensor | None:
     """Call a function that changes nothing, and gives a new tensor."""
     if not context.is_unobserved():
@@ -76,7 +78,9 @@ def _operands(context: Context, function: Any, values: Any) -> list[Any] | None:
     return operands if is_mapped else None
 
 
-def _as_operand(context: Context, function: Any, number: Number, pair: Any) -> Tensor | None:
+def _as_operand(
+    context: Context, function: AnyFunction, number: Number, pair: Any
+) -> Tensor | None:
     """Beside a tensor of floats, a Python number takes its dtype."""
     if function not in _ELEMENTWISE:
         return None
@@ -89,7 +93,7 @@ def _as_operand(context: Context, function: Any, number: Number, pair: Any) -> T
     return attach(data if data.dtype is other.dtype else data.to(other.dtype), 0, context.number)
 
 
-def _elementwise(number: int, function: Any, left: Any, right: Any) -> Tensor | None:
+def _elementwise(number: int, function: AnyFunction, left: object, right: object) -> Tensor | None:
     """Operands of one dtype and rank have no need of the rule that aligns and promotes them."""
     if type(left) is Tensor:
         left, dim = detach(left, number)
@@ -108,7 +112,7 @@ def _elementwise(number: int, function: Any, left: Any, right: Any) -> Tensor | 
     return attach(function(left, right), 0, number)
 
 
-def view(context: Context, at: Any, tensor: Tensor, key: object) -> Tensor | None:
+def view(context: Context, at: At, tensor: Tensor, key: object) -> Tensor | None:
     """`tensor[key]`, with all the rows that the tensor has, for a key of ints and slices."""
     if native.level_of(tensor) != context.number or not context.is_unobserved():
         return None

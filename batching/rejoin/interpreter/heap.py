@@ -76,7 +76,7 @@ class Heap:
             self.fingerprints[id(value)] = b""
         return value
 
-    def add_all(self, value: Any) -> Any:
+    def add_all(self, value: object) -> Any:
         """Note nested lists that are all new."""
         if type(value) is list:
             for item in self.add(value):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batching.rejoin.interpreter import natives
 from batching.rejoin.numbers.number import Number, concrete
-from batching.rejoin.syntax.program import GENERATOR, GLOBALS, Label, Mark, Program
+from batching.rejoin.syntax.program import GENERATOR, GLOBALS, At, Label, Mark, Program
 
 if TYPE_CHECKING:
     from batching.rejoin.interpreter.machine import Machine
@@ -140,7 +140,7 @@ class Streams:
         home = machine.heap.homes.get(id(items), machine.all)
         return id(items) in self.shared or home is not machine.rows
 
-    def fetch(self, at: Any, items: Iterator[Any]) -> Any:
+    def fetch(self, at: At, items: Iterator[Any]) -> Any:
         machine = self.machine
         if not self.is_shared(items):
             return natives.call(machine, at, next, (items, Mark.EXHAUSTED), {})
@@ -156,7 +156,7 @@ class Streams:
             cursor[0] = index + 1
         return found[index]
 
-    def _pull(self, at: Any, items: Any) -> Any:
+    def _pull(self, at: At, items: object) -> Any:
         """An item that is the same for all groups, as it is if no tensor went into it."""
         machine, calls = self.machine, self.machine.calls
         heap, file = (

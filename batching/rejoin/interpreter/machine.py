@@ -24,7 +24,7 @@ from batching.rejoin.interpreter.iteration import Frame, Streams
 from batching.rejoin.interpreter.meetings import Group
 from batching.rejoin.interpreter.operations import OPERATIONS, apply, throw
 from batching.rejoin.numbers import readings
-from batching.rejoin.syntax.program import ERROR, RESULT, Instruction, Mark, Program
+from batching.rejoin.syntax.program import ERROR, RESULT, At, Instruction, Mark, Program
 
 # An instruction on a group costs about as much as it does on this many examples in a loop.
 _GROUP_COST = 6
@@ -211,7 +211,7 @@ class Machine(Context):
         group.position = position
         return [group]
 
-    def _call(self, at: Any, frame: Frame) -> list[Group]:
+    def _call(self, at: At, frame: Frame) -> list[Group]:
         outcomes: list[Group] = at(self.invoke, frame)
         for outcome in outcomes if frame.program.is_generator else ():
             if isinstance(outcome.registers[ERROR], StopIteration):
@@ -304,7 +304,7 @@ class Machine(Context):
         return groups
 
 
-def _while_handling(error: BaseException, at: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _while_handling(error: BaseException, at: At, /, *args: Any, **kwargs: Any) -> Any:
     """Make a call as from an `except` block, whose exception is the context of any new one."""
     kept = error.__traceback__, error.__context__
     try:
@@ -314,7 +314,7 @@ def _while_handling(error: BaseException, at: Any, /, *args: Any, **kwargs: Any)
         return at(*args, **kwargs)
 
 
-def _truth(machine: Machine, at: Any, value: object) -> bool | tuple[Tensor, int]:
+def _truth(machine: Machine, at: At, value: object) -> bool | tuple[Tensor, int]:
     """The answer of all the examples, or a mask of those for which it is true, and their count."""
     if value is True or value is False:
         return value

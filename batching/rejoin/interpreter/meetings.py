@@ -159,7 +159,7 @@ class _Forms:
         values = [self.of(x, _place_in(state, n), depth) for n, x in enumerate(state.values)]
         return tuple(map(self._of_key, state.keys)), *values
 
-    def _of_key(self, key: Any) -> Hashable:
+    def _of_key(self, key: object) -> Hashable:
         if type(key) is tuple:
             return tuple(map(self._of_key, key))
         if type(key) is Number:  # its hash is this group's

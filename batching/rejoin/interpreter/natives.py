@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
+from batching.core.annotations import AnyFunction
 from batching.core.internals import callers, modes, native
 from batching.core.values.selections import versions
 from batching.rejoin.interpreter import objects, prelude
 from batching.rejoin.interpreter.context import Context
 from batching.rejoin.interpreter.objects import ATOMS
 from batching.rejoin.numbers.number import concrete, holds_number
-from batching.rejoin.syntax.program import Program
+from batching.rejoin.syntax.program import At, Program
 from batching.rejoin.syntax.statements import program_of
 from batching.rules.arguments import tensors_of
 
@@ -56,8 +57,8 @@ def origin_of(file: str) -> Origin:
 
 def call(
     context: Context,
-    at: Any,
-    function: Any,
+    at: At,
+    function: AnyFunction,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     is_repeatable: bool = False,
@@ -114,7 +115,7 @@ def call(
 
 
 def call_script(
-    context: Context, at: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    context: Context, at: At, function: AnyFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """TorchScript reaches PyTorch below the modes, so it gets its rows from us."""
     given = list(tensors_of((*args, *kwargs.values())))

@@ -30,7 +30,7 @@ class State(NamedTuple):
     values: tuple[Any, ...]
 
 
-def parts_of(value: Any) -> list[Any]:
+def parts_of(value: object) -> list[Any]:
     """What has a state in an object: its items or slots, and its dict of attributes."""
     kind: type = type(value)
     if kind is list or kind is dict or kind is types.CellType:

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
+from batching.core.annotations import AnyFunction
 from batching.core.internals import native
 from batching.rejoin.interpreter import calls, direct, natives, objects, prelude, substitutes
 from batching.rejoin.interpreter.iteration import COLLECTIONS, SEQUENCES, Generator, Span
 from batching.rejoin.interpreter.objects import ATOMS
 from batching.rejoin.numbers import readings
 from batching.rejoin.numbers.number import DTYPES, Number, concrete, kind_of, stacked
-from batching.rejoin.syntax.program import Mark
+from batching.rejoin.syntax.program import At, Mark
 
 if TYPE_CHECKING:
     from batching.rejoin.interpreter.machine import Machine
@@ -51,7 +52,7 @@ def _method(value: object, name: str) -> types.FunctionType | None:
 
 
 @operation
-def apply(machine: "Machine", at: Any, function: Any, *values: Any) -> Any:
+def apply(machine: "Machine", at: At, function: AnyFunction, *values: Any) -> Any:
     has_tensor = False
     for value in values:
         if (kind := type(value)) is Tensor or kind is torch.nn.Parameter:
@@ -66,7 +67,7 @@ def apply(machine: "Machine", at: Any, function: Any, *values: Any) -> Any:
 
 
 @operation
-def update(machine: "Machine", at: Any, function: Any, target: Any, value: Any) -> Any:
+def update(machine: "Machine", at: At, function: AnyFunction, target: object, value: object) -> Any:
     """An augmented assignment."""
     if type(target) not in ATOMS and not isinstance(target, Tensor):
         name = f"__{function.__name__}__"
@@ -80,7 +81,7 @@ def update(machine: "Machine", at: Any, function: Any, target: Any, value: Any) 
 
 
 @operation
-def negate(machine: "Machine", at: Any, value: Any) -> Any:
+def negate(machine: "Machine", at: At, value: object) -> Any:
     if value is True or value is False:
         return not value
     if (number := readings.read(machine, value, bool)) is None:
@@ -90,7 +91,7 @@ def negate(machine: "Machine", at: Any, value: Any) -> Any:
 
 
 @operation
-def identical(machine: "Machine", at: Any, left: Any, right: Any) -> bool:
+def identical(machine: "Machine", at: At, left: object, right: object) -> bool:
     if left is right or right is Mark.EXHAUSTED or right is None:
         return left is right
     if Number in (type(left), type(right)) and kind_of(left) is kind_of(right):
@@ -103,7 +104,7 @@ def identical(machine: "Machine", at: Any, left: Any, right: Any) -> bool:
 
 
 @operation
-def contains(machine: "Machine", at: Any, item: Any, items: Any) -> Any:
+def contains(machine: "Machine", at: At, item: Any, items: Any) -> Any:
     if hasattr(type(items), "__next__"):
         return calls.call(machine, at, prelude.contains, (items, item), {})
     if type(item) is Number and type(items) in (tuple, list) and all(map(kind_of, items)):
@@ -114,28 +115,28 @@ def contains(machine: "Machine", at: Any, item: Any, items: Any) -> Any:
 
 
 @operation
-def make_tuple(machine: "Machine", at: Any, *values: Any) -> tuple[Any, ...]:
+def make_tuple(machine: "Machine", at: At, *values: Any) -> tuple[Any, ...]:
     return values
 
 
 @operation
-def make_slice(machine: "Machine", at: Any, *values: Any) -> slice:
+def make_slice(machine: "Machine", at: At, *values: Any) -> slice:
     return slice(*values)
 
 
 @operation
-def pick(machine: "Machine", at: Any, values: Any, index: int) -> Any:
+def pick(machine: "Machine", at: At, values: Any, index: int) -> Any:
     return values[index]
 
 
 @operation
-def append(machine: "Machine", at: Any, items: list[Any], item: Any) -> None:
+def append(machine: "Machine", at: At, items: list[Any], item: object) -> None:
     machine.heap.change(items)
     items.append(item)
 
 
 @operation
-def unpack(machine: "Machine", at: Any, items: Any, count: int, star: int | None) -> Any:
+def unpack(machine: "Machine", at: At, items: object, count: int, star: int | None) -> Any:
     if hasattr(type(items), "__next__") or type(items) is Span:
         most = count + 1 if star is None else None
         return calls.call(machine, at, prelude.unpack, (_unpack, items, most, count, star), {})
@@ -158,7 +159,7 @@ def _unpack(values: Any, count: int, star: int | None) -> tuple[Any, ...]:
 
 
 @operation
-def load_global(machine: "Machine", at: Any, namespace: dict[str, Any], name: str) -> Any:
+def load_global(machine: "Machine", at: At, namespace: dict[str, Any], name: str) -> Any:
     if name in namespace:
         return namespace[name]
     if name in vars(builtins):
@@ -167,14 +168,14 @@ def load_global(machine: "Machine", at: Any, namespace: dict[str, Any], name: st
 
 
 @operation
-def load_checked(machine: "Machine", at: Any, value: Any, name: str) -> Any:
+def load_checked(machine: "Machine", at: At, value: object, name: str) -> Any:
     if value is Mark.UNBOUND:
         at(_throw, UnboundLocalError(f"the variable {name!r} has no value yet"))
     return value
 
 
 @operation
-def load_import(machine: "Machine", at: Any, module: Any, name: str) -> Any:
+def load_import(machine: "Machine", at: At, module: Any, name: str) -> Any:
     found = getattr(module, name, sys.modules.get(f"{module.__name__}.{name}", Mark.UNBOUND))
     if found is Mark.UNBOUND:
         at(_throw, ImportError(f"cannot import name {name!r} from {module.__name__!r}"))
@@ -182,12 +183,12 @@ def load_import(machine: "Machine", at: Any, module: Any, name: str) -> Any:
 
 
 @operation
-def make_cell(machine: "Machine", at: Any, value: Any) -> types.CellType:
+def make_cell(machine: "Machine", at: At, value: object) -> types.CellType:
     return machine.heap.add(types.CellType() if value is Mark.UNBOUND else types.CellType(value))
 
 
 @operation
-def load_cell(machine: "Machine", at: Any, cell: types.CellType, name: str) -> Any:
+def load_cell(machine: "Machine", at: At, cell: types.CellType, name: str) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -196,13 +197,13 @@ def load_cell(machine: "Machine", at: Any, cell: types.CellType, name: str) -> A
 
 
 @operation
-def store_cell(machine: "Machine", at: Any, cell: types.CellType, value: Any) -> None:
+def store_cell(machine: "Machine", at: At, cell: types.CellType, value: object) -> None:
     at(machine.heap.change, cell, value, True)
     objects.fill(cell, value)
 
 
 @operation
-def load_attribute(machine: "Machine", at: Any, owner: Any, name: str) -> Any:
+def load_attribute(machine: "Machine", at: At, owner: Any, name: str) -> Any:
     if type(owner) not in _PLAIN:
         found = getattr(type(owner), name, None)
         getter = found.fget if type(found) is property else None
@@ -215,7 +216,7 @@ def load_attribute(machine: "Machine", at: Any, owner: Any, name: str) -> Any:
 
 
 @operation
-def store_attribute(machine: "Machine", at: Any, owner: Any, name: str, value: Any) -> Any:
+def store_attribute(machine: "Machine", at: At, owner: Any, name: str, value: Any) -> Any:
     found = getattr(type(owner), name, None)
     if method := _method(owner, "__setattr__"):
         return calls.call(machine, at, method, (owner, name, value), {})
@@ -229,7 +230,7 @@ def store_attribute(machine: "Machine", at: Any, owner: Any, name: str, value: A
 
 
 @operation
-def load_item(machine: "Machine", at: Any, owner: Any, key: Any) -> Any:
+def load_item(machine: "Machine", at: At, owner: Any, key: Any) -> Any:
     kind = type(owner)
     if kind is Tensor:
         view = direct.view(machine, at, owner, key)
@@ -250,7 +251,7 @@ def load_item(machine: "Machine", at: Any, owner: Any, key: Any) -> Any:
     return apply(machine, at, operator.getitem, owner, key if kind in _PLAIN else concrete(key))
 
 
-def _look_up(machine: "Machine", table: Any, key: Any) -> Number | None:
+def _look_up(machine: "Machine", table: Any, key: object) -> Number | None:
     """`table[key]` without parting the examples, where the table holds numbers of one kind."""
     index, kinds = readings.read(machine, key), set(map(kind_of, table))
     if index is None or index.kind is float or len(kinds) != 1 or None in kinds:
@@ -270,7 +271,7 @@ def _look_up(machine: "Machine", table: Any, key: Any) -> Number | None:
 
 
 @operation
-def store_item(machine: "Machine", at: Any, owner: Any, key: Any, value: Any) -> Any:
+def store_item(machine: "Machine", at: At, owner: object, key: object, value: object) -> Any:
     if isinstance(owner, Tensor):
         return at(operator.setitem, owner, key, value)
     if method := _method(owner, "__setitem__"):
@@ -286,7 +287,9 @@ def store_item(machine: "Machine", at: Any, owner: Any, key: Any, value: Any) ->
 
 
 @operation
-def call(machine: "Machine", at: Any, function: Any, names: tuple[str, ...], *values: Any) -> Any:
+def call(
+    machine: "Machine", at: At, function: AnyFunction, names: tuple[str, ...], *values: Any
+) -> Any:
     if not names:
         return calls.call(machine, at, function, values, {})
     count = len(values) - len(names)
@@ -295,7 +298,7 @@ def call(machine: "Machine", at: Any, function: Any, names: tuple[str, ...], *va
 
 @operation
 def call_spread(
-    machine: "Machine", at: Any, function: Any, args: Any, names: Any, *values: Any
+    machine: "Machine", at: At, function: Any, args: Any, names: Any, *values: Any
 ) -> Any:
     kwargs: dict[str, Any] = {}
     for name, value in zip(names, values):
@@ -305,7 +308,7 @@ def call_spread(
 
 @operation
 def call_bare(
-    machine: "Machine", at: Any, function: Any, kind: Any, is_cell: bool, *first: Any
+    machine: "Machine", at: At, function: AnyFunction, kind: Any, is_cell: bool, *first: Any
 ) -> Any:
     """A call without arguments, in a method. It may be that of `super`."""
     if function is not super:
@@ -316,7 +319,7 @@ def call_bare(
 @operation
 def make_function(
     machine: "Machine",
-    at: Any,
+    at: At,
     code: types.CodeType,
     namespace: dict[str, Any],
     defaults: Any,
@@ -329,7 +332,7 @@ def make_function(
 
 
 @operation
-def make_generator(machine: "Machine", at: Any, function: Any, items: Any) -> Any:
+def make_generator(machine: "Machine", at: At, function: AnyFunction, items: object) -> Any:
     program = natives.program_of(function.__code__, function.__globals__)
     if isinstance(program, str):
         at(machine.give_up, f"a generator expression {program}", "Use a list comprehension.")
@@ -337,7 +340,7 @@ def make_generator(machine: "Machine", at: Any, function: Any, items: Any) -> An
 
 
 @operation
-def iterate(machine: "Machine", at: Any, items: Any) -> Any:
+def iterate(machine: "Machine", at: At, items: object) -> Any:
     """What a loop reads: a sequence, or an iterator."""
     kind = type(items)
     if kind in SEQUENCES or kind is Span or kind is Generator:
@@ -353,7 +356,7 @@ def iterate(machine: "Machine", at: Any, items: Any) -> Any:
 
 
 @operation
-def fetch(machine: "Machine", at: Any, items: Any, index: Any) -> Any:
+def fetch(machine: "Machine", at: At, items: Any, index: Any) -> Any:
     kind = type(items)
     if kind in SEQUENCES:
         index = at(concrete, index) if type(index) is Number else index
@@ -368,19 +371,19 @@ def fetch(machine: "Machine", at: Any, items: Any, index: Any) -> Any:
 
 
 @operation
-def suspend(machine: "Machine", at: Any, generator: Generator, item: Any, label: Any) -> Any:
+def suspend(machine: "Machine", at: At, generator: Generator, item: object, label: Any) -> Any:
     generator.suspend(label, machine.stack[-1].group.registers)
     return item
 
 
 @operation
-def throw(machine: "Machine", at: Any, error: BaseException) -> NoReturn:
+def throw(machine: "Machine", at: At, error: BaseException) -> NoReturn:
     at(_throw, error)
     raise AssertionError
 
 
 @operation
-def raise_from(machine: "Machine", at: Any, error: Any, cause: Any) -> None:
+def raise_from(machine: "Machine", at: At, error: Any, cause: Any) -> None:
     at(_throw_from, error, cause)
 
 

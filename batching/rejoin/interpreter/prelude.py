@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from batching.core.annotations import AnyFunction
+
 _MISSING: Any = object()
 _END: Any = object()
 
@@ -44,7 +46,7 @@ def prod(items: Iterable[Any], /, *, start: Any = 1) -> Any:
     return start
 
 
-def reduce_(function: Any, items: Iterable[Any], total: Any = _MISSING, /) -> Any:
+def reduce_(function: AnyFunction, items: Iterable[Any], total: Any = _MISSING, /) -> Any:
     for item in items:
         total = item if total is _MISSING else function(total, item)
     if total is _MISSING:
@@ -66,7 +68,7 @@ def iter_(items: Iterable[Any]) -> Iterator[Any]:
     yield from items
 
 
-def next_(items: Iterator[Any], default: Any = _MISSING, /) -> Any:
+def next_(items: Iterator[Any], default: object = _MISSING, /) -> Any:
     for item in items:
         return item
     if default is _MISSING:
@@ -122,7 +124,7 @@ def drained(
     return function([item for item in items], *args, **kwargs)  # noqa: C416
 
 
-def update(function: Callable[..., Any], target: Any, items: Iterable[Any]) -> Any:
+def update(function: Callable[..., Any], target: object, items: Iterable[Any]) -> Any:
     return function(target, list(items))
 
 

@@ -59,7 +59,7 @@ def collect(context: Context, groups: list[Group]) -> Any:
     return trees.unflatten(structure, joined)
 
 
-def _settled(context: Context, result: Any) -> Any:
+def _settled(context: Context, result: object) -> Any:
     """A copy that stands in for a view can catch up with its base only while the mode is open."""
     with native.without_modes():
         for tensor in trees.tensors_in(result) if context.level.run.copies is not None else ():

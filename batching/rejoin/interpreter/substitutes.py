@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from batching.core.annotations import AnyFunction
 from batching.core.internals import native
 from batching.rejoin.interpreter import calls, direct, prelude
 from batching.rejoin.interpreter.calls import SUBSTITUTES
 from batching.rejoin.interpreter.iteration import LAYERS, SEQUENCES, Span
 from batching.rejoin.numbers import arithmetic, readings
 from batching.rejoin.numbers.number import Number, concrete, kind_of
+from batching.rejoin.syntax.program import At
 
 if TYPE_CHECKING:
     from batching.rejoin.interpreter.machine import Machine
@@ -50,7 +52,7 @@ def _as_number(machine: "Machine", value: object, kind: type | None) -> object:
 
 
 @_for(bool, int, float)
-def _convert(kind: type, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
+def _convert(kind: type, machine: "Machine", at: At, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs or not _is_mapped(args[0]):
         return NotImplemented
     number = at(_as_number, machine, args[0], kind)
@@ -58,7 +60,9 @@ def _convert(kind: type, machine: "Machine", at: Any, *args: Any, **kwargs: Any)
 
 
 @_for(*(x for x in vars(math).values() if callable(x) and not isinstance(x, type)), round, pow)
-def _mathematics(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
+def _mathematics(
+    function: AnyFunction, machine: "Machine", at: At, *args: Any, **kwargs: Any
+) -> Any:
     if args and hasattr(type(args[0]), "__next__"):
         return calls.call(machine, at, prelude.drained, (function, *args), kwargs)
     if function is math.prod:
@@ -74,7 +78,7 @@ def _mathematics(function: Any, machine: "Machine", at: Any, *args: Any, **kwarg
 
 
 @_for(min, max)
-def _extreme(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
+def _extreme(function: AnyFunction, machine: "Machine", at: At, *args: Any, **kwargs: Any) -> Any:
     items = args[0] if len(args) == 1 else args
     if not args or not kwargs.keys() <= ({"key", "default"} if len(args) == 1 else {"key"}):
         return NotImplemented
@@ -87,12 +91,12 @@ def _extreme(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: A
     return calls.call(machine, at, prelude.extreme, (function, beats, items), kwargs)
 
 
-def _better(function: Any, *pair: Any) -> Any:
+def _better(function: AnyFunction, *pair: Any) -> Any:
     return arithmetic.compute(function, *pair) if Number in map(type, pair) else function(pair)
 
 
 @_for(range)
-def _range(_: Any, machine: "Machine", at: Any, *args: Any) -> Any:
+def _range(_: Any, machine: "Machine", at: At, *args: Any) -> Any:
     bounds = [_as_number(machine, x, None) for x in args]
     if Number not in map(type, bounds) or not {*map(kind_of, bounds)} <= {int, bool}:
         return at(range, *args)
@@ -101,37 +105,37 @@ def _range(_: Any, machine: "Machine", at: Any, *args: Any) -> Any:
 
 
 @_for(type)
-def _type(_: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
+def _type(_: Any, machine: "Machine", at: At, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1:
         return NotImplemented
     return args[0].__class__ if type(args[0]) in (Number, Span) else type(args[0])
 
 
 @_for(id)
-def _id(_: Any, machine: "Machine", at: Any, value: object) -> int:
+def _id(_: Any, machine: "Machine", at: At, value: object) -> int:
     return id(at(machine.as_key, value) if isinstance(value, Tensor) else value)
 
 
 @_for(abs, operator.lt, operator.gt)
-def _operator(function: Any, machine: "Machine", at: Any, *args: Any) -> Any:
+def _operator(function: AnyFunction, machine: "Machine", at: At, *args: Any) -> Any:
     result = direct.call(machine, at, function, args, {})
     return at(function, *args) if result is None else result
 
 
 @_for(len, isinstance, issubclass, callable, hasattr, divmod, super)
-def _read(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
+def _read(function: AnyFunction, machine: "Machine", at: At, *args: Any, **kwargs: Any) -> Any:
     return at(function, *args, **kwargs)
 
 
 @_for(locals, globals, vars, dir, eval, exec)
-def _inspect(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
+def _inspect(function: AnyFunction, machine: "Machine", at: At, *args: Any, **kwargs: Any) -> Any:
     if len(args) > (function in (eval, exec)):
         return NotImplemented
     at(machine.give_up, f"the function looks at its frame with {function.__name__}", "")
 
 
 @_for(list, tuple, set, frozenset, dict, deque, sorted)
-def _collect(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
+def _collect(function: AnyFunction, machine: "Machine", at: At, *args: Any, **kwargs: Any) -> Any:
     if args and (hasattr(type(args[0]), "__next__") or type(args[0]) is Span):
         return calls.call(machine, at, prelude.drained, (function, *args), kwargs)
     if function is sorted and hasattr(kwargs.get("key"), "__code__"):
@@ -142,7 +146,7 @@ def _collect(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: A
 
 
 @_for(zip, enumerate, reversed, iter)
-def _iterator(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
+def _iterator(function: AnyFunction, machine: "Machine", at: At, *args: Any, **kwargs: Any) -> Any:
     sources = args if function is zip else args[:1]
     if all(map(_is_fixed, sources)) and not any(map(_is_mapped, args[len(sources) :])):
         return NotImplemented
@@ -161,7 +165,7 @@ def _iterator(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: 
 
 
 @_for(any, all, sum, map, filter, next, functools.reduce)
-def _interpret(function: Any, machine: "Machine", at: Any, *args: Any, **kwargs: Any) -> Any:
+def _interpret(function: AnyFunction, machine: "Machine", at: At, *args: Any, **kwargs: Any) -> Any:
     if function is next and not (args and hasattr(type(args[0]), "__next__")):
         return NotImplemented
     if (

@@ -150,7 +150,7 @@ def holds_number(value: Any) -> bool:
     return kind is Number
 
 
-def concrete(value: Any) -> Any:
+def concrete(value: object) -> Any:
     return substitute(Number.value, value)
 
 

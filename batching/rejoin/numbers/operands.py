@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.annotations import Args, TorchFunction
 from batching.core.internals import native
 from batching.rejoin.groups import effects
 from batching.rejoin.numbers.number import Number, concrete, kind_of, stacked, substitute
@@ -71,7 +72,7 @@ def natural(number: Number) -> Tensor:
         return native.attach(number.values().to(dtype, copy=True), 0, number.narrowing.number)
 
 
-def combine(function: Callable[..., Any], left: Any, right: Any) -> Any:
+def combine(function: Callable[..., Any], left: object, right: object) -> Any:
     """A Python operator on a Number and a tensor, by way of the tensor's own method."""
     if isinstance(left, Tensor):
         return function(left, right)
@@ -80,7 +81,7 @@ def combine(function: Callable[..., Any], left: Any, right: Any) -> Any:
     return getattr(right, f"__{name}__" if name in _COMPARISONS else f"__r{name}__")(left)
 
 
-def lowered(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
+def lowered(func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Call:
     """A call that does the same, and has no Number among its arguments."""
     name = getattr(func, "__name__", "") if effects.is_from_torch(func) else ""
     if name in ("__getitem__", "__setitem__"):
@@ -90,7 +91,7 @@ def lowered(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
     first = args[0] if args else None
     if name in _CLAMPS and isinstance(first, Tensor) and first.is_floating_point():
         # They take two numbers or two tensors.
-        def limit(x: Any) -> Any:
+        def limit(x: object) -> Any:
             if type(x) is Number:
                 return as_tensor(x, first.dtype, first.device)
             return first.new_full((), x) if isinstance(x, (int, float)) else x
@@ -106,14 +107,14 @@ def lowered(func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
     return func, concrete(tuple(args)), concrete(kwargs)
 
 
-def _key(key: Any) -> Any:
-    def entry(x: Any) -> Any:
+def _key(key: object) -> Any:
+    def entry(x: object) -> Any:
         return natural(x) if type(x) is Number and x.kind is int else concrete(x)
 
     return tuple(map(entry, key)) if type(key) is tuple else entry(key)
 
 
-def _promoted(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Call:
+def _promoted(func: TorchFunction, name: str, args: Args, kwargs: dict[str, Any]) -> Call:
     skipped = name == "where" and func is not Tensor.where
     places = [0, 2] if func is Tensor.where else range(skipped, len(args))
     samples = [x.kind(1) if type(x) is Number else x for x in (args[n] for n in places)]
@@ -153,7 +154,7 @@ def _row(entries: object) -> Tensor | None:
         return native.attach(data, 0, narrowing.number)
 
 
-def _made(func: Any, name: str, slot: int, args: Any, kwargs: dict[str, Any]) -> Call:
+def _made(func: TorchFunction, name: str, slot: int, args: Args, kwargs: dict[str, Any]) -> Call:
     data, others = args[slot], concrete(tuple(args[:slot]))
     like = others[0] if others and isinstance(others[0], Tensor) else None
     dtype = kwargs.get("dtype") or (None if like is None else like.dtype)

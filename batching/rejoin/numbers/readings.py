@@ -37,7 +37,7 @@ def _kind(data: Tensor) -> type:
     return float if data.is_floating_point() else bool if data.dtype == torch.bool else int
 
 
-def read(narrowing: Narrowing, value: Any, kind: type | None = None) -> Number | None:
+def read(narrowing: Narrowing, value: object, kind: type | None = None) -> Number | None:
     """`kind(value)`, or `value.item()`. None unless that differs between the level's examples."""
     if type(value) is not Number:
         with native.without_modes():
@@ -57,7 +57,7 @@ def read(narrowing: Narrowing, value: Any, kind: type | None = None) -> Number |
     return number
 
 
-def truth(narrowing: Narrowing, value: Any) -> Tensor | None:
+def truth(narrowing: Narrowing, value: object) -> Tensor | None:
     """A mask of the rows for which the value is true, maybe its own data. Call it without modes."""
     if type(value) is Tensor and narrowing.number == 1 and narrowing.level.run.copies is None:
         data, dim = native.detach(value, 1)

@@ -8,6 +8,9 @@ from operator import itemgetter
 from types import CodeType, FunctionType
 from typing import Any
 
+# `at(function, *args)` calls from a frame with the user's line, for tracebacks and warnings.
+At = Callable[..., Any]
+
 # The registers that every program has.
 RESULT, ERROR, GLOBALS, GENERATOR, UNUSED = range(5)
 
@@ -33,8 +36,7 @@ class Label:
 class Instruction:
     """`registers[writes] = operation(*registers[reads])`, or a jump to one of `targets`."""
 
-    # Makes a call from a frame that has the user's file and line, for tracebacks and warnings.
-    at: Callable[..., Any]
+    at: At
     # In an `except` block, the register with its exception.
     caught: int | None
     # The temporary registers that no later instruction reads.
