@@ -102,14 +102,17 @@ PROGRAMS = {
 }
 
 
-def inputs(grad=False):
-    return torch.randn(9, 6, requires_grad=grad), torch.arange(9) % 4
+def inputs(grad=False, size=9):
+    return torch.randn(size, 6, requires_grad=grad), torch.arange(size) % 4
 
 
-@pytest.mark.parametrize("chunk_size", [None, 4])
+@pytest.mark.parametrize("chunk_size", [None, 149])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs_are_vectorised(name, chunk_size):
-    assert_like_loop(PROGRAMS[name], *inputs(grad=True), chunk_size=chunk_size)
+    # Of a few examples, each could have a run of its own without a fallback.
+    args = inputs(grad=True, size=150)
+    assert_like_loop(PROGRAMS[name], *args, chunk_size=chunk_size)
+    assert len(explain(vmap(PROGRAMS[name], chunk_size=chunk_size), *args).runs) <= 12
 
 
 @pytest.mark.parametrize("name", sorted(set(PROGRAMS) - {"tensor", "data", "int list"}))
