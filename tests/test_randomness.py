@@ -221,3 +221,26 @@ def test_a_draw_from_python_is_not_different_for_each_example():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert len(vmap(f, randomness="different", chunk_size=1)(torch.ones(3)).unique()) == 3
+
+
+def without_source(text):
+    """Such a function splits where another would rejoin."""
+    return eval(text, {"torch": torch})
+
+
+def test_a_split_keeps_each_examples_draw_when_the_function_cannot_rejoin():
+    f = without_source("lambda x: torch.tensor(0.) if x > 0 else x - 1")
+    g = without_source("lambda f: lambda x: f(x) + (1 if torch.rand(()) < 0.3 else 0)")(f)
+    for x in torch.ones(4000), torch.randn(4000):
+        heads = vmap(g, randomness="different", fallback="error")(x) - vmap(f)(x)
+        assert abs(heads.mean() - 0.3) < 0.03
+
+
+@pytest.mark.parametrize("counts", [[3, 1], [1, 3]])
+def test_the_same_draws_are_not_repeated_after_the_call(counts):
+    f = lambda n: torch.stack([torch.rand(()) for _ in range(n)]).sum()
+    torch.manual_seed(1)
+    fourth = [torch.rand(()) for _ in range(4)][-1]
+    torch.manual_seed(1)
+    vmap(f, randomness="same", chunk_size=1)(torch.tensor(counts))
+    assert torch.rand(()) == fourth

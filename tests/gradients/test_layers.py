@@ -234,3 +234,19 @@ def test_low_precision(name, autocast):
     error = total_norms({name: got[name] - want[name] for name in want})
     assert (error < 0.03 * total_norms(want)).all()
     torch.testing.assert_close(norms, total_norms(want).float(), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("variant", ["plain", "tied", "frozen", "twice", "eps"])
+def test_small_layers_of_one_kind_that_are_explained_together(variant):
+    linears = [nn.Linear(4, 4) for _ in range(8)]
+    norms = [nn.LayerNorm(4, eps=n + 0.1 if variant == "eps" else 0.1) for n in range(8)]
+    if variant == "tied":
+        linears[5].weight = linears[1].weight
+    elif variant == "frozen":
+        for n in range(4):
+            linears[n].bias.requires_grad_(False)
+            linears[n + 4].weight.requires_grad_(False)
+    elif variant == "twice":
+        norms[6] = norms[2]
+    model = nn.Sequential(*(x for pair in zip(linears, norms) for x in pair)).double()
+    assert_like_loop(wavy(model), model, torch.randn(5, 3, 4).double())

@@ -15,7 +15,7 @@ from tests.oracle import OperatorCount
 STATUSES = ("skipped", "rejected", "vectorised", "looped", "error", "wrong", "crash")  # worst last
 _UNINITIALISED = re.compile(r"(new_)?empty|resize_")
 _BAD_INDEX = re.compile(
-    r"out.of.(bounds|range)|invalid max index|outside the range|Expected idx", re.I
+    r"out.of.(bounds|range)|invalid max index|outside the range|Expected idx|offsets.* start", re.I
 )
 
 

@@ -160,6 +160,39 @@ def grad_mode_without_a_block(x, n):
     return x + y
 
 
+@rejoins
+def constants_that_differ_in_the_sign_of_zero(x, n):
+    zero = torch.tensor(-0.0) if n > 3 else torch.tensor(0.0)
+    return x.copysign(zero)
+
+
+@rejoins
+def reads_before_and_after_a_write(x, n):
+    y = x * 2
+    if n > 3:
+        before = y + 1
+        y[0] = 5
+        return before * y
+    return y
+
+
+@rejoins
+def reads_without_and_with_gradients(x, n):
+    if n > 3:
+        with torch.no_grad():
+            scale = x + 1
+        return scale * x
+    return x
+
+
+@rejoins
+def operands_of_other_dtypes_and_ranks(x, n):
+    if n > 3:
+        x = x * 2
+    single, row = x.float(), x[:1].detach()
+    return single * x[0].detach(), (single / 3 > x[1] / 3), x[:, None] + row, row - x[0]
+
+
 @pytest.mark.parametrize("f", REJOINING, ids=name)
 def test_rejoining(f):
     assert_rejoins(f, *examples(grad=True))

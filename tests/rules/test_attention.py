@@ -143,3 +143,11 @@ def test_slight_dropout_changes_little():
     q, k, v, mask = randn(3, 4, 3, 8), randn(3, 2, 5, 8), randn(3, 2, 5, 8), randn(3, 3, 5) > -0.5
     f = lambda *args: attend(*args, dropout_p=1e-12, scale=0.3, enable_gqa=True)
     assert_like_loop(f, q, k, v, mask, randomness="different")
+
+
+@pytest.mark.parametrize("query", [(4, 3, 8), (2, 1, 3, 8)])
+def test_no_examples_and_a_query_that_broadcasts(query):
+    args = torch.randn(1, *query), torch.randn(1, 2, 4, 6, 8), torch.randn(1, 2, 4, 6, 8)
+    one = assert_like_loop(F.scaled_dot_product_attention, *args)
+    none = vmap(F.scaled_dot_product_attention, fallback="error")(*(x[:0] for x in args))
+    assert none.shape == (0, *one.shape[1:])

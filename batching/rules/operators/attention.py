@@ -117,6 +117,11 @@ def attention(
     padding = (slice(None),) + (None,) * (4 - rank)
     if rank < 4:
         fronts, mask = [x[padding] for x in fronts], None if mask is None else mask[padding]
+    if type(info.batch_size) is int and not info.batch_size:
+        # On empty tensors PyTorch takes the result's shape from the query, without broadcasting.
+        end = -3 if options.get("enable_gqa") else -2
+        rows = torch.broadcast_shapes(*(x.shape[:end] for x in fronts))
+        fronts[0] = fronts[0].expand(*rows, *fronts[0].shape[end:])
     if fuses:
         dims = 0, 0, 0, None if in_dims[3] is None else 0, *in_dims[4:]
         most = GRID_LIMIT // max(math.prod(fronts[0].shape[1:-3]), 1)
