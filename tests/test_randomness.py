@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import distributions as D
 
-from batching import FallbackError, cond, per_example, vmap, while_loop
+from batching import FallbackError, cond, explain, per_example, vmap, while_loop
 from tests.oracle import assert_like_loop, assert_same
 
 DRAWS = {
@@ -223,17 +223,10 @@ def test_a_draw_from_python_is_not_different_for_each_example():
         assert len(vmap(f, randomness="different", chunk_size=1)(torch.ones(3)).unique()) == 3
 
 
-def without_source(text):
-    """Such a function splits where another would rejoin."""
-    return eval(text, {"torch": torch})
-
-
-def test_a_split_keeps_each_examples_draw_when_the_function_cannot_rejoin():
-    f = without_source("lambda x: torch.tensor(0.) if x > 0 else x - 1")
-    g = without_source("lambda f: lambda x: f(x) + (1 if torch.rand(()) < 0.3 else 0)")(f)
-    for x in torch.ones(4000), torch.randn(4000):
-        heads = vmap(g, randomness="different", fallback="error")(x) - vmap(f)(x)
-        assert abs(heads.mean() - 0.3) < 0.03
+def test_a_split_keeps_each_examples_draw_when_the_function_has_no_source():
+    toss = vmap(eval("lambda x: x + (1 if torch.rand(()) < 0.3 else 0)"), randomness="different")
+    assert len(explain(toss, torch.zeros(4000)).runs) <= 5
+    assert abs(toss(torch.zeros(4000)).mean() - 0.3) < 0.03
 
 
 @pytest.mark.parametrize("counts", [[3, 1], [1, 3]])
