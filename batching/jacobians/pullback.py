@@ -38,11 +38,12 @@ def vjp(function: Flat, inputs: list[Tensor]) -> tuple[list[Tensor], Pull, list[
         native.allow_requires_grad(allowed)
         native.allow_hooks() if hooks is None else native.refuse_hooks(hooks, False)
 
+    live = [n for n, output in enumerate(outputs) if output.requires_grad]
+
     def pull(grads: list[Tensor]) -> list[Tensor]:
-        live = [pair for pair in zip(outputs, grads) if pair[0].requires_grad]
         found: Any = [None] * len(inputs)
         if live:
-            ends, seeds = zip(*live)
+            ends, seeds = [outputs[n] for n in live], [grads[n] for n in live]
             found = torch.autograd.grad(
                 ends, tracked, seeds, True, torch.is_grad_enabled(), allow_unused=True
             )

@@ -13,7 +13,7 @@ from batching.core.internals import messages, native
 from batching.core.options import Options
 from batching.core.values import trees
 from batching.entry.transform import Fallback, Mapped, Randomness
-from batching.jacobians import buffers, corrections, pullback
+from batching.jacobians import buffers, corrections, pullback, pushforward
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
@@ -132,19 +132,19 @@ def _jacrev(
     fallback: str,
 ) -> Function:
     def row(index: Tensor, flat: "_Flat", shapes: str) -> Any:
-        return flat.pull(_basis_vector(index, flat.outputs))
+        return _bare(flat.pull(_basis_vector(index, flat.outputs)))
 
     rows = _over_basis(owner, func, row, 0, "error", chunk_size, fallback)
 
     def jacobian(*args: object, **kwargs: object) -> Any:
         flat = _Flat(owner, func, argnums, has_aux, args, kwargs)
-        outputs, flat.pull, aux = pullback.vjp(flat.with_aux, flat.inputs)
+        outputs, flat.pull, aux = pullback.vjp(flat, flat.inputs)
         flat.outputs = outputs
         if len(outputs) == 1 and outputs[0].numel() == 1:  # as in most Hessians: one row, no map
             stacked = flat.pull([torch.ones_like(outputs[0])])
         else:
             stacked = rows(_indices(outputs), flat, flat.shapes(chunk_size))
-        by_input = [_split(each, outputs) for each in stacked]
+        by_input = [_split(each, outputs) for each in _listed(stacked)]
         blocks = [
             [parts[n].reshape(output.shape + x.shape) for parts, x in zip(by_input, flat.inputs)]
             for n, output in enumerate(outputs)
@@ -165,9 +165,8 @@ def _jacfwd(
     fallback: str,
 ) -> Function:
     def column(index: Tensor, flat: "_Flat", shapes: str) -> Any:
-        tangents = tuple(_basis_vector(index, flat.inputs))
-        found = torch.func.jvp(flat, tuple(flat.inputs), tangents, has_aux=has_aux)
-        return found[1:] if has_aux else found[1]
+        moved, aux = pushforward.jvp(flat, flat.inputs, _basis_vector(index, flat.inputs))
+        return (_bare(moved), aux) if has_aux else _bare(moved)
 
     # Where columns draw apart, each has an aux of its own. The first stands for them all.
     # So it has where batch norm moves copies of its statistics.
@@ -184,7 +183,7 @@ def _jacfwd(
                 part.movedim(0, -1).reshape(each.shape[1:] + x.shape)
                 for part, x in zip(_split(each, flat.inputs), flat.inputs)
             ]
-            for each in ([stacked] if isinstance(stacked, Tensor) else stacked)
+            for each in _listed(stacked)
         ]
         return flat.result(blocks, [x[0] for x in aux] if apart else aux)
 
@@ -215,6 +214,15 @@ def _named_like(wrapper: Function, func: Function) -> Any:
     return wrapper
 
 
+def _bare(tensors: Sequence[Tensor]) -> Tensor | Sequence[Tensor]:
+    """A map is quicker with a tensor than with a list of one."""
+    return tensors[0] if len(tensors) == 1 else tensors
+
+
+def _listed(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
 def _indices(tensors: list[Tensor]) -> Tensor:
     return torch.arange(sum(x.numel() for x in tensors), device=tensors[0].device)
 
@@ -225,11 +233,10 @@ def _basis_vector(index: Tensor, like: list[Tensor]) -> list[Tensor]:
         rows, dim = native.detach(index, 1)
         if dim is not None and type(rows) is Tensor:
             # The same numbers, for a third of the time that batched operators take.
-            with native.without_transforms():
-                zeros = torch.zeros(
-                    len(rows), like[0].numel(), dtype=like[0].dtype, device=rows.device
-                )
-                basis = zeros.scatter_(1, rows.unsqueeze(1), 1).view(len(rows), *like[0].shape)
+            with native.without_modes(), native.without_transforms():
+                x, count = like[0], rows.shape[0]
+                zeros = rows.new_zeros((count, x.numel()), dtype=x.dtype)
+                basis = zeros.scatter_(1, rows.unsqueeze(1), 1).view(count, *x.shape)
             return [native.attach(basis, 0, 1)]
     parts = _split(index == _indices(like), like)
     return [part.view(x.shape).to(x.device, x.dtype) for part, x in zip(parts, like)]
@@ -294,13 +301,7 @@ class _Flat:
                     f"inputs out of argnums, and return other outputs through has_aux=True."
                 )
 
-    def __call__(self, *inputs: Tensor) -> Any:
-        outputs, aux = self.with_aux(*inputs)
-        # torch.func is much quicker with a tensor than with a list of one.
-        bare = outputs[0] if len(outputs) == 1 else outputs
-        return (bare, aux) if self.has_aux else bare
-
-    def with_aux(self, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    def __call__(self, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         chosen = trees.unflatten(self.input_tree, list(inputs))
         args = list(self.args)
         for position, value in zip(self.positions, (chosen,) if self.single else chosen):

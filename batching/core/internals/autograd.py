@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch._functorch import autograd_function
+from torch._functorch import autograd_function, eager_transforms
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
@@ -22,6 +22,7 @@ transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
 # Takes the level's interpreter, which it asks for the size, then the rule and its operands.
 call_vmap_rule = autograd_function.custom_function_call_vmap_helper
 forward_mode_enabled = forward_ad._set_fwd_grad_enabled
+jvp_level = eager_transforms.jvp_increment_nesting
 
 
 def transforms() -> list[str]:
@@ -32,6 +33,10 @@ def transforms() -> list[str]:
 def count_derivatives() -> int:
     """How many of the open transforms differentiate."""
     return sum(kind in ("Grad", "Jvp") for kind in transforms())
+
+
+def count_jvps() -> int:
+    return eager_transforms.JVP_NESTING
 
 
 def has_ended(tensor: Tensor) -> bool:
