@@ -105,3 +105,17 @@ def test_one_draw_for_all_examples(model, x, draw, name):
         per_sample_grad(loss, model)(x)
     per_sample_grad(loss, model, randomness="same")(x)
     assert len(per_sample_grad(loss, model, chunk_size=1)(x)["bias"].unique()) == 4
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_each_draw_from_numpy_is_noticed(model, x, kind):
+    """Most draws of a twister move only its position."""
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(kind(0))
+    try:
+        for _ in range(3):
+            with pytest.warns(UserWarning, match="draws from NumPy"):
+                per_sample_grad(lambda x: model(x) * np.random.rand(), model)(x)
+            per_sample_grad(model, model)(x)
+    finally:
+        np.random.set_bit_generator(before)
