@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
-from batching.core.internals import autograd, modes
+from batching.core.internals import autograd, diversions, modes
 from batching.core.levels import state
 
 _SIGNATURE = inspect.signature(torch.autograd.backward)
@@ -23,4 +23,4 @@ def _to_the_modes(*args: object, **kwargs: object) -> Any:
     return handle_torch_function(torch.autograd.backward, (), options.pop("tensors"), **options)
 
 
-autograd.divert(torch.autograd.backward, _to_the_modes, _is_watched)
+diversions.divert(torch.autograd.backward, _to_the_modes, _is_watched)

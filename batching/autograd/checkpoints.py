@@ -18,7 +18,7 @@ from torch import Tensor
 from batching.autograd import functions
 from batching.autograd.replay import Replay, can_replay
 from batching.core.annotations import Args
-from batching.core.internals import autograd, dispatcher, native
+from batching.core.internals import autograd, dispatcher, diversions, native
 from batching.core.levels import Level, state
 from batching.core.values import trees
 from batching.watch.autograd import calls
@@ -162,4 +162,4 @@ def _wrappers(tensor: Tensor) -> list[tuple[int, int]]:
     return [(native.batch_dim_of(x), native.level_of(x)) for x in layers][::-1]
 
 
-_plain = autograd.divert(_checkpoint, _call, _is_inside)
+_plain = diversions.divert(_checkpoint, _call, _is_inside)

@@ -19,9 +19,11 @@ from batching.autograd.derivatives import FunctionDerivatives, Side, outline
 from batching.autograd.operands import as_seen
 from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
-from batching.core.internals import autograd, dispatcher, modes, native
+from batching.core.internals import autograd, dispatcher, diversions, modes, native
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
+
+_CURE = "Pass it every tensor that needs a gradient, and save only values in ctx."
 
 
 class _State(threading.local):
@@ -54,8 +56,6 @@ def _apply(function: type[Function], /, *args: object, **kwargs: object) -> Any:
         bound = inspect.signature(function.forward).bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
-    elif kwargs:
-        return _plain_apply(function, *args, **kwargs)
     return _Call(function, args, has_rule).run(kwargs)
 
 
@@ -74,6 +74,9 @@ class _Call:
         self.level = _innermost_level()
 
     def run(self, kwargs: dict[str, Any]) -> Any:
+        if kwargs and self.is_old_style:
+            # Releases of PyTorch differ on what that means.
+            self._give_up("has no setup_context and is given keywords", "Pass them by position.")
         needs_node = self.records or autograd.in_forward_mode()
         draws = self.level and self.level.draws
         drawn = draws.count if draws else 0
@@ -183,9 +186,8 @@ class _Call:
                 f"arguments, and compute it again in backward."
             )
 
-    def _give_up(self, what: str) -> NoReturn:
+    def _give_up(self, what: str, cure: str = _CURE) -> NoReturn:
         cause = f"the autograd.Function {self.function.__name__} {what}"
-        cure = "Pass it every tensor that needs a gradient, and save only values in ctx."
         if self.level is None:
             raise RuntimeError(f"Under a Jacobian, {cause}. {cure}")
         levels.refuse(cause, cure, level=self.level)
@@ -225,4 +227,4 @@ def _keep_examples() -> None:
         level.run.keeps_examples, level = True, level.parent
 
 
-_plain_apply = autograd.divert(vars(Function)["apply"].__func__, _apply, _is_inside)
+_plain_apply = diversions.divert_apply(_apply, _is_inside)

@@ -15,7 +15,9 @@ from tests.oracle import OperatorCount
 STATUSES = ("skipped", "rejected", "vectorised", "looped", "error", "wrong", "crash")  # worst last
 _UNINITIALISED = re.compile(r"(new_)?empty|resize_")
 _BAD_INDEX = re.compile(
-    r"out.of.(bounds|range)|invalid max index|outside the range|Expected idx|offsets.* start", re.I
+    r"out.of.(bounds|range)|invalid max index|(outside the|valid) range|Expected idx"
+    r"|offsets.* start",
+    re.I,
 )
 
 

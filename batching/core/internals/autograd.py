@@ -1,8 +1,7 @@
-"""PyTorch's private autograd API, and our way into a few of its Python functions."""
+"""PyTorch's private autograd API."""
 
 import contextlib
 import inspect
-import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -110,46 +109,3 @@ def is_library_operator(func: object) -> bool:
     if isinstance(func, torch._ops.OpOverloadPacket):
         return not func._qualified_op_name.startswith("aten::")
     return isinstance(func, torch._ops.OpOverload) and func.namespace != "aten"
-
-
-def divert(
-    function: Any, other: Callable[..., Any], when: Callable[[], bool]
-) -> Callable[..., Any]:
-    """Send the calls of a Python function to `other` while `when()`. Returns the old function.
-
-    The function keeps its identity and takes new code, so that a reference which was taken before
-    we were imported is diverted too.
-    """
-    if "undiverted" not in vars(function):
-        function.undiverted = types.FunctionType(
-            function.__code__,
-            function.__globals__,
-            function.__name__,
-            function.__defaults__,
-            function.__closure__,
-        )
-        function.undiverted.__kwdefaults__ = function.__kwdefaults__
-        function.__signature__ = inspect.signature(function)
-    plain: Callable[..., Any] = function.undiverted
-    code = plain.__code__
-
-    def choose() -> Callable[..., Any]:
-        return other if when() else plain
-
-    def entry(*args: Any, _choose: Any, **kwargs: Any) -> Any:
-        return _choose()(*args, **kwargs)
-
-    def entry_with_closure(*args: Any, _choose: Any, **kwargs: Any) -> Any:
-        if False:  # new code must have as many free variables as the old
-            return plain
-        return _choose()(*args, **kwargs)
-
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(choose.__code__, frames._FrameExecStrategy(skip, skip))
-    function.__kwdefaults__ = {"_choose": choose}
-    # torch.compile goes by the file name to leave PyTorch's own frames alone.
-    function.__code__ = (entry_with_closure if code.co_freevars else entry).__code__.replace(
-        co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=code.co_firstlineno
-    )
-    return plain

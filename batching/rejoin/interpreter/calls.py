@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batching.core.annotations import AnyFunction
-from batching.core.internals import callers
+from batching.core.internals import callers, diversions
 from batching.rejoin.groups.effects import PURE_NAMES
 from batching.rejoin.interpreter import direct, natives, prelude
 from batching.rejoin.interpreter.iteration import Frame, Generator
@@ -34,8 +34,6 @@ Kwargs = dict[str, Any]
 SUBSTITUTES: dict[object, Any] = {}
 
 _MODULE_CALL = torch.nn.Module.__call__
-# It runs the user's code, whose `ctx` keeps values for after the run.
-_APPLY = vars(torch.autograd.Function)["apply"].__func__
 _SETTERS = {torch.manual_seed, torch.seed, torch.set_rng_state, torch.set_default_dtype}
 _READS = {"get", "keys", "values", "items", "copy", "index", "count", "__getitem__", "__len__"}
 _STORES = {"append", "appendleft", "insert", "pop", "popleft", "clear", "reverse"}
@@ -65,11 +63,15 @@ def call(machine: "Machine", at: At, function: Any, args: Args, kwargs: Kwargs) 
                 if result is not None:
                     return result
             return _torch_function(machine, at, function, args, kwargs)
+        if diversions.is_apply(function):
+            return _custom_function(machine, at, function, args, kwargs)
         if kind is not type:
             return _builtin(machine, at, function, owner, args, kwargs)
     if kind is types.FunctionType:
         return _function(machine, at, function, args, kwargs)
     if kind is types.MethodType:
+        if diversions.is_apply(function):
+            return _custom_function(machine, at, function, args, kwargs)
         if function.__func__ is Tensor.norm:
             return _tensor_method(machine, at, function, args, kwargs)
         return call(machine, at, function.__func__, (function.__self__, *args), kwargs)
@@ -83,6 +85,13 @@ def call(machine: "Machine", at: At, function: Any, args: Args, kwargs: Kwargs) 
     if isinstance(function, type):
         return _construct(machine, at, function, args, kwargs)
     return _builtin(machine, at, function, getattr(function, "__self__", None), args, kwargs)
+
+
+def _custom_function(machine: "Machine", at: At, apply: Any, args: Args, kwargs: Kwargs) -> Any:
+    """It runs the user's code, whose `ctx` keeps values for after the run."""
+    args, kwargs = concrete(args), concrete(kwargs)
+    _check_iterators(machine, at, args)
+    return natives.call(machine, at, apply, args, kwargs, False)
 
 
 def _tensor_method(machine: "Machine", at: At, method: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -222,14 +231,13 @@ def _function(
             cause = f"a branch calls {code.co_name}, which {program}"
             at(machine.give_up, cause, "Move that call out of the branch, or use batching.cond.")
     is_from_torch = origin in (Origin.TORCH, Origin.CALLER)
-    if function is _APPLY or not (is_from_torch or function.__module__ in _CARRIERS):
+    if not (is_from_torch or function.__module__ in _CARRIERS):
         args, kwargs = concrete(args), concrete(kwargs)
     if machine.rows is not machine.all and function in _SETTERS:
         at(machine.give_up, "a branch changes a setting of PyTorch", "Move it out of the branch.")
     _check_iterators(machine, at, args)
     is_repeatable = is_from_torch and not any(map(callable, (*args[1:], *kwargs.values())))
     is_repeatable = is_repeatable and not function.__closure__ and not (args and is_users(args[0]))
-    is_repeatable = is_repeatable and function is not _APPLY
     return natives.call(machine, at, function, args, kwargs, is_repeatable)
 
 
