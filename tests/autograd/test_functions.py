@@ -1,4 +1,6 @@
 import inspect
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -299,10 +301,33 @@ def test_a_bad_backward(grads, message):
         vmap(Bad.apply)(inputs()[0]).sum().backward()
 
 
+def test_keywords_without_setup_context_do_what_they_do_in_the_loop():
+    def f(x):
+        try:
+            return Scale.apply(x, x.cos(), power=2)
+        except TypeError:
+            return x
+
+    assert_like_loop(f, inputs()[0], fallback="allow")
+
+
+def test_an_apply_that_was_bound_before_the_import():
+    program = """
+import torch
+class Twice(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, by=2: by * x)
+twice = Twice.apply
+import batching
+assert batching.vmap(twice, fallback="error")(torch.arange(3.0)).tolist() == [0, 2, 4]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_nothing_changes_outside_our_maps():
     xs, w = inputs()
     assert type(scale(xs, w, 2).grad_fn).__name__ == "ScaleBackward"
-    assert list(inspect.signature(Scale.apply).parameters) == ["args", "kwargs"]
+    assert "retain_graph" in inspect.signature(torch.autograd.backward).parameters
+    assert ClipGradient.setup_context is torch.autograd.Function.__base__.setup_context
     with pytest.raises(RuntimeError, match="setup_context"):
         torch.vmap(ClipGradient.apply)(xs)
     compiled = torch.compile(lambda x: ClipGradient.apply(x * 2), backend="eager", fullgraph=True)

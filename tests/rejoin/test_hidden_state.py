@@ -203,6 +203,7 @@ def test_splitting(f):
     assert_like_loop(f, *examples(grad=True))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this release has no tracer")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_torchscript_in_a_branch():
     add = torch.jit.trace(lambda a, b: a + b, (torch.ones(6), torch.ones(6)))

@@ -253,6 +253,20 @@ def a_table_of_functions(x, n):
     return x
 
 
+def _halved(x):
+    while x.abs().sum() > 1:
+        x = x / 2
+    return x
+
+
+_halved.__code__ = _halved.__code__.replace(co_name="another_name")
+
+
+@program
+def code_that_was_renamed(x, n):
+    return _halved(x * n)
+
+
 @pytest.mark.parametrize("f", PROGRAMS, ids=name)
 def test_values_and_gradients(f):
     assert_rejoins(f, *examples(grad=True))

@@ -129,7 +129,7 @@ class TensorDict(Container):
         unbatched = getattr(module, "UnbatchedTensor", ()) if shift else ()
         self.shared = {key: x for key, x in entries.items() if isinstance(x, unbatched)}
         for key, entry in self.shared.items() if shift > 0 else ():
-            if isinstance(entry, torch.Tensor) and native.level_of(entry) > native.depth():
+            if isinstance(entry, torch.Tensor) and _level_inside(entry) > native.depth():
                 raise TreeMismatch(
                     f"has the UnbatchedTensor {key!r}, which differs between examples",
                     "Return it as an ordinary entry.",
@@ -168,6 +168,12 @@ class TensorDict(Container):
         if self.settings is None:
             return value
         return self.kind._from_tensordict(value, dict(self.settings))
+
+
+def _level_inside(entry: Any) -> int:
+    """With a newer PyTorch, an UnbatchedTensor wraps its data and has no level itself."""
+    names = entry.__tensor_flatten__()[0] if hasattr(entry, "__tensor_flatten__") else ()
+    return max(map(native.level_of, [entry, *(getattr(entry, name) for name in names)]))
 
 
 def is_tensordict(value: object) -> bool:

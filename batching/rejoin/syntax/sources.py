@@ -34,7 +34,7 @@ class Source:
         self.tree = ast.parse(text)
         if rewriter is not None:
             rewriter.rewrite_asserts(self.tree, text.encode())
-        self.definitions: dict[tuple[str, int], list[Definition]] = {}
+        self.definitions: dict[int, list[Definition]] = {}
         for statement in self.tree.body:
             self._collect(statement, statement)
         self.compiled: dict[ast.stmt | None, set[CodeType]] = {}
@@ -44,15 +44,18 @@ class Source:
         while pending:
             node, owner = pending.pop()
             if isinstance(node, FunctionNode):
-                name = _NAMES.get(type(node)) or getattr(node, "name", "")
                 line = min(x.lineno for x in (node, *getattr(node, "decorator_list", ())))
                 found = Definition(node, owner, statement)
-                self.definitions.setdefault((name, line), []).append(found)
+                self.definitions.setdefault(line, []).append(found)
             owner = node.name if isinstance(node, ast.ClassDef) else owner
             pending += [(child, owner) for child in ast.iter_child_nodes(node)]
 
     def locate(self, code: CodeType) -> Definition | None:
-        found = self.definitions.get((code.co_name, code.co_firstlineno), [])
+        on_line = self.definitions.get(code.co_firstlineno, [])
+        found = [each for each in on_line if _name(each.node) == code.co_name]
+        if not found and not code.co_name.startswith("<"):
+            # A decorator may have renamed the code, for the sake of tracebacks.
+            found = [each for each in on_line if isinstance(each.node, ast.FunctionDef)]
         if len(found) > 1 and hasattr(code, "co_positions"):
             # Of those on one line, it is the innermost that holds all of the code's columns.
             fitting = [each for each in found if _holds(each.node, code)]
@@ -61,6 +64,7 @@ class Source:
 
     def gives(self, code: CodeType, definition: Definition) -> bool:
         """A file is compiled whole, and a notebook cell one statement at a time."""
+        code = code.replace(co_name=_name(definition.node))
         return code in self._codes(None) or code in self._codes(definition.statement)
 
     def _codes(self, statement: ast.stmt | None) -> set[CodeType]:
@@ -93,6 +97,10 @@ def nested_codes(code: CodeType) -> Iterator[CodeType]:
         if isinstance(constant, CodeType):
             yield constant
             yield from nested_codes(constant)
+
+
+def _name(node: FunctionNode) -> str:
+    return node.name if isinstance(node, ast.FunctionDef) else _NAMES[type(node)]
 
 
 def _holds(node: FunctionNode, code: Any) -> bool:
