@@ -253,6 +253,57 @@ def a_table_of_functions(x, n):
     return x
 
 
+class Tally:
+    def __init__(self):
+        self.exits = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.exits += 1
+
+
+@program
+def a_manager_whose_name_is_given_to_another_object(x, n):
+    tally = Tally()
+    with tally:
+        if n > 3:
+            tally = Tally()
+    return x * tally.exits
+
+
+def _count_and_fail(tally, n):
+    if n > 3:
+        tally = Tally()
+    tally.exits += 1
+    raise KeyError
+
+
+@program
+def an_object_that_only_a_callers_handler_reads(x, n):
+    tally = Tally()
+    try:
+        _count_and_fail(tally, n)
+    except KeyError:
+        x = x * tally.exits
+    return x
+
+
+@contextlib.contextmanager
+def _counted(tally):
+    yield tally
+    tally.exits += 1
+
+
+@program
+def an_object_that_only_a_managers_generator_holds(x, n):
+    with _counted(Tally()) as tally:
+        if n > 3:
+            tally = Tally()
+    return x * tally.exits
+
+
 def _halved(x):
     while x.abs().sum() > 1:
         x = x / 2

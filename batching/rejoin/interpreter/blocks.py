@@ -45,10 +45,13 @@ def run(
     group.registers[instruction.writes], group.registers[instruction.reads[0]] = entered, manager
     group.position, group.world = group.position + 1, entry
     try:
+        machine.managers.append(manager)
         groups = machine.run(program, group, failed)
     except BaseException as signal:
         _abandon(manager, signal)
         raise
+    finally:
+        machine.managers.pop()
     errors = [x.registers[ERROR] if x.position == failed else None for x in groups]
     if _is_stateless(manager):
         shared = False

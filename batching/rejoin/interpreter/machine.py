@@ -55,6 +55,8 @@ class Machine(Context):
         super().__init__(level, lessons)
         self.streams = Streams(self)
         self.stack: list[Call] = []
+        # Those of the open `with` blocks, which are used again although no register holds them.
+        self.managers: list[object] = []
         # The instructions that have run, those of them that a loop would have run, and those that
         # ran on one of many groups.
         self.steps = self.loop_steps = self.scattered_steps = 0
@@ -145,9 +147,10 @@ class Machine(Context):
             groups = waiting.pop(position := min(waiting))
 
     def _callers_values(self) -> Iterator[object]:
+        yield from self.managers
         for call in self.stack[:-1]:
             registers = call.group.registers
-            yield from (registers[n] for n in call.program.live(call.group.position + 1))
+            yield from (registers[n] for n in call.program.live_after(call.group.position))
 
     def _advance(
         self, program: Program, group: Group, stops: set[int], limit: int = 0

@@ -92,6 +92,12 @@ class Program:
             self._live[position] = [n for n in range(bits.bit_length()) if bits >> n & 1]
         return self._live[position]
 
+    def live_after(self, position: int) -> set[int]:
+        """Those that may be read once this instruction has ended, also by an exception."""
+        each = self.instructions[position]
+        onward = position + 1, *(label.position for label in (*each.targets, each.handler))
+        return {n for start in onward for n in self.live(start)}
+
     def dead(self, position: int) -> list[int]:
         """The registers that may hold a value that is never read from this position on."""
         if position not in self._dead:
