@@ -326,6 +326,8 @@ assert batching.vmap(twice, fallback="error")(torch.arange(3.0)).tolist() == [0,
 def test_nothing_changes_outside_our_maps():
     xs, w = inputs()
     assert type(scale(xs, w, 2).grad_fn).__name__ == "ScaleBackward"
+    if inspect.ismethod(Scale.apply):  # in C++ it has no signature
+        assert list(inspect.signature(Scale.apply).parameters) == ["args", "kwargs"]
     assert "retain_graph" in inspect.signature(torch.autograd.backward).parameters
     assert ClipGradient.setup_context is torch.autograd.Function.__base__.setup_context
     with pytest.raises(RuntimeError, match="setup_context"):
