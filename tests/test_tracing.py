@@ -347,12 +347,10 @@ class StraightThrough(torch.autograd.Function):
 
 def test_compiling_keeps_the_backward_of_a_function():
     mapped, xs = vmap(lambda x: StraightThrough.apply(x)), torch.randn(3, 4)
+    # From 2.16, the compiler itself refuses such a Function in a map.
     if torch.__version__ < "2.16":
         assert_same(compiled(mapped)(xs), xs.round())
-        message = "backward of StraightThrough cannot be traced"
-    else:  # the compiler itself refuses such a Function in a map
-        message = "StraightThrough runs custom_function_call_vmap"
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises(RuntimeError, match="backward of StraightThrough cannot be traced"):
         compiled(mapped)(xs.requires_grad_())
     torch.compile(mapped, backend="aot_eager")(xs).sum().backward()
     assert_same(xs.grad, torch.full((3, 4), 2.0))
