@@ -1,6 +1,4 @@
 import inspect
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ from torch.distributions import Beta, Dirichlet
 import batching
 from batching import FallbackError, cond, per_example, per_sample_grad, vmap
 from tests.oracle import assert_like_loop, assert_same, loop
+from tests.processes import run_python
 
 
 class Scale(Function):
@@ -320,7 +319,7 @@ twice = Twice.apply
 import batching
 assert batching.vmap(twice, fallback="error")(torch.arange(3.0)).tolist() == [0, 2, 4]
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    run_python("-c", program)
 
 
 def test_nothing_changes_outside_our_maps():

@@ -1,6 +1,4 @@
 import io
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from batching.gradients.factors import sketches
 from benchmarks.harness import peak_memory
 from tests.factors.models import MODELS, made
 from tests.gradients.loop import loop_grads, wavy
+from tests.processes import run_python
 
 
 def flat(grads):
@@ -139,7 +138,7 @@ def test_a_saved_value_has_the_same_sketch_in_another_process(tmp_path):
         "import sys, torch; g, want = torch.load(sys.argv[1], weights_only=False); "
         "torch.testing.assert_close(g.sketch(32, 5), want)"
     )
-    subprocess.run([sys.executable, "-c", program, tmp_path / "saved"], check=True)
+    run_python("-c", program, tmp_path / "saved")
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1])

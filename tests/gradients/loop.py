@@ -37,7 +37,7 @@ def clipped_sum_of(grads, max_norm):
     return {name: torch.tensordot(factors.to(rows), rows, 1) for name, rows in grads.items()}
 
 
-def assert_like_loop(loss, model, *args, tol=None, **options):
+def assert_gradients_match(loss, model, *args, tol=None, **options):
     """With fallbacks forbidden unless `fallback` says otherwise. Half the examples are clipped."""
     options = {"fallback": "error", "chunk_size": None, **options}
     close = lambda got, want: torch.testing.assert_close(got, want, rtol=tol, atol=tol)

@@ -7,7 +7,7 @@ from torch import nn
 from batching import vmap
 from batching.kernels import patches, products
 from tests import oracle
-from tests.gradients.loop import assert_like_loop, wavy
+from tests.gradients.loop import assert_gradients_match, wavy
 from tests.rules.layers import assert_sample_grads
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -42,7 +42,7 @@ def test_examples_as_groups(name, monkeypatch):
     calls = spy(monkeypatch, patches, "_write_as_groups")
     make, shape = CONVOLUTIONS[name]
     model, x = make(), torch.randn(5, *shape)
-    assert_like_loop(mean_of(wavy(model)), model, x, tol=1e-5)
+    assert_gradients_match(mean_of(wavy(model)), model, x, tol=1e-5)
     assert_sample_grads(model, x[:, None], tol=1e-3)
     assert calls
 
@@ -50,12 +50,12 @@ def test_examples_as_groups(name, monkeypatch):
 @pytest.mark.parametrize("stride", [1, 2])
 def test_few_input_channels(stride):
     model = nn.Conv2d(3, 32, 3, stride, 1)
-    assert_like_loop(mean_of(wavy(model)), model, torch.randn(5, 3, 20, 20), tol=1e-5)
+    assert_gradients_match(mean_of(wavy(model)), model, torch.randn(5, 3, 20, 20), tol=1e-5)
 
 
 def test_output_padding_that_leaves_room_for_a_window():
     model = nn.ConvTranspose1d(8, 8, 2, 1, 0, 2, dilation=3)
-    assert_like_loop(mean_of(wavy(model)), model, torch.randn(5, 8, 70), tol=1e-5)
+    assert_gradients_match(mean_of(wavy(model)), model, torch.randn(5, 8, 70), tol=1e-5)
 
 
 class Products(nn.Module):
@@ -75,7 +75,7 @@ def test_linear_layers_through_onednn(shape, monkeypatch):
     monkeypatch.setattr(products, "_LEAST", 1)
     calls = spy(monkeypatch, products, "_by_onednn")
     model = Products()
-    assert_like_loop(wavy(model), model, torch.randn(6, *shape), tol=1e-4)
+    assert_gradients_match(wavy(model), model, torch.randn(6, *shape), tol=1e-4)
     assert calls
 
 
@@ -88,7 +88,7 @@ def test_each_result_of_an_lstm_alone(part):
         y, (h, c) = model[1](x, (first, first.sin()))
         return part(y * 1, h, c).sin().sum()
 
-    assert_like_loop(loss, model, torch.randn(5, 6, 3).double())
+    assert_gradients_match(loss, model, torch.randn(5, 6, 3).double())
 
 
 def test_shared_layers_through_onednn_under_vmap(monkeypatch):

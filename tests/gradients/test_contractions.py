@@ -7,7 +7,7 @@ from torch import nn
 from batching import per_sample_grad, per_sample_grad_norm
 from batching.gradients.capture.forward import ForwardPass
 from batching.kernels import lstm
-from tests.gradients.loop import assert_like_loop, loop_grads, total_norms, wavy
+from tests.gradients.loop import assert_gradients_match, loop_grads, total_norms, wavy
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ PRODUCTS = {
 
 def check(product, shape, shapes):
     model = nn.ParameterList(torch.randn(each) / 3 for each in shapes)
-    assert_like_loop(wavy(lambda x: product(x, *model)), model, torch.randn(5, *shape))
+    assert_gradients_match(wavy(lambda x: product(x, *model)), model, torch.randn(5, *shape))
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
@@ -105,7 +105,7 @@ def test_recurrent_layers_by_the_kernel_of_the_device(name, double, no_copies, m
     monkeypatch.setattr(lstm, "fused", lambda *args: calls.append(args) or fused(*args))
     monkeypatch.setattr("batching.core.internals.native.saved_tensor_hooks", lambda _: True)
     model = LAYERS[name]()
-    assert_like_loop(wavy(model), model, torch.randn(5, 3, 4))
+    assert_gradients_match(wavy(model), model, torch.randn(5, 3, 4))
     assert calls
 
 

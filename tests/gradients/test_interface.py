@@ -12,7 +12,13 @@ from torch.testing import assert_close
 
 import batching
 from batching import clipped_grad_sum, per_sample_grad, per_sample_grad_norm
-from tests.gradients.loop import assert_like_loop, clipped_sum_of, loop_grads, total_norms, wavy
+from tests.gradients.loop import (
+    assert_gradients_match,
+    clipped_sum_of,
+    loop_grads,
+    total_norms,
+    wavy,
+)
 
 ALL = [per_sample_grad, per_sample_grad_norm, lambda *a, **k: clipped_grad_sum(*a, 1.0, **k)]
 
@@ -38,17 +44,17 @@ def batch():
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 20, 50, "auto"])
 def test_chunks(model, batch, chunk_size):
-    assert_like_loop(model, model, *batch, chunk_size=chunk_size)
+    assert_gradients_match(model, model, *batch, chunk_size=chunk_size)
 
 
 def test_max_memory(model, batch):
-    assert_like_loop(model, model, *batch, chunk_size="auto", max_memory="10kB")
+    assert_gradients_match(model, model, *batch, chunk_size="auto", max_memory="10kB")
     with pytest.raises(torch.OutOfMemoryError, match="reduce them to norms"):
         per_sample_grad(model, model, max_memory=1000)(*batch)
 
 
 def test_one_example(model, batch):
-    assert_like_loop(model, model, batch[0][:1], batch[1][:1], chunk_size="auto")
+    assert_gradients_match(model, model, batch[0][:1], batch[1][:1], chunk_size="auto")
 
 
 def test_no_examples(model, batch):

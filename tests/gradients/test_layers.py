@@ -8,7 +8,7 @@ from torch import nn
 from batching import per_sample_grad, per_sample_grad_norm
 from batching.core.values import buffers
 from batching.gradients.capture.forward import ForwardPass
-from tests.gradients.loop import assert_like_loop, loop_grads, total_norms, wavy
+from tests.gradients.loop import assert_gradients_match, loop_grads, total_norms, wavy
 
 pytestmark = pytest.mark.usefixtures("double")
 
@@ -87,7 +87,7 @@ LAYERS = {
 def test_layer(name):
     make, shape = LAYERS[name]
     model = shaken(make())
-    assert_like_loop(wavy(model), model, torch.randn(5, *shape))
+    assert_gradients_match(wavy(model), model, torch.randn(5, *shape))
 
 
 @pytest.mark.parametrize("name", ["linear, few steps", "conv2d", "conv2d, few steps", "gru"])
@@ -103,7 +103,7 @@ def test_any_one_parameter_alone_trainable(name):
     for trainable in list(model.parameters())[:4]:
         model.requires_grad_(False)
         trainable.requires_grad_()
-        assert_like_loop(wavy(model), model, torch.randn(3, *shape))
+        assert_gradients_match(wavy(model), model, torch.randn(3, *shape))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_any_one_parameter_alone_trainable(name):
 @pytest.mark.parametrize("shape", [(), (9,), (2, 4)])
 def test_embedding(options, shape):
     model = nn.Embedding(5, 3, **options)
-    assert_like_loop(wavy(model), model, torch.randint(5, (6, *shape), dtype=torch.int32))
+    assert_gradients_match(wavy(model), model, torch.randint(5, (6, *shape), dtype=torch.int32))
 
 
 def test_an_index_out_of_range_raises():
@@ -144,7 +144,7 @@ PRODUCTS = {
 def test_products_and_views(name):
     model = nn.ParameterList([torch.randn(10, 8), torch.randn(8)])
     loss = wavy(lambda x: PRODUCTS[name](x, *model))
-    assert_like_loop(loss, model, torch.randn(4, 2, 10))
+    assert_gradients_match(loss, model, torch.randn(4, 2, 10))
 
 
 @pytest.mark.parametrize("options", [{}, {"kdim": 6, "vdim": 6}, {"bias": False}])
@@ -153,7 +153,7 @@ def test_attention_over_other_keys(options, need_weights):
     model = shaken(nn.MultiheadAttention(8, 2, batch_first=True, **options))
     loss = wavy(lambda q, k, mask: model(q, k, k, mask, need_weights=need_weights))
     mask = torch.arange(4) >= torch.tensor([[4], [2], [3]])
-    assert_like_loop(loss, model, torch.randn(3, 2, 8), torch.randn(3, 4, model.kdim), mask)
+    assert_gradients_match(loss, model, torch.randn(3, 2, 8), torch.randn(3, 4, model.kdim), mask)
 
 
 @pytest.mark.parametrize("steps", [2, 30])
@@ -165,24 +165,24 @@ def test_tied_embedding_and_shared_positions(steps):
         hidden = model[0](tokens) + model[1](torch.arange(steps)) + model[0](tokens.flip(1))
         return F.cross_entropy(model[2](hidden.tanh()).mT, tokens)
 
-    assert_like_loop(loss, model, torch.randint(11, (5, steps)))
+    assert_gradients_match(loss, model, torch.randint(11, (5, steps)))
 
 
 @pytest.mark.parametrize("name", ["linear, few steps", "layer norm"])
 def test_a_layer_called_twice(name):
     make, shape = LAYERS[name]
     model = make()
-    assert_like_loop(wavy(lambda x: model(x) * model(x.cos())), model, torch.randn(4, *shape))
+    assert_gradients_match(wavy(lambda x: model(x) * model(x.cos())), model, torch.randn(4, *shape))
 
 
 def test_a_convolution_called_on_two_sizes():
     model = nn.Conv2d(2, 2, 3)
-    assert_like_loop(wavy(lambda x: model(model(x).tanh())), model, torch.randn(4, 2, 7, 7))
+    assert_gradients_match(wavy(lambda x: model(model(x).tanh())), model, torch.randn(4, 2, 7, 7))
 
 
 def test_a_recurrent_state_from_another_layer():
     model = nn.ModuleList([nn.LSTM(3, 4, batch_first=True), nn.LSTM(3, 4, batch_first=True)])
-    assert_like_loop(wavy(lambda x: model[1](x, model[0](x)[1])), model, torch.randn(4, 5, 3))
+    assert_gradients_match(wavy(lambda x: model[1](x, model[0](x)[1])), model, torch.randn(4, 5, 3))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -195,7 +195,7 @@ def test_experts(transposed, rows):
         result = torch._grouped_mm(x[0], model[0].mT if transposed else model[0], ends[0])
         return result.where(torch.arange(rows)[:, None] < ends[0, -1], 0)
 
-    assert_like_loop(wavy(experts), model, torch.randn(3, rows, 8).float(), ends, tol=1e-4)
+    assert_gradients_match(wavy(experts), model, torch.randn(3, rows, 8).float(), ends, tol=1e-4)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
@@ -208,13 +208,13 @@ def test_cells_in_a_python_loop(kind):
             state = model(step, state)
         return state
 
-    assert_like_loop(wavy(unrolled), model, torch.randn(4, 5, 3))
+    assert_gradients_match(wavy(unrolled), model, torch.randn(4, 5, 3))
 
 
 def test_lora():
     base, down, up = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 2), nn.Linear(2, 8)
     model = nn.ModuleList([base, down, up])
-    assert_like_loop(wavy(lambda x: base(x) + up(down(x))), model, torch.randn(4, 3, 8))
+    assert_gradients_match(wavy(lambda x: base(x) + up(down(x))), model, torch.randn(4, 3, 8))
 
 
 @pytest.mark.parametrize(
@@ -249,4 +249,4 @@ def test_small_layers_of_one_kind_that_are_explained_together(variant):
     elif variant == "twice":
         norms[6] = norms[2]
     model = nn.Sequential(*(x for pair in zip(linears, norms) for x in pair)).double()
-    assert_like_loop(wavy(model), model, torch.randn(5, 3, 4).double())
+    assert_gradients_match(wavy(model), model, torch.randn(5, 3, 4).double())

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import batching
 from batching import FallbackError, FallbackWarning, clipped_grad_sum, per_sample_grad
-from tests.gradients.loop import assert_like_loop, loop_grads, wavy
+from tests.gradients.loop import assert_gradients_match, loop_grads, wavy
 
 pytestmark = pytest.mark.usefixtures("double")
 
@@ -132,7 +132,7 @@ def model_and_decay(model, x):
 def test_vectorised(name, chunk_size):
     model = mlp()
     loss = wavy(lambda x: VECTORISED[name](model, x))
-    assert_like_loop(loss, model, torch.randn(7, 4), chunk_size=chunk_size)
+    assert_gradients_match(loss, model, torch.randn(7, 4), chunk_size=chunk_size)
 
 
 def hooked(model, x):
@@ -169,7 +169,7 @@ LOOPED = {
 def assert_loops(loss, model, *args):
     with pytest.raises(FallbackError):
         per_sample_grad(loss, model, fallback="error")(*args)
-    assert_like_loop(loss, model, *args, fallback="allow", chunk_size=3)
+    assert_gradients_match(loss, model, *args, fallback="allow", chunk_size=3)
 
 
 @pytest.mark.parametrize("name", LOOPED)
@@ -181,7 +181,7 @@ def test_looped(name):
 def test_one_branch_loops_and_the_other_does_not():
     model = mlp()
     loss = wavy(lambda x: LOOPED["numpy"](model, x) if x.sum() > 0 else model(x))
-    assert_like_loop(loss, model, torch.randn(12, 4), fallback="allow")
+    assert_gradients_match(loss, model, torch.randn(12, 4), fallback="allow")
 
 
 def test_reentrant_checkpoint():
@@ -239,12 +239,12 @@ def test_a_function_that_fills_grad_itself(function):
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release has no TorchScript")
 def test_torchscript():
     model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(mlp()))
-    assert_like_loop(wavy(model), model, torch.randn(5, 4), fallback="allow")
+    assert_gradients_match(wavy(model), model, torch.randn(5, 4), fallback="allow")
 
 
 def test_a_compiled_model():
     model = torch.compile(mlp(), backend="eager")
-    assert_like_loop(wavy(model), model, torch.randn(5, 4))
+    assert_gradients_match(wavy(model), model, torch.randn(5, 4))
 
 
 def test_a_compiled_loss():
@@ -266,7 +266,7 @@ def test_tensors_computed_from_a_parameter_before_the_call():
 
 def test_other_tensors_that_require_grad_are_left_alone():
     model, other, x = mlp(), nn.Linear(4, 4), torch.randn(5, 4, requires_grad=True)
-    assert_like_loop(wavy(lambda x: model(other(x))), model, x.exp())
+    assert_gradients_match(wavy(lambda x: model(other(x))), model, x.exp())
     assert x.grad is None and other.weight.grad is None
 
 
@@ -299,7 +299,7 @@ def test_embedding_with_max_norm():
 def test_parametrisations(wrap):
     model = mlp()
     wrap(model[0])
-    assert_like_loop(wavy(model), model, torch.randn(5, 4))
+    assert_gradients_match(wavy(model), model, torch.randn(5, 4))
     assert model[0].weight.tolist()
 
 
@@ -321,7 +321,7 @@ OTHER_LAYERS = {
 def test_layers_without_a_tap(name):
     make, shape = OTHER_LAYERS[name]
     model = make()
-    assert_like_loop(wavy(model), model, torch.randn(5, *shape))
+    assert_gradients_match(wavy(model), model, torch.randn(5, *shape))
 
 
 def test_a_recurrent_layer_under_autocast():
@@ -334,13 +334,13 @@ def test_a_recurrent_layer_under_autocast():
 
 def test_a_loss_that_is_part_of_a_parameter():
     model = mlp()
-    assert_like_loop(lambda x: model[0].bias[int(x.sum() > 0)], model, torch.randn(5, 4))
+    assert_gradients_match(lambda x: model[0].bias[int(x.sum() > 0)], model, torch.randn(5, 4))
 
 
 def test_complex_and_scalar_parameters():
     model = nn.ParameterList([torch.randn(4, 3, dtype=torch.complex128), torch.tensor(0.7)])
     loss = lambda x: ((x @ model[0]).abs() * model[1]).sum()
-    assert_like_loop(loss, model, torch.randn(5, 4, dtype=torch.complex128))
+    assert_gradients_match(loss, model, torch.randn(5, 4, dtype=torch.complex128))
 
 
 def test_batch_norm_in_training_warns_once_and_keeps_its_statistics():
@@ -381,4 +381,6 @@ def test_a_loss_that_catches_the_errors_of_some_examples():
         except IndexError:
             return model(x).sum()
 
-    assert_like_loop(loss, model, torch.randn(4, 3), torch.tensor([0, 5, 1, 2]), fallback="allow")
+    assert_gradients_match(
+        loss, model, torch.randn(4, 3), torch.tensor([0, 5, 1, 2]), fallback="allow"
+    )

@@ -20,7 +20,7 @@ def assert_near(got, want):
         assert (got[name] - value).norm() <= 1e-3 * (value.norm() + floor), name
 
 
-def assert_like_loop(model, loss, batch, then=lambda: None, **options):
+def assert_factors_match(model, loss, batch, then=lambda: None, **options):
     want = loop_grads(loss, model, batch)[0]
     norms, options = total_norms(want), {"fallback": "error", **options}
     limit = float(norms.quantile(0.5))
@@ -38,12 +38,12 @@ def assert_like_loop(model, loss, batch, then=lambda: None, **options):
 
 @pytest.mark.parametrize("kind", ZOO)
 def test_like_the_loop(kind):
-    assert_like_loop(*build(kind), chunk_size=None)
+    assert_factors_match(*build(kind), chunk_size=None)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bert", "llama", "mixtral", "vit"])
 def test_attention_written_out_and_automatic_chunks(kind):
-    assert_like_loop(*build(kind, attn_implementation="eager"))
+    assert_factors_match(*build(kind, attn_implementation="eager"))
 
 
 def test_lora():
@@ -51,7 +51,7 @@ def test_lora():
     base, _, batch = build("llama")
     adapters = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     model = peft.get_peft_model(base, adapters)
-    assert_like_loop(model, lambda batch: model(**batch).loss, batch)
+    assert_factors_match(model, lambda batch: model(**batch).loss, batch)
 
 
 @kinds_of_checkpoint
@@ -59,7 +59,7 @@ def test_lora():
 def test_checkpoints(kind, reentrant):
     model, loss, batch = build(kind)
     enable = lambda: model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_like_loop(model, loss, batch, enable, chunk_size=3)
+    assert_factors_match(model, loss, batch, enable, chunk_size=3)
 
 
 @kinds_of_checkpoint

@@ -1,13 +1,11 @@
 """A seeded slice of the sweep. `python -m tests.opinfo.sweep` runs all of it."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from tests.opinfo.modes import MODES
+from tests.processes import run_python
 
 EVERY = 12
 PARTS = [list(MODES)[n::3] for n in range(3)]
@@ -18,9 +16,7 @@ def test_slice(modes, device):
     modes = [mode for mode in modes if device == "cpu" or mode != "indices"]
     # In a process of its own, since it forks, and since importing OpInfo changes global flags.
     options = ["--mode", *modes, "--every", str(EVERY), "--samples", "2", "--seed", "1"]
-    command = [sys.executable, "-m", "tests.opinfo.sweep", "--device", device, *options]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    done = run_python("-m", "tests.opinfo.sweep", "--device", device, *options)
     counts = r"^(\w+): .* rejected=(\d+) vectorised=(\d+) looped=(\d+)"
     totals = re.findall(counts, done.stdout, re.M)
     assert [mode for mode, *_ in totals] == modes
@@ -30,7 +26,5 @@ def test_slice(modes, device):
 
 def test_derivatives():
     options = ["--every", "16", "--samples", "1", "--points", "given", "identity"]
-    command = [sys.executable, "-m", "tests.opinfo.derivatives", *options]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    done = run_python("-m", "tests.opinfo.derivatives", *options)
     assert int(re.search(r"right=(\d+)", done.stdout)[1]) > 15, done.stdout

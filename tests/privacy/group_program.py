@@ -1,4 +1,4 @@
-"""Checks of `group=` against one process, which tests/sharded_program.py runs on two ranks."""
+"""Checks of `group=` against one process, which sharded_program.py runs on two ranks."""
 
 import copy
 import math

@@ -1,6 +1,4 @@
 import itertools
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -17,6 +15,7 @@ from batching.extend import (
 )
 from batching.rules import public, registry
 from tests.oracle import assert_like_loop, assert_same, loop
+from tests.processes import run_python
 
 aten = torch.ops.aten
 _numbers = itertools.count()
@@ -276,8 +275,7 @@ assert not changed, changed
 
 
 def test_rule_before_first_use_and_torch_vmap_unchanged():
-    process = subprocess.run([sys.executable, "-c", _FRESH_PROCESS], capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
+    run_python("-c", _FRESH_PROCESS)
 
 
 def product_rule(product, info, in_dims, *factors):

@@ -5,7 +5,7 @@ import re
 
 
 class Message(enum.Enum):
-    """Each value is a pattern. tests/test_messages.py makes PyTorch say every one of them."""
+    """Each value is a pattern. tests/core/test_messages.py provokes every one of them."""
 
     NO_MEMORY = (
         r"Cannot access data pointer of Tensor that doesn't have storage|Cannot access storage of"

@@ -3,16 +3,12 @@
 import doctest
 import importlib
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import batching
-from tests.test_distributed import torchrun
+from tests.processes import ROOT, run_python, torchrun
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
@@ -27,16 +23,13 @@ def test_page(page, tmp_path):
     script = tmp_path / "samples.py"
     script.write_text("\n".join(samples(page)))
     if "init_process_group" in script.read_text():
-        done = torchrun(str(script))
+        torchrun(str(script))
     else:
         strict = (
             "import batching, warnings; warnings.simplefilter('error', batching.FallbackWarning)"
         )
         code = f"{strict}; import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"
-        done = subprocess.run(
-            [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True
-        )
-    assert done.returncode == 0, done.stderr
+        run_python("-c", code)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,7 +1,5 @@
 import random
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -13,12 +11,7 @@ from batching import cond, extend, vmap
 from batching.core.internals import native
 from batching.core.levels import state
 from tests.oracle import assert_like_loop, assert_same, loop
-
-
-def run_script(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done
+from tests.processes import run_python
 
 
 def f(x):
@@ -112,7 +105,8 @@ def test_interrupts_leave_nothing_open(mapped):
 
 
 def test_eight_threads_on_a_cold_start():
-    run_script(
+    run_python(
+        "-c",
         """
 import threading, warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -133,12 +127,13 @@ def work(seed):
 
 with ThreadPoolExecutor(8) as pool:
     list(pool.map(work, range(8)))
-"""
+""",
     )
 
 
 def test_importing_registers_nothing_and_loads_no_heavy_module():
-    run_script(
+    run_python(
+        "-c",
         """
 import sys, torch, optree
 def kernels():
@@ -151,7 +146,7 @@ assert kernels() == before
 batching.vmap(torch.sin)(torch.ones(2))
 assert kernels() != before
 assert not {"torch._dynamo", "transformers", "tensordict"} & set(sys.modules)
-"""
+""",
     )
 
 
@@ -163,7 +158,8 @@ def test_our_rules_are_off_outside_our_levels():
 
 
 def test_gates_step_aside_for_torch_vmap_and_come_back():
-    run_script(
+    run_python(
+        "-c",
         """
 import sys, torch
 from batching import vmap
@@ -184,7 +180,7 @@ for _ in range(2):
     for _ in range(200):
         assert plain(xs).tolist() == [[2], [4]]
     assert our_calls() == 0
-"""
+""",
     )
 
 
