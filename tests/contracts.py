@@ -1,9 +1,12 @@
-"""A contract for import-linter, whose own see no attributes and no submodules of other packages."""
+"""Contracts for import-linter, for what its own cannot express."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 from importlinter import Contract, ContractCheck, fields, output
+from importlinter.application import contract_utils
+from importlinter.application.contract_utils import AlertLevel
 
 # The names under which the source imports PyTorch.
 ROOTS = {"torch", "Tensor", "nn", "F", "aten"}
@@ -46,3 +49,21 @@ class PrivateNames(Contract):
     def render_broken_contract(self, check):
         for line in check.metadata["found"]:
             output.print_error(line)
+
+
+class NoCycles(Contract):
+    """No module imports itself by way of others, be it late or under `TYPE_CHECKING`."""
+
+    ignore_imports = fields.SetField(subfield=fields.ImportExpressionField(), required=False)
+
+    def check(self, graph, verbose):
+        contract_utils.remove_ignored_imports(graph, self.ignore_imports, AlertLevel.ERROR)
+        imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+        try:
+            graphlib.TopologicalSorter(imports).prepare()
+        except graphlib.CycleError as error:
+            return ContractCheck(kept=False, metadata={"cycle": error.args[1][::-1]})
+        return ContractCheck(kept=True)
+
+    def render_broken_contract(self, check):
+        output.print_error(" -> ".join(check.metadata["cycle"]))

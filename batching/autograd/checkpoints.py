@@ -18,13 +18,12 @@ from torch import Tensor
 from batching.autograd import functions
 from batching.autograd.replay import Replay, can_replay
 from batching.core.annotations import Args
-from batching.core.internals import autograd, dispatcher, diversions, native
+from batching.core.internals import autograd, dispatcher, native, patches
 from batching.core.levels import Level, state
 from batching.core.values import trees
-from batching.watch.autograd import calls
+from batching.watch.differentiation import flags_and_hooks
 
-_checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
-_PARAMETERS = inspect.signature(_checkpoint).parameters.values()
+_PARAMETERS = inspect.signature(torch.utils.checkpoint.checkpoint).parameters.values()
 _OPTIONS = {each.name for each in _PARAMETERS if each.kind is each.KEYWORD_ONLY}
 _OPTIONS |= {"preserve_rng_state"}
 
@@ -139,7 +138,7 @@ class _Region:
             return
         self.until_called.close()
         args, self.args = self.args, None
-        calls.accept_hooks()
+        flags_and_hooks.accept_hooks()
         try:
             self.outcome.append((self.replay.first(partial(self.function, *args)), None))
         except BaseException as error:
@@ -162,4 +161,4 @@ def _wrappers(tensor: Tensor) -> list[tuple[int, int]]:
     return [(native.batch_dim_of(x), native.level_of(x)) for x in layers][::-1]
 
 
-_plain = diversions.divert(_checkpoint, _call, _is_inside)
+_plain = patches.divert_checkpoint(_call, _is_inside)

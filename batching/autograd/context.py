@@ -11,7 +11,7 @@ from batching.core.internals import autograd, modes, native
 from batching.rules.arguments import tensors_of
 
 
-class Context(FunctionCtx):
+class FunctionContext(FunctionCtx):
     """The methods of its base class leave what they are given in these attributes."""
 
     to_save: tuple[Any, ...] = ()
@@ -41,7 +41,7 @@ class _Place(NamedTuple):
 class Stored:
     """A context without its tensors, which the node keeps for it."""
 
-    def __init__(self, ctx: Context, keep: Callable[[Tensor, bool], int]) -> None:
+    def __init__(self, ctx: FunctionContext, keep: Callable[[Tensor, bool], int]) -> None:
         """`keep` takes a tensor and whether autograd checks its version, and numbers it."""
 
         def saved(tensor: object) -> object:
@@ -62,8 +62,8 @@ class Stored:
         self.others = {name: x for name, x in attributes.items() if name not in self.with_tensors}
         self.materialises = ctx.materialize_grads
 
-    def restored(self, kept: Sequence[Tensor], *, forward_mode: bool = False) -> Context:
-        ctx = Context()
+    def restored(self, kept: Sequence[Tensor], *, forward_mode: bool = False) -> FunctionContext:
+        ctx = FunctionContext()
         vars(ctx).update(self.others, **_filled(self.with_tensors, kept))
         ctx.saved_tensors = tuple(
             _filled(self.for_forward if forward_mode else self.for_backward, kept)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batching.autograd import nodes
 from batching.autograd.context import Stored
-from batching.autograd.nodes import Gradients, Layout
+from batching.autograd.nodes import Gradients, Slots
 from batching.core.internals import autograd, native
 
 
@@ -102,9 +102,9 @@ class FunctionDerivatives:
             inputs = [x for x in sources if x is not None and native.needs_grad(x)]
             if not (inputs and results):
                 return found
-            layout = Layout(len(results) + len(inputs), len(results), [], [])
+            slots = Slots(len(results) + len(inputs), len(results), [], [])
             operands = [*results, *inputs, *(x.detach() for x in results)]
-            marked = iter(nodes.attach(_Final(self.name, results), layout, operands))
+            marked = iter(nodes.attach(_Final(self.name, results), slots, operands))
         return [None if x is None else next(marked) for x in found]
 
 

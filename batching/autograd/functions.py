@@ -14,23 +14,23 @@ from torch import Tensor
 from torch.autograd import Function
 
 from batching.autograd import nodes
-from batching.autograd.context import Context, Stored
+from batching.autograd.context import FunctionContext, Stored
 from batching.autograd.derivatives import FunctionDerivatives, Side, outline
 from batching.autograd.operands import as_seen
 from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
-from batching.core.internals import autograd, dispatcher, diversions, modes, native
+from batching.core.internals import autograd, dispatcher, modes, native, patches
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
 
 _CURE = "Pass it every tensor that needs a gradient, and save only values in ctx."
 
 
-class _State(threading.local):
+class _JacobianState(threading.local):
     in_jacobian = False
 
 
-state = _State()
+state = _JacobianState()
 
 
 def _is_inside() -> bool:
@@ -56,10 +56,10 @@ def _apply(function: type[Function], /, *args: object, **kwargs: object) -> Any:
         bound = inspect.signature(function.forward).bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
-    return _Call(function, args, has_rule).run(kwargs)
+    return _Application(function, args, has_rule).run(kwargs)
 
 
-class _Call:
+class _Application:
     def __init__(self, function: type[Function], args: tuple[Any, ...], has_rule: bool) -> None:
         self.function = function
         self.args = args
@@ -67,7 +67,7 @@ class _Call:
         self.is_old_style = not autograd.has_setup_context(function)
         self.positions = [n for n, x in enumerate(args) if isinstance(x, Tensor)]
         self.inputs = as_seen([args[n] for n in self.positions])
-        self.ctx = Context()
+        self.ctx = FunctionContext()
         needs = dict(zip(self.positions, map(native.needs_grad, self.inputs)))
         self.ctx.needs_input_grad = tuple(needs.get(n, False) for n in range(len(args)))
         self.records = torch.is_grad_enabled() and any(needs.values())
@@ -127,7 +127,7 @@ class _Call:
             return list(map(self._unlinked, results))
         outputs = [results[n] for n in positions]
         is_dirty = [_is_among(x, ctx.dirty_tensors) for x in outputs]
-        layout, stored, constants = self._lay_out(outputs, is_dirty)
+        slots, stored, constants = self._lay_out(outputs, is_dirty)
         derivatives = FunctionDerivatives(
             self.function,
             stored,
@@ -140,7 +140,7 @@ class _Call:
             ]
             values = as_seen([*values, *(x.detach() for x in constants)])
         with native.without_modes():
-            attached = nodes.attach(derivatives, layout, [*self.inputs, *values])
+            attached = nodes.attach(derivatives, slots, [*self.inputs, *values])
         if any(callable(x) or hasattr(x, "__dict__") for x in stored.others.values()):
             _keep_examples()
         results = list(map(self._unlinked, results))
@@ -151,26 +151,26 @@ class _Call:
 
     def _lay_out(
         self, outputs: list[Tensor], is_dirty: list[bool]
-    ) -> tuple[nodes.Layout, Stored, list[Tensor]]:
+    ) -> tuple[nodes.Slots, Stored, list[Tensor]]:
         count = len(self.inputs)
-        layout = nodes.Layout(count, len(outputs), [], [])
-        slots = {id(x): count + n for n, x in enumerate(outputs)}
-        slots |= {id(self.args[position]): n for n, position in enumerate(self.positions)}
-        slots |= {id(x): count + n for n, x in enumerate(outputs) if is_dirty[n]}
+        slots = nodes.Slots(count, len(outputs), [], [])
+        position_of = {id(x): count + n for n, x in enumerate(outputs)}
+        position_of |= {id(self.args[position]): n for n, position in enumerate(self.positions)}
+        position_of |= {id(x): count + n for n, x in enumerate(outputs) if is_dirty[n]}
         constants: list[Tensor] = []
 
         def keep(tensor: Tensor, is_checked: bool) -> int:
-            if id(tensor) not in slots:
+            if id(tensor) not in position_of:
                 self._check_constant(tensor)
-                slots[id(tensor)] = count + len(outputs) + len(constants)
+                position_of[id(tensor)] = count + len(outputs) + len(constants)
                 constants.append(tensor)
-            slot = slots[id(tensor)]
-            layout.kept.append(slot)
+            slot = position_of[id(tensor)]
+            slots.kept.append(slot)
             # As an attribute of its own node, an output would never be freed.
-            layout.checked.append(is_checked or count <= slot < count + len(outputs))
-            return len(layout.kept) - 1
+            slots.checked.append(is_checked or count <= slot < count + len(outputs))
+            return len(slots.kept) - 1
 
-        return layout, Stored(self.ctx, keep), constants
+        return slots, Stored(self.ctx, keep), constants
 
     def _check_constant(self, tensor: Tensor) -> None:
         if not self.is_old_style:
@@ -213,7 +213,7 @@ def _is_among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
     return any(tensor is other for other in others)
 
 
-def _holds_random_state(ctx: Context) -> bool:
+def _holds_random_state(ctx: FunctionContext) -> bool:
     values = list(vars(ctx).values())
     return any(isinstance(x, torch.Generator) for x in values) or any(
         x.dtype == torch.uint8 and not native.is_mapped(x) for x in tensors_of(values)
@@ -227,4 +227,4 @@ def _keep_examples() -> None:
         level.run.keeps_examples, level = True, level.parent
 
 
-_plain_apply = diversions.divert_apply(_apply, _is_inside)
+_plain_apply = patches.divert_apply(_apply, _is_inside)

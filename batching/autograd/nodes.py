@@ -20,7 +20,7 @@ from batching.rules.arguments import batch_first
 Gradients = Sequence[Tensor | None]
 
 
-class Layout(NamedTuple):
+class Slots(NamedTuple):
     """A node's operands are its inputs, then the values of its outputs, then constants."""
 
     inputs: int
@@ -44,37 +44,37 @@ class Derivatives(Protocol):
         """From a tangent for each input to one for each output."""
 
 
-def attach(derivatives: Derivatives, layout: Layout, operands: Sequence[Tensor]) -> list[Tensor]:
+def attach(derivatives: Derivatives, slots: Slots, operands: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, now part of the graph. Call this with no mode enabled."""
     if not native.innermost_is_vmap():
-        return list(native.apply_function(Node, derivatives, layout, *operands))
+        return list(native.apply_function(Node, derivatives, slots, *operands))
     number = native.depth()
     level = levels.find(number)
     size = native.innermost_size() if level is None else level.size
     inner, dims = zip(*(native.detach(x, number) for x in operands))
     with native.innermost_lifted():
         if level is not None and level.run.suspended:
-            return attach(derivatives, layout, operands)
-        outputs = _attach_below(derivatives, layout, inner, dims, level, size)
+            return attach(derivatives, slots, operands)
+        outputs = _attach_below(derivatives, slots, inner, dims, level, size)
     return [native.attach(x, 0, number) for x in outputs]
 
 
 def _attach_below(
     derivatives: Derivatives,
-    layout: Layout,
+    slots: Slots,
     operands: Sequence[Tensor],
     dims: Sequence[int | None],
     level: Level | None,
     size: int,
 ) -> list[Tensor]:
-    operands, dims, span = list(operands), list(dims), layout.output_slice
+    operands, dims, span = list(operands), list(dims), slots.output_slice
     # Even a shared output gets a copy for each example, since `backward` need not be linear.
     operands[span] = [
         batch_first(x, dim, size).clone() if dim is None else x.movedim(dim, 0)
         for x, dim in zip(operands[span], dims[span])
     ]
-    dims[span] = [0] * layout.outputs
-    return attach(_Mapped(derivatives, layout, dims, level, size), layout, operands)
+    dims[span] = [0] * slots.outputs
+    return attach(_Mapped(derivatives, slots, dims, level, size), slots, operands)
 
 
 class _Mapped:
@@ -83,15 +83,15 @@ class _Mapped:
     def __init__(
         self,
         inner: Derivatives,
-        layout: Layout,
+        slots: Slots,
         dims: list[int | None],
         level: Level | None,
         size: int,
     ) -> None:
         self.name = inner.name
         self.inner = inner
-        self.input_dims = dims[: layout.inputs]
-        self.kept_dims = [dims[n] for n in layout.kept]
+        self.input_dims = dims[: slots.inputs]
+        self.kept_dims = [dims[n] for n in slots.kept]
         self.options: dict[str, Any] = {"batch_size": size, "randomness": "different"}
         if level is not None:
             self.options.update(fallback=level.options.fallback, axis_name=level.options.axis_name)
@@ -125,18 +125,18 @@ class _Mapped:
 
 class Node(torch.autograd.Function):
     @staticmethod
-    def forward(derivatives: Derivatives, layout: Layout, *operands: Tensor) -> tuple[Tensor, ...]:
+    def forward(derivatives: Derivatives, slots: Slots, *operands: Tensor) -> tuple[Tensor, ...]:
         # Not views in autograd's eyes, so they may be changed in place.
-        return tuple(x.detach() for x in operands[layout.output_slice])
+        return tuple(x.detach() for x in operands[slots.output_slice])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.derivatives, layout, *operands = inputs
-        ctx.layout, ctx.count = layout, len(operands)
-        operands[layout.output_slice] = output
-        kept = [operands[n] for n in layout.kept]
-        saved = [x if is_checked else None for x, is_checked in zip(kept, layout.checked)]
-        ctx.unchecked = [None if is_checked else x for x, is_checked in zip(kept, layout.checked)]
+        ctx.derivatives, slots, *operands = inputs
+        ctx.slots, ctx.count = slots, len(operands)
+        operands[slots.output_slice] = output
+        kept = [operands[n] for n in slots.kept]
+        saved = [x if is_checked else None for x, is_checked in zip(kept, slots.checked)]
+        ctx.unchecked = [None if is_checked else x for x, is_checked in zip(kept, slots.checked)]
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
         ctx.set_materialize_grads(False)
@@ -151,16 +151,16 @@ class Node(torch.autograd.Function):
         # PyTorch turns forward mode off here, which hides the work from outer forward modes too.
         with autograd.forward_mode_enabled(True):
             kept = [forward_ad.unpack_dual(x).primal for x in _kept(ctx)]
-            return tuple(ctx.derivatives.jvp(kept, tangents[2 : 2 + ctx.layout.inputs]))
+            return tuple(ctx.derivatives.jvp(kept, tangents[2 : 2 + ctx.slots.inputs]))
 
     @staticmethod
     def vmap(
-        info: object, in_dims: Any, derivatives: Derivatives, layout: Layout, *operands: Tensor
+        info: object, in_dims: Any, derivatives: Derivatives, slots: Slots, *operands: Tensor
     ) -> tuple[tuple[Tensor, ...], int]:
         """For a map outside a transform that differentiates."""
         dims, level = in_dims[2:], levels.find(native.depth() + 1)
         size = next(x.shape[dim] for x, dim in zip(operands, dims) if dim is not None)
-        return tuple(_attach_below(derivatives, layout, operands, dims, level, size)), 0
+        return tuple(_attach_below(derivatives, slots, operands, dims, level, size)), 0
 
 
 def _kept(ctx: Any) -> list[Tensor]:

@@ -1,7 +1,6 @@
 """Calling a part of a mapped function again, after its run, with the same operators and draws."""
 
 import copy
-import enum
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -13,17 +12,12 @@ from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.draws import Draw, Draws
 from batching.core.internals import autograd, dispatcher, modes, native
-from batching.core.levels import Level, Run, Signal, state
+from batching.core.levels import Level, Need, Run, Signal, state
 from batching.core.values.selections import versions
 from batching.rejoin.groups.narrowing import restricted
 from batching.watch.watcher import Watcher
 
 T = TypeVar("T")
-
-
-class Need(enum.Enum):
-    # Checkpoints in a branch are plain calls.
-    ACTIVATIONS_IN_BRANCHES = enum.auto()
 
 
 def can_replay(stack: Sequence[Level]) -> bool:

@@ -11,7 +11,7 @@ from batching.core.questions import may_read_values
 from batching.core.values.selections import as_list
 
 if TYPE_CHECKING:
-    from batching.core.seeding import Witness
+    from batching.core.seeding import SeedDetector
 
 _EACH = "each example"
 
@@ -38,7 +38,7 @@ class Draws:
     the tape: it replays their rows up to the split, and the generators supply what comes after.
     """
 
-    witness: "Witness | None" = None
+    seed_detector: "SeedDetector | None" = None
 
     def __init__(self, tape: list[Draw] | None = None) -> None:
         self.starts: States = {}
@@ -51,17 +51,17 @@ class Draws:
         """Call before each draw. False if, in a loop, all examples may make it from one state."""
         if device.type != "meta" and may_read_values():
             key, source = source_of(generator, device)
-            if self.witness is not None and self.witness.before_draw(key, source):
+            if self.seed_detector is not None and self.seed_detector.before_draw(key, source):
                 return False
             if key not in self.starts:
                 self.starts[key] = source, state_of(source)
         self.count += 1
         return True
 
-    def dismiss_witness(self) -> bool:
+    def dismiss_seed_detector(self) -> bool:
         """Whether it saw a state set. It refers to the level, and would keep its tensors alive."""
-        witness, self.witness = self.witness, None
-        return witness is not None and witness.close()
+        seed_detector, self.seed_detector = self.seed_detector, None
+        return seed_detector is not None and seed_detector.close()
 
     def rewind(self) -> None:
         if self.count > self.longest[0]:
@@ -83,8 +83,8 @@ class Draws:
 
         Inside `cond`, the draw is only for some `rows` out of `full_size`.
         """
-        if self.witness is not None:
-            self.witness.after_draw()
+        if self.seed_detector is not None:
+            self.seed_detector.after_draw()
         if self.tape is None:
             return fresh
         self.position += 1

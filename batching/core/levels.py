@@ -292,6 +292,10 @@ class Need(enum.Enum):
     GRAD_LEVEL = enum.auto()
     # Views of the arguments, for a function that changes their shape in place.
     OWN_VIEWS = enum.auto()
+    # Zeros in place of an empty `.grad`, which in a loop only the first example would find empty.
+    FILLED_GRADS = enum.auto()
+    # Checkpoints inside a branch that keep their activations, like plain calls.
+    ACTIVATIONS_IN_BRANCHES = enum.auto()
 
 
 def send(signal: Signal) -> NoReturn:

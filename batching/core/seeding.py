@@ -37,14 +37,14 @@ class Probes:
         return any(generators.as_bytes(saved) == state for _, saved in self.moved.values())
 
 
-class Witness:
+class SeedDetector:
     """Follows the generators through one vectorised run."""
 
     def __init__(self, level: Level, probes: Probes, can_repeat: Callable[[], bool]) -> None:
         self.level = level
         self.probes = probes
         self.can_repeat = can_repeat
-        self.mark = generators.Mark.place()
+        self.mark = generators.StateMark.place()
         self.sources: dict[Hashable, Source] = {}
         # The states from which draws have moved on, since we last rewound a generator ourselves.
         self.spent: set[int] = set()

@@ -23,7 +23,7 @@ class _Operand(NamedTuple):
     needs_grad: bool
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
     func: Any
     operands: list[_Operand]
     # Calls `func` with other tensors in the operands' places.
@@ -43,7 +43,7 @@ class Call(NamedTuple):
 class _Recorder(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
@@ -71,10 +71,10 @@ class _Recorder(torch.overrides.TorchFunctionMode):
             return others[0] if result is None else result
 
         named = args[0] if func is native.apply_function else func
-        self.calls.append(Call(named, operands, apply, user_place()))
+        self.calls.append(RecordedCall(named, operands, apply, user_place()))
 
 
-def first_difference(run: Callable[[], Any]) -> tuple[Call, str] | None:
+def first_difference(run: Callable[[], Any]) -> tuple[RecordedCall, str] | None:
     """The first call of a mapped run that differs from a loop over its own inputs."""
     recorder = _Recorder()
     try:
@@ -95,11 +95,11 @@ def first_difference(run: Callable[[], Any]) -> tuple[Call, str] | None:
     return None
 
 
-def _results(call: Call) -> str | None:
+def _results(call: RecordedCall) -> str | None:
     return _beside_loop(call, call.apply, differentiable=True)
 
 
-def _inner_gradients(call: Call) -> str | None:
+def _inner_gradients(call: RecordedCall) -> str | None:
     """Under torch.func.grad, backward operators are batched by rules of their own."""
     slots = tuple(n for n, operand in enumerate(call.operands) if operand.needs_grad)
 
@@ -112,7 +112,7 @@ def _inner_gradients(call: Call) -> str | None:
     return f"in its gradient, {problem}" if problem else None
 
 
-def _strides(call: Call) -> str | None:
+def _strides(call: RecordedCall) -> str | None:
     def order(*tensors: Tensor) -> list[Tensor]:
         outputs = trees.tensors_in(call.apply(*tensors))
         dims = [[d for d in range(x.ndim) if x.shape[d] > 1 and x.stride(d)] for x in outputs]
@@ -122,7 +122,9 @@ def _strides(call: Call) -> str | None:
     return differs and "its output has its dims in another order in memory, by their strides"
 
 
-def _beside_loop(call: Call, function: Callable[..., Any], differentiable: bool) -> str | None:
+def _beside_loop(
+    call: RecordedCall, function: Callable[..., Any], differentiable: bool
+) -> str | None:
     sources = [
         data.detach().requires_grad_(differentiable and needs_grad)
         for data, _, needs_grad in call.operands

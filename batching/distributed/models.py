@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from batching.core.internals import wrappers
+from batching.core.internals import patches, wrappers
 from batching.core.values import trees
 
 
@@ -59,7 +59,7 @@ def unwrapped(owner: str, model: nn.Module) -> Iterator[dict[str, Tensor]]:
         for module in sharded:
             stack.callback(module.reshard)
             module.unshard()
-            stack.enter_context(wrappers.quiet_shards(module))
+            stack.enter_context(patches.quiet_shards(module))
             if (dtype := wrappers.input_dtype(module)) is not None:
                 _convert_inputs(stack, module, partial(_cast, dtype))
         if dist.is_available() and dist.is_initialized():
@@ -85,7 +85,7 @@ def replicas_silenced() -> Iterator[None]:
 
 
 def _silence(stack: contextlib.ExitStack, wrapper: Any) -> None:
-    stack.enter_context(wrappers.quiet_replica(wrapper))
+    stack.enter_context(patches.quiet_replica(wrapper))
     if wrapper.device_ids:
         device = torch.device(wrapper.device_type, wrapper.device_ids[0])
         _move_inputs(stack, wrapper.module, device)

@@ -18,7 +18,7 @@ from batching.core.internals import autograd, dispatcher, modes, native
 from batching.core.values import trees
 from batching.core.values.selections import versions
 from batching.rules.arguments import tensors_of
-from batching.watch.autograd.inner_grad import ABOUT_THE_ORIGINAL
+from batching.watch.differentiation.grad_level import ABOUT_THE_ORIGINAL
 
 # These move their statistics without counting it as a change.
 _NORMS = {F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm}

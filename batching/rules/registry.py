@@ -20,6 +20,7 @@ Either can return NotImplemented, to pass the call to the next handler and then 
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -27,6 +28,7 @@ import torch
 from batching.core.internals import dispatcher
 from batching.core.internals.dispatcher import Op, Packet
 from batching.core.levels import Level
+from batching.rules.operators import FAMILIES
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["rule", "decomposition", "kernel"]
@@ -100,10 +102,19 @@ def has_out(op: Op) -> bool:
     return any(argument.is_out for argument in dispatcher.schema(op).arguments)
 
 
+def _rank(handler: Handler) -> int:
+    """Users' handlers come first, then the built-in ones by their place in `FAMILIES`."""
+    if handler.from_user:
+        return -1
+    function = handler.function.func if isinstance(handler.function, partial) else handler.function
+    return FAMILIES.index(function.__module__.rpartition(".")[2])
+
+
 def add(ops: Any, handler: Handler) -> None:
     for op in overloads(ops):
         chain = handlers.setdefault(op.name(), [])
         chain.insert(0 if handler.from_user else len(chain), handler)
+        chain.sort(key=_rank)
         for listener in listeners:
             listener(op.name())
 

@@ -65,7 +65,7 @@ def end(plan: Plan, watcher: Watcher, error: BaseException | None) -> bool:
     watcher.is_over = True
     if run.copies is not None:
         run.copies.close()
-    was_seeded = level.draws is not None and level.draws.dismiss_witness()
+    was_seeded = level.draws is not None and level.draws.dismiss_seed_detector()
     if isinstance(error, Signal) and error.level is level:
         run.signal = run.signal or error
     elif error is None or isinstance(error, Exception):

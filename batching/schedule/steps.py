@@ -13,7 +13,7 @@ from batching.core.draws import Draw, Draws, tape_for
 from batching.core.errors import user_place
 from batching.core.internals import native
 from batching.core.levels import Level, Retry, Signal, Split, state
-from batching.core.seeding import Probes, Witness
+from batching.core.seeding import Probes, SeedDetector
 from batching.core.values.inputs import Batch, overrides_functions
 from batching.core.values.outputs import Piece
 from batching.core.values.selections import Selection, as_list
@@ -140,7 +140,9 @@ class _Groups:
             level.draws = Draws([] if tape is None and (self.plan.tape or _outer_tape()) else tape)
             if self.batch.size > 1:
                 probes = self.schedule.probes
-                level.draws.witness = Witness(level, probes, lambda: not changes.made_by(level))
+                level.draws.seed_detector = SeedDetector(
+                    level, probes, lambda: not changes.made_by(level)
+                )
         fallbacks.record("run", level)
         return level
 

@@ -15,7 +15,7 @@ from batching.rules.aliasing import picks
 from batching.rules.arguments import tensors_of
 from batching.rules.operators import direct
 from batching.watch import layouts
-from batching.watch.autograd import calls
+from batching.watch.differentiation import flags_and_hooks
 from batching.watch.refusals import PER_EXAMPLE
 
 
@@ -134,5 +134,5 @@ SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = 
     Tensor.add_: counters.note_step,
     Tensor.__float__: counters.note_read,
     **direct.DIRECT,
-    **calls.SPECIAL,
+    **flags_and_hooks.SPECIAL,
 }

@@ -15,8 +15,8 @@ from batching.core.internals.native import level_of, saved_tensor_hooks
 from batching.core.levels import Level, Need, Signal
 from batching.rules.arguments import tensors_of
 from batching.rules.operators import scalars
-from batching.watch.autograd import calls
-from batching.watch.autograd.inner_grad import GradLevel
+from batching.watch.differentiation import flags_and_hooks
+from batching.watch.differentiation.grad_level import GradLevel
 from batching.watch.failures import Failures
 from batching.watch.sites import Sites
 from batching.watch.specials import SPECIAL
@@ -132,7 +132,7 @@ class Watcher(modes.Mode):
         if run.suspended:
             return func(*args, **kwargs)
         if saved_tensor_hooks(False) != self.hooks:
-            calls.hooks_changed(level)
+            flags_and_hooks.hooks_changed(level)
         if count_dispatch_modes() and not self.is_in_graph and dispatcher.records_graph():
             self._refuse_graph((*args, *kwargs.values()))
         try:

@@ -6,8 +6,8 @@ from torch import nn
 
 from batching import vmap
 from batching.kernels import patches, products
-from tests import oracle
 from tests.gradients.loop import assert_gradients_match, wavy
+from tests.oracle import assert_like_loop, assert_same, loop
 from tests.rules.layers import assert_sample_grads
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -97,12 +97,12 @@ def test_shared_layers_through_onednn_under_vmap(monkeypatch):
     weight, bias = torch.randn(256, 128) / 16, torch.randn(128)
     f = lambda x: torch.addmm(bias, x, weight).relu_().sin() @ weight.T
     xs = torch.randn(8, 80, 256, requires_grad=True)
-    oracle.assert_like_loop(f, xs, tol=1e-4)
+    assert_like_loop(f, xs, tol=1e-4)
     assert len(calls) == 4
-    oracle.assert_like_loop(lambda x: x.mm(weight).mul_(2), xs, tol=1e-4)
+    assert_like_loop(lambda x: x.mm(weight).mul_(2), xs, tol=1e-4)
     seeds = torch.randn(2, *xs.shape)
     rows = lambda ys: torch.autograd.grad(ys, xs, seeds, is_grads_batched=True)
-    oracle.assert_same(rows(vmap(f)(xs)), rows(oracle.loop(f)(xs)), 1e-3)
+    assert_same(rows(vmap(f)(xs)), rows(loop(f)(xs)), 1e-3)
     twice = lambda ys: torch.autograd.grad(ys.sin().sum(), xs, create_graph=True)[0].square().sum()
-    got, want = (torch.autograd.grad(twice(way(f)(xs)), xs) for way in (vmap, oracle.loop))
-    oracle.assert_same(got, want, 1e-3)
+    got, want = (torch.autograd.grad(twice(way(f)(xs)), xs) for way in (vmap, loop))
+    assert_same(got, want, 1e-3)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch._functorch import autograd_function, eager_transforms
+from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
@@ -18,8 +18,6 @@ _C: Any = torch._C
 _ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
 
 transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
-# Takes the level's interpreter, which it asks for the size, then the rule and its operands.
-call_vmap_rule = autograd_function.custom_function_call_vmap_helper
 forward_mode_enabled = forward_ad._set_fwd_grad_enabled
 jvp_level = eager_transforms.jvp_increment_nesting
 

@@ -1,13 +1,12 @@
 """What torch.compile has to be told while it traces one of our levels."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.core.internals import native, patches
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -61,7 +60,7 @@ def _prepare_trace(context: Any) -> None:
     start, allowed = native.depth(), native.requires_grad_allowed()
     # A strict export copies each parameter as it meets it, with a call that a level forbids.
     native.allow_requires_grad(allowed or graph.export)
-    undo = _show_gradients()
+    undo = patches.show_gradients_to_compiler(break_graph)
 
     def clean_up() -> None:
         undo.close()
@@ -71,48 +70,6 @@ def _prepare_trace(context: Any) -> None:
             hook()
 
     graph.add_cleanup_hook(clean_up)
-
-
-def _hides_gradient(variable: Any) -> bool:
-    value = variable.as_proxy().node.meta.get("example_value")
-    return isinstance(value, Tensor) and not value.requires_grad and native.needs_grad(value)
-
-
-def _show_gradients() -> contextlib.ExitStack:
-    """A mapped tensor says that it needs no gradient, and the compiler would believe it.
-
-    It would then take the wrong side of `if x.requires_grad`, and drop a Function's `backward`.
-    """
-    from torch._dynamo import variables
-
-    tensor: Any = variables.TensorVariable
-    function: Any = variables.misc.AutogradFunctionVariable
-    read, apply = tensor.method_attr_requires_grad, function.call_apply
-    undo = contextlib.ExitStack()
-    if read.__module__ == __name__:  # for an earlier level of this trace
-        return undo
-
-    def requires_grad(self: Any, translator: object) -> Any:
-        if _hides_gradient(self):
-            return variables.ConstantVariable.create(True)
-        return read(self, translator)
-
-    def call_apply(self: Any, translator: object, args: Any, kwargs: Any) -> Any:
-        given: list[Any] = []
-        variables.VariableTracker.visit(given.append, (args, kwargs))
-        if torch.is_grad_enabled() and any(
-            isinstance(each, tensor) and _hides_gradient(each) for each in given
-        ):
-            break_graph(
-                f"The backward of {self.fn_cls.__name__} cannot be traced inside a map. Let the "
-                f"graph break there, or write the function in differentiable operators."
-            )
-        return apply(self, translator, args, kwargs)
-
-    undo.callback(setattr, tensor, "method_attr_requires_grad", read)
-    undo.callback(setattr, function, "call_apply", apply)
-    tensor.method_attr_requires_grad, function.call_apply = requires_grad, call_apply
-    return undo
 
 
 def leave_graph() -> None:

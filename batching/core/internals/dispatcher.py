@@ -139,15 +139,6 @@ def kernel_of(name: str, key: str) -> Kernel:
     return kernel
 
 
-def install(name: str, key: str, kernel: Kernel) -> Callable[[], None]:
-    """Put a kernel on top of the one in place. Returns the function that takes it off again."""
-    # torch.library would note the slot as taken, and then refuse a user's own register_vmap.
-    own = _C._dispatch_library("IMPL", name.partition("::")[0], "", __file__, 0)
-    own.impl(name, key, kernel, True)
-    remove: Callable[[], None] = own.reset
-    return remove
-
-
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Hide the notice that PyTorch gives when a kernel is first replaced."""
@@ -241,10 +232,6 @@ def _lower() -> Kernel:
 
 def prepare() -> None:
     """Define the operator behind `lowered`. The caller holds the lock for loading."""
-    # Higher-order operators, such as torch.cond, have to let MODE through to run in a loop.
-    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_MODE_KEY)
-    for operator in list(torch._ops._higher_order_ops.values()):
-        operator.fallthrough(_MODE_KEY)
     _lower()
 
 

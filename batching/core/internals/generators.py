@@ -41,10 +41,10 @@ def _set_cache(state: Tensor, cache: bytes) -> None:
         torch.default_generator.set_state(state)
 
 
-class Mark:
+class StateMark:
     """Runs that overlap, in one thread or several, share a mark. The last one removes it."""
 
-    current: "Mark | None" = None
+    current: "StateMark | None" = None
 
     def __init__(self, replaced: bytes) -> None:
         self.replaced = replaced
@@ -52,14 +52,14 @@ class Mark:
         self.holders = 0
 
     @classmethod
-    def place(cls) -> "Mark | None":
+    def place(cls) -> "StateMark | None":
         """None if this release of PyTorch lays out the state in a way that we do not know."""
         with _lock:
             data = as_bytes(state := _state())
             if len(data) != _STATE_SIZE:
                 return None
             if cls.current is None or not cls.current.is_on(data):
-                cls.current = Mark(_cache_of(data))
+                cls.current = StateMark(_cache_of(data))
                 _set_cache(state, cls.current.value)
             cls.current.holders += 1
             return cls.current

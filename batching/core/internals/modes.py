@@ -2,8 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -109,41 +108,6 @@ def call_over(mode: Mode, function: Callable[..., T], *args: object) -> T:
     finally:
         if count() < height:
             push_mode(below)
-
-
-class _Overrides(ModuleType):
-    """`torch.overrides`, with a `has_torch_function` that overlooks our modes while one is open.
-
-    PyTorch's attention layers ask it before their fused path, whose results differ from the other
-    path's at masked positions. Anywhere else the attribute is PyTorch's own function, which is what
-    TorchScript and the compiler expect to find.
-    """
-
-    @property
-    def has_torch_function(self) -> Callable[[Sequence[object]], bool]:
-        is_ours = (isinstance(_C._get_function_stack_at(n), Mode) for n in range(count()))
-        hides = count() and all(is_ours) and not torch.compiler.is_compiling()
-        return _has_overrides if hides else vars(self)["has_torch_function"]
-
-    @has_torch_function.setter
-    def has_torch_function(self, function: Callable[[Sequence[object]], bool]) -> None:
-        vars(self)["has_torch_function"] = function
-
-
-def _has_overrides(values: Sequence[object]) -> bool:
-    # A higher-order operator asks too, about arguments that include its function. We must see it.
-    if not all(value is None or isinstance(value, Tensor) for value in values):
-        return bool(_C._has_torch_function(values))
-    stack = [pop_mode() for _ in range(count())]
-    try:
-        return bool(_C._has_torch_function(values))
-    finally:
-        for mode in reversed(stack):
-            push_mode(mode)
-
-
-def hide_from_layers() -> None:
-    torch.overrides.__class__ = _Overrides
 
 
 def substitute(replace: Callable[[Tensor], object], value: Any) -> Any:

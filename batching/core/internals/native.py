@@ -211,20 +211,3 @@ def never_compiled(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
-
-
-def replace_vmap_rule(operator: Any, rule: Callable[..., Any]) -> None:
-    """Put `rule(previous, *args)` in charge of a higher-order operator at vmap levels."""
-    table = operator.functorch_table
-    previous = getattr(table.get(_VMAP), "previous", table.get(_VMAP))
-
-    def gate(interpreter: object, *args: object, **kwargs: object) -> Any:
-        def defer() -> Any:
-            if previous is None:
-                raise KeyError(_VMAP)
-            return previous(interpreter, *args, **kwargs)
-
-        return rule(defer, *args, **kwargs)
-
-    gate.previous = previous  # type: ignore[attr-defined]
-    table[_VMAP] = gate

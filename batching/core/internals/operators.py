@@ -1,14 +1,11 @@
 """The private operators and autograd state that the built-in rules use, under our names."""
 
-import functools
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._higher_order_ops.flex_attention import math_attention
 from torch.autograd.graph import Node
-
-from batching.core.internals import native
 
 _aten = torch.ops.aten
 
@@ -56,19 +53,3 @@ def _will_run(node: Node) -> bool:
         return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
     except RuntimeError:  # it declines to answer for a leaf that autograd.grad was asked about
         return True
-
-
-def keep_wrapped_weights_apart(applies: Callable[[], bool]) -> None:
-    """While `applies()`, recurrent modules do not move a transform's tensors into one buffer.
-
-    On CUDA they do so for cuDNN whenever their weights are swapped, and need addresses for it.
-    """
-    original = nn.RNNBase.flatten_parameters
-
-    @functools.wraps(original)
-    def flatten_parameters(module: nn.RNNBase) -> None:
-        weights = (x for x in module._flat_weights if isinstance(x, Tensor))
-        if not (applies() and any(map(native.is_wrapped, weights))):
-            original(module)
-
-    nn.RNNBase.flatten_parameters = flatten_parameters  # type: ignore[method-assign, assignment]

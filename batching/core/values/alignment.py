@@ -1,17 +1,14 @@
 """Matching the leaves of two nested values by their keys."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import optree
 
-from batching.core.values.containers import Container, keys_of
-
-if TYPE_CHECKING:
-    from batching.core.values.trees import Tree
+from batching.core.values.containers import Container, Tree, keys_of
 
 
-def align(tree: "Tree | None", other: "Tree | None") -> list[int] | None:
+def align(tree: Tree | None, other: Tree | None) -> list[int] | None:
     """Where each leaf of `tree` is among the leaves of `other`, or None if the two differ.
 
     Entries are matched by their keys, and the containers must be of the same types at all depths.
@@ -38,12 +35,12 @@ def _are_equal(node: object, other: object) -> bool:
 Address = tuple[object, ...]
 
 
-def _outline(tree: "Tree") -> tuple[dict[Address, int], dict[Address, object]]:
+def _outline(tree: Tree) -> tuple[dict[Address, int], dict[Address, object]]:
     """By the types and keys on the way to it: each leaf's number, and each container's settings."""
     leaves: dict[Address, int] = {}
     containers: dict[Address, object] = {}
 
-    def visit(node: Any, children: Iterator["Tree | None"], address: Address) -> None:
+    def visit(node: Any, children: Iterator[Tree | None], address: Address) -> None:
         is_spec = not isinstance(node, Container)
         if is_spec and node.is_leaf():
             return descend(next(children), address)
@@ -55,7 +52,7 @@ def _outline(tree: "Tree") -> tuple[dict[Address, int], dict[Address, object]]:
             else:
                 descend(next(children), (*address, kind, key))
 
-    def descend(tree: "Tree | None", address: Address) -> None:
+    def descend(tree: Tree | None, address: Address) -> None:
         if tree is None:
             leaves[address] = len(leaves)
         else:

@@ -21,6 +21,15 @@ class TreeMismatch(Exception):
         self.steps: list[str] = []
 
 
+class Tree:
+    """The structure of a nested value. A single leaf has the structure None."""
+
+    def __init__(self, node: Any, children: "list[Tree | None] | None" = None) -> None:
+        # An optree spec or a Container. Without `children`, each of its slots holds a leaf.
+        self.node = node
+        self.children = children
+
+
 class Container:
     """What is left of a container when its children are taken out."""
 

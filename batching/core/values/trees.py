@@ -20,6 +20,7 @@ from batching.core.values.containers import (
     keys_of,
     open_container,
 )
+from batching.core.values.containers import Tree as Tree
 from batching.core.values.containers import TreeMismatch as TreeMismatch
 
 # PyTorch registers its containers here, and dicts keep their order.
@@ -27,15 +28,6 @@ _NAMESPACE = "torch"
 TENSOR_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _SETTINGS = (type(None), bool, int, float, str)
 _MAX_DEPTH = 100
-
-
-class Tree:
-    """The structure of a nested value. A single leaf has the structure None."""
-
-    def __init__(self, node: Any, children: "list[Tree | None] | None" = None) -> None:
-        # An optree spec or a Container. Without `children`, each of its slots holds a leaf.
-        self.node = node
-        self.children = children
 
 
 def flatten(value: object, shift: int = 0) -> tuple[list[Any], Tree | None]:

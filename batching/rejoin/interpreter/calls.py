@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batching.core.annotations import AnyFunction
-from batching.core.internals import callers, diversions
+from batching.core.internals import callers, patches
 from batching.rejoin.groups.effects import PURE_NAMES
 from batching.rejoin.interpreter import direct, natives, prelude
 from batching.rejoin.interpreter.iteration import Frame, Generator
@@ -63,14 +63,14 @@ def call(machine: "Machine", at: At, function: Any, args: Args, kwargs: Kwargs) 
                 if result is not None:
                     return result
             return _torch_function(machine, at, function, args, kwargs)
-        if diversions.is_apply(function):
+        if patches.is_apply(function):
             return _custom_function(machine, at, function, args, kwargs)
         if kind is not type:
             return _builtin(machine, at, function, owner, args, kwargs)
     if kind is types.FunctionType:
         return _function(machine, at, function, args, kwargs)
     if kind is types.MethodType:
-        if diversions.is_apply(function):
+        if patches.is_apply(function):
             return _custom_function(machine, at, function, args, kwargs)
         if function.__func__ is Tensor.norm:
             return _tensor_method(machine, at, function, args, kwargs)

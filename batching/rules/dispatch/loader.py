@@ -4,22 +4,21 @@ A gate slows `torch.vmap` too. So one that sees only such calls steps aside, unt
 """
 
 import importlib
-import pkgutil
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batching.core import levels
-from batching.core.internals import dispatcher, modes, native
+from batching.core.internals import dispatcher, native, patches
 from batching.core.internals.dispatcher import BATCHED, BATCHED_DEFAULT, FRONT, MODE
-
-if TYPE_CHECKING:
-    from batching.rules.dispatch.driver import Gate
+from batching.rules import operators, registry
+from batching.rules.dispatch import markers
+from batching.rules.dispatch.driver import Gate
 
 _lock = threading.RLock()
-_gates: dict[tuple[str, str], "Gate"] = {}
+_gates: dict[tuple[str, str], Gate] = {}
 # How to remove each gate that is in place.
 _installed: dict[tuple[str, str], Callable[[], None]] = {}
 _aside: set[tuple[str, str]] = set()
@@ -88,16 +87,13 @@ def _refresh(stamp: tuple[int, ...]) -> None:
 
 
 def _first_load() -> None:
-    from batching.rules import operators, registry
-    from batching.rules.dispatch import markers
-
-    # In one order, since handlers are tried in the order of their registration.
-    for module in sorted(info.name for info in pkgutil.iter_modules(operators.__path__)):
+    for module in operators.FAMILIES:
         importlib.import_module(f"{operators.__name__}.{module}")
     # torch.vmap adds these kernels on its first call, and they must not land on top of ours.
     native.load_decompositions()
     markers.define()
-    modes.hide_from_layers()
+    patches.hide_modes_from_layers()
+    patches.let_vmap_mode_through()
     for name in [*registry.handlers, *registry.autocast_gates]:
         _install(name)
     # A loop switches MODE on without a level, which the native kernels there do not expect.
@@ -139,8 +135,6 @@ def _needs_gate(name: str) -> bool:
 
 
 def _install(name: str) -> None:
-    from batching.rules import registry
-
     chain = registry.handlers.get(name, ())
     if any(handler.front for handler in chain):
         _install_at(name, FRONT)
@@ -157,21 +151,17 @@ def _install(name: str) -> None:
 
 
 def _install_at(name: str, key: str) -> None:
-    from batching.rules.dispatch.driver import Gate
-
     # The gate is kept before it is installed, so that a retry never takes it for the native kernel.
     if (name, key) not in _gates:
         _gates[name, key] = Gate(name, key, _is_native(name, key), step_aside)
     elif (name, key) in _aside and (name, key) not in _installed:
         _gates[name, key].come_back()
     if (name, key) not in _installed:
-        _installed[name, key] = dispatcher.install(name, key, _gates[name, key])
+        _installed[name, key] = patches.install_kernel(name, key, _gates[name, key])
 
 
 def _keep_on_top(name: str) -> None:
     """A custom operator may have been defined anew, or given a rule by PyTorch, since last time."""
-    from batching.rules.dispatch.driver import Gate
-
     remove, registrations = _on_top.get(name, (None, None))
     if registrations == dispatcher.registrations(name):
         return
@@ -179,7 +169,7 @@ def _keep_on_top(name: str) -> None:
         remove()
     remove = None
     if _schema(name) is not None and _is_native(name, BATCHED):
-        remove = dispatcher.install(name, BATCHED, Gate(name, BATCHED, True, step_aside))
+        remove = patches.install_kernel(name, BATCHED, Gate(name, BATCHED, True, step_aside))
     elif _schema(name) is not None:
         _install_at(name, BATCHED_DEFAULT)
     _on_top[name] = remove, dispatcher.registrations(name)

@@ -1,7 +1,7 @@
 """For rules that check their arguments or agree on a size, and leave the errors to PyTorch."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import wraps
 from typing import TypeVar, cast
 
 import torch
@@ -25,32 +25,31 @@ def checked_rule(*ops: object, when: Callable[..., bool] | None = None) -> Calla
 
     def register(function: F) -> F:
         for op in registry.overloads(ops):
-            keywords = {
-                x.name: x.default_value for x in dispatcher.schema(op).arguments if x.kwarg_only
-            }
-            registry.decomposition(op, when=when)(partial(_run, function, op, keywords))
+            registry.decomposition(op, when=when)(_checked(function, op))
         return function
 
     return register
 
 
-def _run(
-    function: Callable[..., object],
-    op: Op,
-    keywords: dict[str, object],
-    /,
-    *args: object,
-    **kwargs: object,
-) -> object:
-    values = (*args, *{**keywords, **kwargs}.values()) if keywords else args
-    result = arguments.run_rule(function, op, values, {})
-    if result is not NotImplemented:
-        return result
-    with native.without_transforms():
-        op(*map(_first_example, args), **{name: _first_example(x) for name, x in kwargs.items()})
-    return fallback.run(
-        op, args, kwargs, f"the rule for {op.name()} does not cover these arguments"
-    )
+def _checked(function: Callable[..., object], op: Op) -> Callable[..., object]:
+    keywords = {x.name: x.default_value for x in dispatcher.schema(op).arguments if x.kwarg_only}
+
+    @wraps(function)
+    def run(*args: object, **kwargs: object) -> object:
+        values = (*args, *{**keywords, **kwargs}.values()) if keywords else args
+        result = arguments.run_rule(function, op, values, {})
+        if result is not NotImplemented:
+            return result
+        with native.without_transforms():
+            op(
+                *map(_first_example, args),
+                **{name: _first_example(x) for name, x in kwargs.items()},
+            )
+        return fallback.run(
+            op, args, kwargs, f"the rule for {op.name()} does not cover these arguments"
+        )
+
+    return run
 
 
 def _first_example(value: object) -> object:

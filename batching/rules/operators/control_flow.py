@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.internals import native, tensors
+from batching.core.internals import native, patches, tensors
 from batching.rules.arguments import tensors_of
 
 
@@ -68,5 +68,5 @@ def _like(results: object, pred: object) -> Any:
     return torch.where(pred.reshape(()).bool(), results, results)
 
 
-native.replace_vmap_rule(torch.ops.higher_order.cond, _cond)
-native.replace_vmap_rule(torch.ops.higher_order.while_loop, _while_loop)
+patches.replace_vmap_rule(torch.ops.higher_order.cond, _cond)
+patches.replace_vmap_rule(torch.ops.higher_order.while_loop, _while_loop)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.internals import dispatcher, native, operators
+from batching.core.internals import dispatcher, operators, patches
 
 
 def _flex_attention(
@@ -21,4 +21,4 @@ def _flex_attention(
         return operators.flex_attention_by_steps(*tensors, *rest)
 
 
-native.replace_vmap_rule(torch.ops.higher_order.flex_attention, _flex_attention)
+patches.replace_vmap_rule(torch.ops.higher_order.flex_attention, _flex_attention)

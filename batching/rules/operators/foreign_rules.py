@@ -5,7 +5,7 @@ PyTorch tells them the size with which the level was opened. In a branch there a
 
 from typing import Any
 
-from batching.core.internals import autograd, diversions, native
+from batching.core.internals import native, patches
 from batching.core.levels import state
 from batching.rules.arguments import tensors_of
 
@@ -17,4 +17,4 @@ def _call_with_true_size(interpreter: Any, *args: object, **kwargs: object) -> A
     return _plain(interpreter, *args, **kwargs)
 
 
-_plain = diversions.divert(autograd.call_vmap_rule, _call_with_true_size, lambda: bool(state.top))
+_plain = patches.divert_vmap_rules(_call_with_true_size, lambda: bool(state.top))

@@ -78,8 +78,8 @@ def settle(level: Level | None, op: Op, fresh: Tensor) -> Tensor:
 
 def conclude(level: Level | None, has_drawn: bool = False) -> None:
     """Call in place of `settle` after a draw that stays inside a kernel."""
-    if level is not None and level.draws is not None and level.draws.witness is not None:
-        level.draws.witness.after_draw(has_drawn)
+    if level is not None and level.draws is not None and level.draws.seed_detector is not None:
+        level.draws.seed_detector.after_draw(has_drawn)
 
 
 def is_taped(level: Level | None) -> bool:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.internals import dispatcher, native, operators
+from batching.core.internals import dispatcher, native, operators, patches
 from batching.core.internals.dispatcher import Op
 from batching.rules import registry
 from batching.rules.arguments import batch_first, is_mapped
@@ -45,7 +45,7 @@ class Weights(NamedTuple):
     projection: Tensor | None = None
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """The arguments of either overload: for a padded sequence, or for a packed one."""
 
     x: Tensor
@@ -57,7 +57,7 @@ class Call(NamedTuple):
     rows_first: bool
 
     @classmethod
-    def of(cls, x: Tensor, *args: Any) -> "Call":
+    def of(cls, x: Tensor, *args: Any) -> "Arguments":
         is_packed = not isinstance(args[2], bool)
         sizes, (hx, params, *settings) = (args[0], args[1:]) if is_packed else (None, args)
         state = [hx] if isinstance(hx, Tensor) else hx
@@ -135,7 +135,7 @@ _OPERATORS = {
 
 def _layer_by_layer(op: Op, *args: Any) -> Sequence[Tensor]:
     """cuDNN draws dropout from a state of its own, which `randomness` cannot reach."""
-    call = Call.of(*args)
+    call = Arguments.of(*args)
     layers, directions = call.stack.layers, 1 + call.stack.bidirectional
     if not call.stack.draws or any(len(part) != layers * directions for part in call.state):
         return NotImplemented
@@ -163,14 +163,14 @@ def _in_one_buffer(params: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _has_shared_weights(*args: Any) -> bool:
-    call = Call.of(*args)
+    call = Arguments.of(*args)
     rank = 3 if call.sizes is None else 2
     return call.x.ndim == rank and not any(map(is_mapped, [*call.params, call.sizes]))
 
 
 def _with_shared_weights(info: Info, in_dims: Sequence[Any], *args: Any) -> Results:
     """Each sequence is followed by the same one of the other examples, so packing stays valid."""
-    size, call = info.batch_size, Call.of(*args)
+    size, call = info.batch_size, Arguments.of(*args)
     dims = in_dims[1 if call.sizes is None else 2]
     dims = dims if isinstance(dims, list) else [dims]
     if call.sizes is None:
@@ -191,7 +191,7 @@ def _with_shared_weights(info: Info, in_dims: Sequence[Any], *args: Any) -> Resu
 
 
 def _step_by_step(op: Op, *args: Any) -> Sequence[Tensor]:
-    call, cell = Call.of(*args), BY_NAME[_OPERATORS[op]]
+    call, cell = Arguments.of(*args), BY_NAME[_OPERATORS[op]]
     if call.x.ndim != (3 if call.sizes is None else 2):
         return NotImplemented
     if not (operators.in_forward_ad() or mapped_anywhere(*args)):
@@ -211,7 +211,7 @@ def _step_by_step(op: Op, *args: Any) -> Sequence[Tensor]:
     return output.transpose(0, 1) if call.rows_first else output, *last
 
 
-def _autocast_dtype(op: Op, call: Call) -> torch.dtype | None:
+def _autocast_dtype(op: Op, call: Arguments) -> torch.dtype | None:
     """The dtype to which autocast brings all arguments of a plain call, if there is one."""
     device = call.x.device
     if not torch.is_autocast_enabled(device.type) or call.x.dtype == torch.float64:
@@ -231,7 +231,9 @@ def _result_dtype(op: Op, device: torch.device, projects: bool, *settings: objec
         shapes = [(2 * cell.gates, 1), (2 * cell.gates, width), *[(1, 2)] * projects]
         params = _in_one_buffer([zeros(shape) for shape in shapes])
         state = [zeros(1, 1, width), zeros(1, 1, 2)][: 2 if cell is LSTM else 1]
-        call = Call(zeros(1, 1, 1), None, state, params, Stack(False, 1, 0.0, False, False), False)
+        call = Arguments(
+            zeros(1, 1, 1), None, state, params, Stack(False, 1, 0.0, False, False), False
+        )
         if op is op.overloadpacket.data:
             call = call._replace(
                 x=zeros(2, 1), sizes=torch.ones(2, dtype=torch.int64, device="cpu")
@@ -250,4 +252,4 @@ def in_loop(op: Op, keys: torch.DispatchKeySet, *args: object) -> Sequence[Tenso
     return NotImplemented if random.open_loop() is None else _layer_by_layer(op, *args)
 
 
-operators.keep_wrapped_weights_apart(lambda: levels.state.top is not None)
+patches.keep_wrapped_weights_apart(lambda: levels.state.top is not None)

@@ -1,7 +1,7 @@
 """The gradients that a run owes to `.grad` attributes. A run that is given up pays nothing."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -10,15 +10,9 @@ from batching.core import levels
 from batching.core.internals import autograd
 from batching.core.levels import Level, state
 
-if TYPE_CHECKING:
-    from batching.watch.autograd.own_grads import OwnGrads
-
 
 class Ledger:
     """All its tensors are plain, and its gradients are summed over the examples."""
-
-    # In a run with a grad level, each example's own `.grad` attributes.
-    own: "OwnGrads | None" = None
 
     def __init__(self, level: Level) -> None:
         self.level = level
@@ -41,7 +35,7 @@ class Ledger:
 
     def __call__(self) -> None:
         """Pay, or leave that to a map around this one, which may yet run again."""
-        owed, self.owed, self.own = self.owed, {}, None
+        owed, self.owed = self.owed, {}
         if not owed:
             return
         tensors, grads = zip(*owed.values())

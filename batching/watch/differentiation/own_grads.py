@@ -4,7 +4,6 @@ In the loop, the `.grad` of a parameter passes from one example to the next. The
 together if none of them depends on that: they only add to it, or they clear it first or last.
 """
 
-import enum
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -13,16 +12,12 @@ from torch import Tensor
 from batching.core import levels, updates
 from batching.core.annotations import TorchFunction
 from batching.core.internals import autograd, native
-from batching.watch.autograd.ledger import Ledger, refuse
+from batching.core.levels import Level, Need
+from batching.watch.differentiation.ledger import Ledger, refuse
 
 _CARRIED_OVER = "the function uses a .grad that the examples before it have added to"
 # What `zero_grad` does to a gradient before it zeroes it.
 _CLEARERS = {Tensor.zero_, Tensor.requires_grad_, Tensor.detach_}
-
-
-class Need(enum.Enum):
-    # Only the first example finds a `.grad` empty, so `zero_grad` is shown what the others see.
-    FILLED_GRADS = enum.auto()
 
 
 class _Entry:
@@ -59,6 +54,12 @@ class OwnGrads:
         self.entries: dict[int, tuple[Tensor, _Entry]] = {}
         # By the id of what stands in for a gradient that the function has peeked at.
         self.shown: dict[int, _Entry] = {}
+        self.level.run.when_done += (self,)
+
+    def __call__(self) -> None:
+        """Let go of the run's tensors once it is done."""
+        self.entries, self.shown = {}, {}
+        del self.stand_in, self.original
 
     def _entry(self, leaf: Tensor) -> _Entry:
         if id(leaf) not in self.entries:
@@ -185,3 +186,8 @@ class OwnGrads:
                 target = parameter.grad
             if entry.value is not None and target is not None:
                 updates.advance((target, 0.0, entry.value))
+
+
+def own_grads_of(level: Level) -> OwnGrads | None:
+    """None in a run without a grad level."""
+    return next((x for x in level.run.when_done if isinstance(x, OwnGrads)), None)

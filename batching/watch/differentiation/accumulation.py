@@ -4,21 +4,37 @@ Where the function never looks at them, only their sum over the examples matters
 backward pass below the map gives it. Otherwise the run needs a grad level: see own_grads.py.
 """
 
+import inspect
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from batching.core import levels, questions
 from batching.core.annotations import Args, Kwargs, TorchFunction
-from batching.core.internals import autograd, native
-from batching.core.levels import Level, Need
+from batching.core.internals import autograd, modes, native, patches
+from batching.core.levels import Level, Need, state
 from batching.rules.arguments import tensors_of
-from batching.watch.autograd.ledger import Ledger, ledger_of, refuse
+from batching.watch.differentiation.ledger import ledger_of, refuse
+from batching.watch.differentiation.own_grads import own_grads_of
 
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
+_SIGNATURE = inspect.signature(torch.autograd.backward)
+
+
+def _is_watched() -> bool:
+    if state.top is None or not autograd.transforms_are_active():
+        return False
+    return modes.count() > 0 and has_torch_function((None,))
+
+
+def _to_the_modes(*args: object, **kwargs: object) -> Any:
+    """`torch.autograd.backward` would refuse to run under a transform before it asks a mode."""
+    options = _SIGNATURE.bind(*args, **kwargs).arguments
+    return handle_torch_function(torch.autograd.backward, (), options.pop("tensors"), **options)
 
 
 def _backward(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
@@ -33,10 +49,10 @@ def _backward(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> 
     if not outputs or len(listed) != len(outputs):
         refuse(level, ".backward() is given graph edges, or not one gradient for each tensor")
     if not all(map(native.needs_grad, outputs)):
-        _without_graph(level, ledger)
+        _without_graph(level)
     seeds = [_seed(output) if seed is None else seed for output, seed in zip(outputs, listed)]
-    if ledger.own is not None and native.depth() == 2:
-        return ledger.own.backward(outputs, seeds, inputs, create_graph)
+    if (own := own_grads_of(level)) is not None and native.depth() == 2:
+        return own.backward(outputs, seeds, inputs, create_graph)
     stack = [levels.find(number) for number in range(1, native.depth() + 1)]
     if not all(each and each.run.scheduled and not each.run.suspended for each in stack):
         refuse(level, ".backward() is called within another transform")
@@ -54,9 +70,9 @@ def _backward(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> 
     ledger.add(leaves, grads)
 
 
-def _without_graph(level: Level, ledger: Ledger) -> NoReturn:
+def _without_graph(level: Level) -> NoReturn:
     # A mapped tensor that is made with `requires_grad=True` starts a graph only at a grad level.
-    if ledger.own is None:
+    if own_grads_of(level) is None:
         _need_grad_level(level)
     raise RuntimeError(
         f"{level.options.name}: .backward() is called on a tensor that does not require grad. "
@@ -90,10 +106,10 @@ def _access_grad(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) 
     if native.level_of(args[0]) > level.number + (Need.GRAD_LEVEL in level.run.needs):
         return NotImplemented
     ledger = ledger_of(level)
-    if ledger.own is not None:
+    if (own := own_grads_of(level)) is not None:
         if func == _GET_GRAD:
-            return ledger.own.get(args[0])
-        ledger.own.set(*args)
+            return own.get(args[0])
+        own.set(*args)
         return None
     plain = native.plain(args[0])
     # A run that is given up must not have cleared a gradient.
@@ -107,10 +123,10 @@ def _access_grad(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) 
 def _zero(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor | None:
     if not level.run.when_done:
         return NotImplemented
-    ledger = ledger_of(level)
-    if ledger.own is None and id(args[0]) in ledger.looked_at:
+    own = own_grads_of(level)
+    if own is None and id(args[0]) in ledger_of(level).looked_at:
         _need_grad_level(level)
-    return NotImplemented if ledger.own is None else ledger.own.zero(args[0])
+    return NotImplemented if own is None else own.zero(args[0])
 
 
 SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = {
@@ -118,3 +134,5 @@ SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = 
     **dict.fromkeys((_GET_GRAD, _SET_GRAD), _access_grad),
     Tensor.zero_: _zero,
 }
+
+patches.divert_backward(_to_the_modes, _is_watched)

@@ -11,7 +11,7 @@ from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, native
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
-from batching.watch.autograd import backward
+from batching.watch.differentiation import accumulation
 
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
@@ -93,7 +93,7 @@ def _differentiate(
     cotangents = tensors_of([kwargs.get("grad_outputs")])
     if not (kwargs.get("create_graph") and any(map(native.is_mapped, cotangents))):
         return NotImplemented
-    from batching.rules.operators import recurrent_kernels  # its rules load in a fixed order
+    from batching.rules.operators import recurrent_kernels  # keeps `import batching` quick
 
     with recurrent_kernels.for_mapped_cotangents(tensors_of([args[0]])):
         return func(*args, **kwargs)
@@ -104,5 +104,5 @@ SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = 
     **dict.fromkeys((Tensor.requires_grad_, _SET_REQUIRES_GRAD), _require_grad),
     Tensor.register_hook: _register_hook,
     torch.autograd.grad: _differentiate,
-    **backward.SPECIAL,
+    **accumulation.SPECIAL,
 }

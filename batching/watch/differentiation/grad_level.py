@@ -15,8 +15,8 @@ from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, modes, native
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
-from batching.watch.autograd.ledger import ledger_of
-from batching.watch.autograd.own_grads import OwnGrads
+from batching.watch.differentiation.ledger import ledger_of
+from batching.watch.differentiation.own_grads import OwnGrads
 
 ABOUT_THE_ORIGINAL = {
     getattr(getattr(Tensor, name), access)
@@ -32,10 +32,7 @@ class GradLevel:
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self.originals: dict[int, Tensor] = {}
         level.run.stand_in = self._stand_in
-        ledger = ledger_of(level)
-        self.grads = ledger.own = OwnGrads(
-            ledger, self._stand_in, lambda x: self.originals.get(id(x))
-        )
+        self.grads = OwnGrads(ledger_of(level), self._stand_in, lambda x: self.originals.get(id(x)))
 
     def call(self, function: Callable[..., Any], *args: object) -> Any:
         allowed = native.requires_grad_allowed()

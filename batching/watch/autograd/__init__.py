@@ -1,1 +1,0 @@
-"""Autograd inside a map: custom Functions, checkpoints and gradients taken by the function."""
