@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import batching.autograd as _autograd  # noqa: F401 (it lets Functions and checkpoints into a map)
+import batching.migration as _migration  # noqa: F401 (it lets older pickles load)
 from batching.core.errors import FallbackError, FallbackWarning
 from batching.core.values.marks import shared
 from batching.entry.transform import vmap
@@ -18,12 +19,12 @@ if TYPE_CHECKING:
     from batching.diagnostics.check import check
     from batching.diagnostics.explain import explain
     from batching.diagnostics.shapes import eval_shape
-    from batching.gradients.clipped_grad_sum import clipped_grad_sum
-    from batching.gradients.factored import factored_grad
-    from batching.gradients.factored_value import FactoredGrad
-    from batching.gradients.per_sample import per_sample_grad, per_sample_grad_norm
+    from batching.gradients.functions.clipped import clipped_grad_sum
+    from batching.gradients.functions.factored import factored_grad
+    from batching.gradients.functions.factored_value import FactoredGrad
+    from batching.gradients.functions.per_sample import per_sample_grad, per_sample_grad_norm
     from batching.jacobians.transforms import hessian, jacfwd, jacrev
-    from batching.privacy.backward import private_backward
+    from batching.privacy.step import private_backward
 
 __all__ = [
     "FactoredGrad",
@@ -67,11 +68,11 @@ _HOMES = {
     "diagnostics.explain": ("explain",),
     "diagnostics.shapes": ("eval_shape",),
     "jacobians.transforms": ("hessian", "jacfwd", "jacrev"),
-    "gradients.clipped_grad_sum": ("clipped_grad_sum",),
-    "gradients.factored": ("factored_grad",),
-    "gradients.factored_value": ("FactoredGrad",),
-    "gradients.per_sample": ("per_sample_grad", "per_sample_grad_norm"),
-    "privacy.backward": ("private_backward",),
+    "gradients.functions.clipped": ("clipped_grad_sum",),
+    "gradients.functions.factored": ("factored_grad",),
+    "gradients.functions.factored_value": ("FactoredGrad",),
+    "gradients.functions.per_sample": ("per_sample_grad", "per_sample_grad_norm"),
+    "privacy.step": ("private_backward",),
 }
 
 if not TYPE_CHECKING:  # a type checker would take it to allow any name

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batching.control import subsets
-from batching.core import levels
+from batching.core import levels, pickles
 from batching.core.errors import describe, name_of
 from batching.core.internals import native
 from batching.core.values import trees
@@ -24,6 +24,7 @@ class _Info(NamedTuple):
     randomness: str
 
 
+@pickles.public
 class custom_vmap(Generic[P, R]):
     """Give a function its own batching rule, with `register_vmap`.
 
@@ -62,6 +63,9 @@ class custom_vmap(Generic[P, R]):
     @property
     def _name(self) -> str:
         return f"custom_vmap({name_of(self._func)})"
+
+    def __reduce__(self) -> Any:
+        return pickles.name_taken(self) or (custom_vmap, (self._func,), {"_rule": self._rule})
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from batching.core import pickles
+
 _LIBRARY_FOLDERS = tuple(
     folder + os.sep
     for folder in map(
@@ -19,10 +21,12 @@ _LIBRARY_FOLDERS = tuple(
 )
 
 
+@pickles.public
 class FallbackWarning(UserWarning):
     """A mapped function, or one operator in it, runs one example at a time."""
 
 
+@pickles.public
 class FallbackError(RuntimeError):
     """Under `fallback="error"`, something would have run one example at a time."""
 

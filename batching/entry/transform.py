@@ -1,7 +1,7 @@
 """`vmap`: options in, mapped function out."""
 
 import functools
-import sys
+import inspect
 import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, overload
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, o
 from torch.compiler import is_compiling
 
 from batching import rejoin
+from batching.core import pickles
 from batching.core.errors import name_of
 from batching.core.options import Options
 from batching.entry import shortcut, tracing
@@ -60,12 +61,9 @@ class Mapped:
             options.is_method = isinstance(options.func, types.FunctionType)
 
     def __reduce__(self) -> Any:
-        # As a decorator, we hold the name under which pickle would look for the function.
-        found: Any = sys.modules.get(self.__module__)
-        name = getattr(self, "__qualname__", "")
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (type(self), (self.__batching_plan__.options,))
+        options = self.__batching_plan__.options
+        arguments = {name: getattr(options, name) for name in inspect.signature(vmap).parameters}
+        return pickles.name_taken(self) or pickles.made_by(vmap, arguments)
 
     def __repr__(self) -> str:
         return f"<{self.__batching_plan__.options.name}>"
@@ -116,7 +114,8 @@ def vmap(
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 
 
-def vmap(  # type: ignore[misc]
+@pickles.public  # type: ignore[misc]
+def vmap(
     func: Callable[..., Any] = _DECORATOR,
     in_dims: Any = 0,
     out_dims: Any = 0,

@@ -17,7 +17,7 @@ from batching.core.values.selections import Selection
 from batching.gradients.capture import interception, masks
 from batching.gradients.capture.forward import ForwardPass, outside
 from batching.gradients.capture.taps import Taps
-from batching.gradients.collectors import Collector, Rows
+from batching.gradients.collect.collectors import Collector, Rows
 from batching.gradients.factors.sums import ParameterGradient
 from batching.gradients.factors.terms import Dense
 from batching.schedule import calls, steps

@@ -1,5 +1,6 @@
 """Runs every code sample of the README, the docs and the docstrings, and every notebook."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -51,8 +52,13 @@ def test_the_api_page_has_every_public_name():
 )
 def test_docstrings(path):
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-    results = doctest.testmod(module)
-    assert results.attempted > 0 and results.failed == 0
+    # From the source, since public names give `batching` as their module.
+    kinds = ast.Module, ast.ClassDef, ast.FunctionDef
+    nodes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kinds)]
+    runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
+    for text in filter(None, map(ast.get_docstring, nodes)):
+        runner.run(parser.get_doctest(text, dict(vars(module)), path.stem, str(path), 0))
+    assert runner.tries > 0 and runner.failures == 0
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

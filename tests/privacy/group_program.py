@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 from batching import clipped_grad_sum, per_sample_grad_norm, private_backward, shared
 from batching.distributed import shard
-from batching.gradients.clipping import ClippedSum
+from batching.gradients.collect.clipping import ClippedSum
 from tests.privacy.reference import Tagger, clipped_by_loop, examples, flat, grads_of, loss_of
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from batching import clipped_grad_sum, per_sample_grad, per_sample_grad_norm, shared
-from batching.gradients.clipping import ClippedSum
+from batching.gradients.collect.clipping import ClippedSum
 from tests.gradients.loop import loop_grads, total_norms
 from tests.privacy.reference import clipped_by_loop, flat, loss_of
 

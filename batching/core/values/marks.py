@@ -1,5 +1,7 @@
 """`shared`, for values that no `in_dims` can reach."""
 
+from batching.core import pickles
+
 
 class Shared:
     """A value in a batch that every example gets whole."""
@@ -7,10 +9,14 @@ class Shared:
     def __init__(self, value: object) -> None:
         self.value = value
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return shared, (self.value,)
+
     def __repr__(self) -> str:
         return f"shared({self.value!r})"
 
 
+@pickles.public
 def shared(value: object) -> Shared:
     """Mark a value that would be mapped, such as an entry of a batch, as the same for all.
 

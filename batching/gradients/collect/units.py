@@ -12,7 +12,7 @@ from batching.core.errors import describe
 from batching.core.values.inputs import Batch
 from batching.distributed.models import is_sharded
 from batching.distributed.sums import RankSums, Sums
-from batching.gradients.clipping import Bounds, ClippedSum
+from batching.gradients.collect.clipping import Bounds, ClippedSum
 from batching.gradients.factors.norms import row_norms
 from batching.gradients.factors.runs import RunGradients, clip_weights
 from batching.gradients.factors.units import by_unit

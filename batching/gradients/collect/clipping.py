@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.distributed.sums import Sums
-from batching.gradients.collectors import Collector, Rows, count
+from batching.gradients.collect.collectors import Collector, Rows, count
 from batching.gradients.factors.norms import row_norms
 from batching.gradients.factors.runs import RunGradients, clip_weights
 from batching.gradients.factors.sums import ParameterGradient
@@ -38,18 +38,10 @@ class ClippedSum(Collector):
     holds_factors = True
 
     def __init__(
-        self,
-        model: ModelSnapshot,
-        size: int,
-        max_norm: float | Bounds,
-        drops_nonfinite: bool = False,
-        sums: Sums | None = None,
+        self, model: ModelSnapshot, size: int, bounds: Bounds, drops_nonfinite: bool, sums: Sums
     ) -> None:
         super().__init__(model, size)
-        everything = [0] * len(model.parameters)
-        self.bounds = max_norm if isinstance(max_norm, Bounds) else Bounds.of(max_norm, everything)
-        self.drops_nonfinite = drops_nonfinite
-        self.sums = sums or Sums(model.parameters)
+        self.bounds, self.drops_nonfinite, self.sums = bounds, drops_nonfinite, sums
         self.device = self.home()
         shape = len(self.bounds.limits), size
         self.norms = torch.zeros(shape, dtype=self.real_dtype(), device=self.device)

@@ -9,30 +9,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from batching.core import pickles
 from batching.core.errors import describe
 from batching.core.internals import native
-from batching.core.options import Options
 from batching.core.values import trees
 from batching.core.values.inputs import Batch
 from batching.distributed import models, seeds
 from batching.distributed.exchange import Ranks
 from batching.distributed.sums import RankSums, Sums
 from batching.entry.transform import Fallback, Randomness
-from batching.gradients import batches, mistakes, patterns, units
-from batching.gradients.clipping import Bounds, ClippedSum
+from batching.gradients import batches, mistakes, patterns
+from batching.gradients.collect import units
+from batching.gradients.collect.clipping import Bounds, ClippedSum
+from batching.gradients.functions.base import ChunkSize, GradientFunction, Loss, Outcome, Patterns
 from batching.gradients.models import ModelSnapshot
-from batching.gradients.per_sample import (
-    ChunkSize,
-    Loss,
-    Outcome,
-    Patterns,
-    PerSample,
-    gradient_options,
-)
 
 MaxNorm = float | Mapping[str, float]
 Nonfinite = Literal["propagate", "zero"]
 Unit = Callable[..., object] | None
+
+_CLIPPING = "max_norm", "nonfinite", "unit", "group"
 
 
 class _Task(NamedTuple):
@@ -55,10 +51,44 @@ class _Note(NamedTuple):
     values: dict[str, Tensor]
 
 
-class Clipped(PerSample):
-    """A function of a batch that clips. `clipping_settings` makes its settings."""
+class Clipped(GradientFunction):
+    """A function of a batch that clips."""
 
+    joined_by = "sum"
     has_compared = False
+
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        name = self.options.name
+        max_norm, nonfinite, unit, group = map(self.arguments.__getitem__, _CLIPPING)
+
+        def limit(label: str, value: object) -> float:
+            if (number := number_of(value)) is None or not number > 0:
+                raise ValueError(
+                    f"{name}: {label} is {describe(value)}. Give a positive number, or "
+                    f'float("inf") to clip nothing. For groups of parameters, give a dict such '
+                    f'as {{"encoder.*": 0.1, "*": 0.5}}.'
+                )
+            return number
+
+        if isinstance(max_norm, Mapping):
+            keys = patterns.checked(name, "max_norm", max_norm)
+            max_norm = {key: limit(f"max_norm[{key!r}]", max_norm[key]) for key in keys}
+        else:
+            max_norm = limit("max_norm", max_norm)
+        if nonfinite not in ("propagate", "zero"):
+            raise ValueError(f"{name}: nonfinite is {nonfinite!r}. Choose 'propagate' or 'zero'.")
+        if not (unit is None or callable(unit)):
+            raise TypeError(
+                f"{name}: unit is {describe(unit)}. Give a function that takes the arguments of "
+                f"the loss and returns the ids, such as `lambda x, y, user: user`."
+            )
+        if not (group is None or isinstance(group, dist.ProcessGroup)):
+            raise TypeError(
+                f"{name}: group is {describe(group)}. Give a process group that this rank is in, "
+                f"such as torch.distributed.group.WORLD or mesh.get_group()."
+            )
+        self.arguments["max_norm"] = max_norm
 
     @native.never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,13 +105,8 @@ class Clipped(PerSample):
                 self.add_once(sums)
             return self.result(outcome)
 
-    def __batching_compared__(self) -> "Clipped":
-        """What `check` runs: the clipping alone, without what a subclass does with the sums."""
-        parts = self.options, self.model, self.collector, self.settings, self.extras
-        return Clipped(*parts, self.parameters)
-
     def group(self, has_shards: bool) -> "dist.ProcessGroup | None":
-        given: dist.ProcessGroup | None = self.settings["group"]
+        given: dist.ProcessGroup | None = self.arguments["group"]
         return dist.group.WORLD if given is None and has_shards else given
 
     def own_draws(self, snapshot: ModelSnapshot) -> contextlib.AbstractContextManager[None]:
@@ -93,15 +118,15 @@ class Clipped(PerSample):
 
     def terms(self) -> dict[str, object]:
         """The settings that all ranks must share."""
-        max_norm = self.settings["max_norm"]
+        max_norm = self.arguments["max_norm"]
         return {
             "max_norm": list(max_norm.items()) if isinstance(max_norm, dict) else max_norm,
-            "nonfinite": self.settings["nonfinite"],
-            "whether there is a unit": self.settings["unit"] is not None,
+            "nonfinite": self.arguments["nonfinite"],
+            "whether there is a unit": self.arguments["unit"] is not None,
         }
 
     def _task(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Task:
-        name, max_norm, unit = self.options.name, self.settings["max_norm"], self.settings["unit"]
+        name, max_norm, unit = self.options.name, self.arguments["max_norm"], self.arguments["unit"]
         snapshot, batch = self.snapshot(), self.read(args, kwargs)
         group_of = [0] * len(snapshot.names)
         if isinstance(max_norm, dict):
@@ -111,7 +136,7 @@ class Clipped(PerSample):
 
     def _clip(self, task: _Task, sums: Sums, spanning: list[Hashable]) -> Outcome:
         snapshot, batch, bounds, ids = task
-        drops = self.settings["nonfinite"] == "zero"
+        drops = self.arguments["nonfinite"] == "zero"
         if ids is None:
             return self.run(batch, ClippedSum(snapshot, batch.size, bounds, drops, sums))
         order = units.order_by_unit(ids)
@@ -169,7 +194,7 @@ class Clipped(PerSample):
                     self.warner.warn("replicas", mistakes.replicas_differ(name, rank))
 
     def combination(self) -> int | str | tuple[int | str, ...]:
-        if self.settings["unit"] or self.group(models.has_shards(self.model)) is not None:
+        if self.arguments["unit"] or self.group(models.has_shards(self.model)) is not None:
             raise ValueError(
                 f"shard: {self.options.name} has a unit, a group or a model under fully_shard, and "
                 f"so its examples cannot be dealt out. Give it group=, and each rank its own "
@@ -210,40 +235,7 @@ def number_of(value: object) -> float | None:
     return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else None
 
 
-def clipping_settings(
-    options: Options, max_norm: MaxNorm, nonfinite: Nonfinite, unit: Unit, group: object
-) -> dict[str, Any]:
-    name = options.name
-
-    def limit(label: str, value: object) -> float:
-        if (number := number_of(value)) is None or not number > 0:
-            raise ValueError(
-                f"{name}: {label} is {describe(value)}. Give a positive number, or "
-                f'float("inf") to clip nothing. For groups of parameters, give a dict such as '
-                f'{{"encoder.*": 0.1, "*": 0.5}}.'
-            )
-        return number
-
-    if isinstance(max_norm, Mapping):
-        keys = patterns.checked(name, "max_norm", max_norm)
-        max_norm = {key: limit(f"max_norm[{key!r}]", max_norm[key]) for key in keys}
-    else:
-        max_norm = limit("max_norm", max_norm)
-    if nonfinite not in ("propagate", "zero"):
-        raise ValueError(f"{name}: nonfinite is {nonfinite!r}. Choose 'propagate' or 'zero'.")
-    if not (unit is None or callable(unit)):
-        raise TypeError(
-            f"{name}: unit is {describe(unit)}. Give a function that takes the arguments of the "
-            f"loss and returns the ids, such as `lambda x, y, user: user`."
-        )
-    if not (group is None or isinstance(group, dist.ProcessGroup)):
-        raise TypeError(
-            f"{name}: group is {describe(group)}. Give a process group that this rank is in, such "
-            f"as torch.distributed.group.WORLD or mesh.get_group()."
-        )
-    return {"max_norm": max_norm, "nonfinite": nonfinite, "unit": unit, "group": group}
-
-
+@pickles.public
 def clipped_grad_sum(
     loss: Loss,
     model: nn.Module,
@@ -261,7 +253,7 @@ def clipped_grad_sum(
     has_aux: bool = False,
     parameters: Patterns = None,
     progress: bool = False,
-) -> PerSample:
+) -> GradientFunction:
     """Turn a batch loss into a function that adds up the examples' gradients, each one clipped.
 
     The function returns `{name: sum of g * min(1, max_norm / |g|)}`, where `|g|` is the L2 norm of
@@ -288,9 +280,4 @@ def clipped_grad_sum(
         >>> clipped(torch.tensor([[3.0, 4], [0, 0.5]]))
         {'weight': tensor([[0.6000, 1.3000]])}
     """
-    options = gradient_options(
-        "clipped_grad_sum", loss, chunk_size, randomness, fallback, max_memory, progress
-    )
-    settings = clipping_settings(options, max_norm, nonfinite, unit, group)
-    extras = {"losses": return_losses, "norms": return_norms, "aux": has_aux}
-    return Clipped(options, model, ClippedSum, settings, extras, parameters)
+    return Clipped(clipped_grad_sum, locals())

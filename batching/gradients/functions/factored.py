@@ -7,17 +7,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from batching.core import pickles
 from batching.core.internals import native
 from batching.core.values import trees
 from batching.core.values.inputs import Batch
 from batching.entry.transform import Fallback, Randomness
-from batching.gradients import collectors, per_sample
-from batching.gradients.collectors import Collector, Rows
-from batching.gradients.factored_value import FactoredGrad, HeldRun
+from batching.gradients.collect import collectors
+from batching.gradients.collect.collectors import Collector, Rows
 from batching.gradients.factors.sums import Form, ParameterGradient
 from batching.gradients.factors.terms import Dense
+from batching.gradients.functions.base import ChunkSize, GradientFunction, Loss, Outcome, Patterns
+from batching.gradients.functions.factored_value import FactoredGrad, HeldRun
 from batching.gradients.models import ModelSnapshot
-from batching.gradients.per_sample import ChunkSize, Loss, Outcome, Patterns, PerSample
 from batching.kernels import precision
 
 
@@ -83,7 +84,20 @@ class Factors(Collector):
         return FactoredGrad(forms, runs, places, losses, self.max_memory)
 
 
-class Factored(PerSample):
+class Factored(GradientFunction):
+    def check_arguments(self) -> None:
+        options, chunk_size = self.options, self.options.chunk_size
+        options.chunk_size = "auto"
+        super().check_arguments()
+        self.arguments["max_memory"], options.chunk_size = options.max_memory, chunk_size
+        if chunk_size not in ("auto", None):
+            # The limit then has no chunks to choose, and is for the methods alone.
+            options.max_memory = None
+        options.check()
+
+    def collector(self, snapshot: ModelSnapshot, size: int) -> Collector:
+        return Factors(snapshot, size, self.arguments["max_memory"])
+
     def run(self, batch: Batch, collector: Collector) -> Outcome:
         outcome = super().run(batch, collector)
         assert isinstance(collector, Factors)
@@ -103,6 +117,7 @@ class Factored(PerSample):
         )
 
 
+@pickles.public
 def factored_grad(
     loss: Loss,
     model: nn.Module,
@@ -115,7 +130,7 @@ def factored_grad(
     has_aux: bool = False,
     parameters: Patterns = None,
     progress: bool = False,
-) -> PerSample:
+) -> GradientFunction:
     """Turn a batch loss into a function that gives the examples' gradients without forming them.
 
     The function returns a `FactoredGrad`, which takes about the memory of the activations and has
@@ -134,14 +149,4 @@ def factored_grad(
         >>> g.square_sum()
         {'weight': tensor([[ 9., 17.]])}
     """
-    options = per_sample.gradient_options(
-        "factored_grad", loss, "auto", randomness, fallback, max_memory, progress
-    )
-    options.check()
-    settings = {"max_memory": options.max_memory}
-    options.chunk_size = chunk_size
-    if chunk_size not in ("auto", None):
-        # The limit then has no chunks to choose, and is for the methods alone.
-        options.max_memory = None
-    extras = {"losses": return_losses, "aux": has_aux}
-    return Factored(options, model, Factors, settings, extras, parameters)
+    return Factored(factored_grad, locals())

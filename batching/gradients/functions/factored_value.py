@@ -5,15 +5,16 @@ import fnmatch
 import functools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from batching.core import pickles
 from batching.core.errors import describe
 from batching.core.internals import dispatcher, native
 from batching.core.sizes import format_bytes
-from batching.gradients.factors import dots, norms, squares, tiles
+from batching.gradients.factors import dots, norms, squares, stored, tiles
 from batching.gradients.factors.runs import RunGradients
 from batching.gradients.factors.sketches import Sketch
 from batching.gradients.factors.sums import Form, ParameterGradient, example_blocks
@@ -28,6 +29,7 @@ class HeldRun(NamedTuple):
     gradients: dict[str, ParameterGradient]
 
 
+@pickles.public
 class FactoredGrad:
     """Each example's gradient, held as the layers' inputs and output gradients.
 
@@ -182,6 +184,22 @@ class FactoredGrad:
     def __batching_compared__(self) -> dict[str, Tensor | dict[str, Tensor]]:
         """What `check` compares."""
         return {"dense": self.dense(), "norms": self.norms(), "losses": self.losses}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        forms = {name: tuple(form) for name, form in self._forms.items()}
+        runs = [
+            (rows, {name: stored.dump(x) for name, x in gradients.items()})
+            for rows, gradients in self._runs
+        ]
+        return forms, runs, self._places, self.losses, self._max_memory
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        forms = {name: Form(*form) for name, form in state[0].items()}
+        runs = [
+            HeldRun(rows, {name: stored.load(forms[name], x) for name, x in gradients.items()})
+            for rows, gradients in state[1]
+        ]
+        FactoredGrad.__init__(self, forms, runs, *state[2:])
 
     def __repr__(self) -> str:
         held = [item for _, gradients in self._runs for item in gradients.items()]

@@ -1,6 +1,7 @@
 """`private_backward`: the gradient of a step of DP-SGD, left in `.grad`."""
 
 import contextlib
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,27 +10,39 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from batching.core import pickles
 from batching.core.errors import describe
 from batching.core.internals import lists
-from batching.core.options import Options
 from batching.distributed import models, seeds
 from batching.distributed.sums import Sums, wide_dtype
 from batching.entry.transform import Fallback, Randomness
 from batching.gradients import mistakes
-from batching.gradients.clipped_grad_sum import (
+from batching.gradients.collect.clipping import ClippedSum
+from batching.gradients.functions.base import ChunkSize, GradientFunction, Loss, Outcome, Patterns
+from batching.gradients.functions.clipped import (
     Clipped,
     MaxNorm,
     Nonfinite,
     Unit,
-    clipping_settings,
+    clipped_grad_sum,
     number_of,
 )
-from batching.gradients.clipping import ClippedSum
 from batching.gradients.models import ModelSnapshot
-from batching.gradients.per_sample import ChunkSize, Loss, Outcome, Patterns, gradient_options
 
 
 class PrivateBackward(Clipped):
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        self.deviation = _check_noise(self.options.name, self.arguments)
+        # While a model that holds this function is unpickled, it is still empty.
+        if vars(self.model):
+            mistakes.refuse_opacus(self.options.name, list(self.model.modules()))
+
+    def __batching_compared__(self) -> GradientFunction:
+        """What `check` runs: the clipping alone."""
+        names = inspect.signature(clipped_grad_sum).parameters
+        return clipped_grad_sum(**{name: self.arguments[name] for name in names})
+
     def group(self, has_shards: bool) -> "dist.ProcessGroup | None":
         # Replicas that each took their own step would drift apart without a word.
         return super().group(has_shards) or models.replicas_group(self.model)
@@ -47,17 +60,17 @@ class PrivateBackward(Clipped):
 
     def own_draws(self, snapshot: ModelSnapshot) -> contextlib.AbstractContextManager[None]:
         """A loss that seeds or rewinds the default generators must not make the noise repeat."""
-        if self.settings["generator"] not in (None, torch.default_generator):
+        if self.arguments["generator"] not in (None, torch.default_generator):
             return contextlib.nullcontext()
         return seeds.forked(seeds.draw(), snapshot.parameters)
 
     def terms(self) -> dict[str, object]:
-        own = {name: self.settings[name] for name in ("noise_multiplier", "batch_size")}
+        own = {name: self.arguments[name] for name in ("noise_multiplier", "batch_size")}
         return super().terms() | own
 
     def add_once(self, sums: Sums) -> None:
         """Every parameter gets noise, or the step would show which ones the examples reached."""
-        deviation, generator = self.settings["deviation"], self.settings["generator"]
+        deviation, generator = self.deviation, self.arguments["generator"]
         for number, parameter in enumerate(sums.parameters if deviation else ()):
             sums.add(number, _noise(parameter, deviation, generator))
         sums.commit()
@@ -68,7 +81,7 @@ class PrivateBackward(Clipped):
         totals = sums.finish()
         # One call cannot take both sharded and plain tensors.
         for kind in set(map(type, totals)):
-            lists.divide_each([x for x in totals if type(x) is kind], self.settings["batch_size"])
+            lists.divide_each([x for x in totals if type(x) is kind], self.arguments["batch_size"])
         grads = list(map(_like, sums.parameters, totals))
         extras = self.wanted(outcome)
         for parameter, grad in zip(sums.parameters, grads):
@@ -99,10 +112,11 @@ def _like(parameter: Tensor, grad: Tensor) -> Tensor:
     return torch.empty_like(parameter, dtype=grad.dtype).copy_(grad)
 
 
-def _noise_settings(
-    options: Options, max_norm: MaxNorm, multiplier: object, batch_size: object, generator: object
-) -> dict[str, object]:
-    name, factor, size = options.name, number_of(multiplier), number_of(batch_size)
+def _check_noise(name: str, arguments: dict[str, Any]) -> float:
+    """Returns its deviation."""
+    multiplier, batch_size = arguments["noise_multiplier"], arguments["batch_size"]
+    max_norm, generator = arguments["max_norm"], arguments["generator"]
+    factor, size = number_of(multiplier), number_of(batch_size)
     if factor is None or not 0 <= factor < math.inf:
         raise ValueError(
             f"{name}: noise_multiplier is {describe(multiplier)}. Give a finite number of at "
@@ -124,14 +138,11 @@ def _noise_settings(
         raise ValueError(
             f"{name}: max_norm is infinite, so no noise can hide an example. Give a finite one."
         )
-    return {
-        "noise_multiplier": factor,
-        "deviation": factor and factor * bound,
-        "batch_size": size,
-        "generator": generator,
-    }
+    arguments.update(noise_multiplier=factor, batch_size=size)
+    return factor and factor * bound
 
 
+@pickles.public
 def private_backward(
     loss: Loss,
     model: nn.Module,
@@ -178,14 +189,4 @@ def private_backward(
         >>> backward(torch.randn(29, 3), torch.randint(2, (29,)))
         >>> optimizer.step()
     """
-    options = gradient_options(
-        "private_backward", loss, chunk_size, randomness, fallback, max_memory, progress
-    )
-    settings = clipping_settings(options, max_norm, nonfinite, unit, group)
-    settings |= _noise_settings(
-        options, settings["max_norm"], noise_multiplier, batch_size, generator
-    )
-    extras = {"losses": return_losses, "norms": return_norms, "aux": has_aux}
-    backward = PrivateBackward(options, model, ClippedSum, settings, extras, parameters)
-    mistakes.refuse_opacus(options.name, list(model.modules()))
-    return backward
+    return PrivateBackward(private_backward, locals())

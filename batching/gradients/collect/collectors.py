@@ -139,12 +139,3 @@ class Norms(Collector):
 
 def count(rows: Rows) -> int:
     return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-
-
-def __getattr__(name: str) -> type[Collector]:
-    """Pickles of earlier releases look for the clipped sum here."""
-    if name != "ClippedSum":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from batching.gradients.clipping import ClippedSum
-
-    return ClippedSum

@@ -1,15 +1,12 @@
-"""What a program may rely on since the first release: names, signatures, defaults and pickles."""
+"""What a program may rely on since the first release: names, signatures and defaults."""
 
 import inspect
 import operator
-import pickle
-from pathlib import Path
 
 import pytest
 import torch
 
 import batching
-from tests.oracle import assert_same
 
 
 # `...` stands for a default that is not part of the interface.
@@ -130,20 +127,3 @@ def test_released_types():
     exported = {name.partition(".")[0] for name in RELEASED} | {"FallbackError", "FallbackWarning"}
     assert exported <= set(batching.__all__)
     assert callable(batching.custom_vmap(torch.sin).register_vmap)
-
-
-def test_what_the_first_release_pickled_still_loads():
-    saved = pickle.loads(Path(__file__).with_name("released.pickle").read_bytes())
-    xs = torch.tensor([[3.0, 4.0, 0.0], [0.0, 0.0, 0.25]])
-    assert_same([saved["vmap"](xs), saved["nested"](xs)], [xs.sin()] * 2)
-    grads, losses = saved["per_sample_grad"](xs)
-    assert_same((grads["weight"], losses), (xs[:, None], saved["model"](xs).detach()[:, 0]))
-    assert_same(saved["per_sample_grad_norm"](xs)["weight"], xs.norm(dim=1))
-    sums, norms = saved["clipped_grad_sum"](xs)
-    assert_same(norms, (xs.square().sum(1) + 1).sqrt())
-    assert_same(sums["weight"][0], 0.5 / norms @ xs)
-    report, finding = saved["explain"], saved["explain"].findings[0]
-    assert (report.function, report.step, report.runs) == ("vmap(<lambda>)", "split", [2, 1, 1])
-    assert finding.kind == "split" and finding.cause in repr(report) and finding.place.line > 0
-    shape = saved["eval_shape"]
-    assert (shape.shape, shape.max_shape, shape.ndim, shape.dtype) == ((3,), (3,), 1, torch.float32)

@@ -1,0 +1,1 @@
+"""The gradient functions: their arguments, and the course of a call."""
