@@ -1,17 +1,14 @@
 """The random draws of a run, kept so that running again does not change the answer."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from batching.core.devices import may_read_values
 from batching.core.internals import native, tensors
-from batching.core.questions import may_read_values
 from batching.core.values.selections import as_list
-
-if TYPE_CHECKING:
-    from batching.core.seeding import SeedDetector
 
 _EACH = "each example"
 
@@ -31,6 +28,16 @@ class Draw(NamedTuple):
     drawn: Tensor | None
 
 
+class DrawObserver(Protocol):
+    """What `Draws` needs of the `SeedDetector` in seeding.py."""
+
+    def before_draw(self, key: Hashable, source: Source) -> bool: ...
+
+    def after_draw(self, has_drawn: bool = False) -> None: ...
+
+    def close(self) -> bool: ...
+
+
 class Draws:
     """Where each generator stood before the first draw and, on request, a tape of what was drawn.
 
@@ -38,7 +45,7 @@ class Draws:
     the tape: it replays their rows up to the split, and the generators supply what comes after.
     """
 
-    seed_detector: "SeedDetector | None" = None
+    seed_detector: DrawObserver | None = None
 
     def __init__(self, tape: list[Draw] | None = None) -> None:
         self.starts: States = {}

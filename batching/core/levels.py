@@ -5,22 +5,18 @@ import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 from torch import Tensor
 
+from batching.core.draws import Draws
 from batching.core.errors import CannotRunAgain, Place, user_place
 from batching.core.internals import modes, native, threads
 from batching.core.internals.modes import Mode, pop_mode, push_mode
 from batching.core.internals.native import close_to, open_vmap
 from batching.core.internals.threads import share, withdraw
 from batching.core.options import Options
-
-if TYPE_CHECKING:
-    from batching.core.draws import Draws
-    from batching.core.settings import Settings
-    from batching.core.updates import Update
-
+from batching.core.settings import Settings
 
 T = TypeVar("T")
 
@@ -36,7 +32,7 @@ class Run:
     # Whether a watcher sees each PyTorch call. Only a compiled graph has none.
     watched = False
     # Those of PyTorch when the run began, if the function could change them.
-    settings: "Settings | None" = None
+    settings: Settings | None = None
     # What has ended the run, or will.
     signal: "Signal | None" = None
     # Errors that only some examples have raised, each with the number of examples that meet it,
@@ -91,7 +87,7 @@ class Level:
     # In a branch, the way to its `rows`.
     find_rows: Callable[[], Tensor | None] | None = None
     full_size = 0
-    draws: "Draws | None" = None
+    draws: Draws | None = None
 
     def __init__(self, number: int, size: int, options: Options, parent: "Level | None") -> None:
         self.number = number
@@ -104,6 +100,28 @@ class Level:
     def rows(self) -> Tensor | None:
         """Those that take the current branch, out of `full_size`. Most branches never ask."""
         return None if self.find_rows is None else self.find_rows()
+
+
+class Sharing(NamedTuple):
+    """Whether the examples of a map share the target of an `Update`."""
+
+    level: Level | None  # None for a level of torch.vmap
+    shares: bool
+
+
+class Update(NamedTuple):
+    """Each example of the last of `maps` does `target = keep * target + add`, with its own row.
+
+    The tensors are plain. `target` and `add` have a leading dim for each of the maps.
+    """
+
+    target: Tensor
+    keep: Tensor
+    add: Tensor
+    rows: Tensor
+    maps: tuple[Sharing, ...]
+    # Whether the move shows in the version counter, so that the scheduler does not repeat it.
+    counted: bool
 
 
 def _served() -> dict[str, Any] | None:

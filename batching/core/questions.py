@@ -10,11 +10,6 @@ from batching.core.errors import CannotRunAgain, user_place
 from batching.core.internals import dispatcher, native, tensors
 
 
-def may_read_values() -> bool:
-    """False while a CUDA graph is captured, when nothing may wait for the device."""
-    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
 def by_level(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """The plain data with one leading dim for each level that maps it, and those levels.
 

@@ -1,33 +1,11 @@
 """Moving averages in tensors that examples share, advanced by each in the order of the loop."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from batching.core import levels, questions
 from batching.core.internals import native, tensors
-from batching.core.levels import Level
-
-
-class _Map(NamedTuple):
-    level: Level | None  # None for a level of torch.vmap
-    shares: bool
-
-
-class Update(NamedTuple):
-    """Each example of the last of `maps` does `target = keep * target + add`, with its own row.
-
-    The tensors are plain. `target` and `add` have a leading dim for each of the maps.
-    """
-
-    target: Tensor
-    keep: Tensor
-    add: Tensor
-    rows: Tensor
-    maps: tuple[_Map, ...]
-    # Whether the move shows in the version counter, so that the scheduler does not repeat it.
-    counted: bool
+from batching.core.levels import Level, Sharing, Update
 
 
 def advance(*moves: tuple[Tensor, float, Tensor]) -> None:
@@ -91,8 +69,8 @@ def _address(tensor: Tensor) -> tuple[int, int]:
     return native.storage_id(tensor), int(native.plain(tensor).storage_offset())
 
 
-def _maps_of(target: Tensor, numbers: list[int]) -> tuple[_Map, ...]:
-    maps = tuple(_Map(levels.find(n), native.mapped_size(target, n) is None) for n in numbers)
+def _maps_of(target: Tensor, numbers: list[int]) -> tuple[Sharing, ...]:
+    maps = tuple(Sharing(levels.find(n), native.mapped_size(target, n) is None) for n in numbers)
     for n, (level, shares) in enumerate(maps):
         if level is None or not (shares and level.run.scheduled):
             continue
@@ -126,7 +104,7 @@ def _compose(keep: Tensor, add: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 
 def _pass_on(
-    target: Tensor, keep: Tensor, add: Tensor, maps: tuple[_Map, ...], counted: bool
+    target: Tensor, keep: Tensor, add: Tensor, maps: tuple[Sharing, ...], counted: bool
 ) -> None:
     for dim, (level, shares) in reversed(list(enumerate(maps))):
         if not shares:

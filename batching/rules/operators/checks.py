@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from batching.core import questions
+from batching.core import devices, questions
 from batching.core.internals import dispatcher, native, operators
 from batching.core.internals.dispatcher import Op
 from batching.rules import arguments, registry
@@ -64,7 +64,7 @@ def _first_example(value: object) -> object:
 def _is_readable(tensor: Tensor) -> bool:
     data = native.plain(tensor)
     is_abstract = dispatcher.is_tracing() or hasattr(data, "fake_mode") or data.is_meta
-    return not is_abstract and (data.is_cpu or questions.may_read_values())
+    return not is_abstract and (data.is_cpu or devices.may_read_values())
 
 
 def anywhere(flags: Tensor) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from batching.core import draws, questions
+from batching.core import devices, draws
 from batching.core.errors import add_note
 from batching.core.internals.generators import as_bytes
 from batching.core.levels import state
@@ -46,7 +46,7 @@ class Estimate:
         self.chosen = 0
 
     def size(self, options: Options, batch: Batch) -> int:
-        if not self.chosen or questions.may_read_values():
+        if not self.chosen or devices.may_read_values():
             self.chosen = self._size(options, batch.size, batch.limits_results)
         return min(self.chosen, batch.size)
 
