@@ -16,6 +16,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from batching.autograd import functions
+from batching.autograd.operands import any_needs_grad
 from batching.autograd.replay import Replay, can_replay
 from batching.core.annotations import Args
 from batching.core.internals import autograd, dispatcher, native, patches
@@ -82,7 +83,7 @@ def _as_reentrant(
     function: Callable[..., Any], args: Args, kwargs: dict[str, Any]
 ) -> Callable[..., Any]:
     """That kind has gradients only if an argument has, and only for the tensors that it returns."""
-    has_gradient = any(isinstance(x, Tensor) and native.needs_grad(x) for x in args)
+    has_gradient = any_needs_grad(args)
     with native.without_modes(), autograd.outside_transforms(), torch.no_grad():
         # For PyTorch's own complaints about the call.
         _plain(lambda x: None, torch.empty(0, requires_grad=has_gradient), **kwargs)

@@ -9,7 +9,8 @@ from torch import Tensor
 from batching.autograd import nodes
 from batching.autograd.context import Stored
 from batching.autograd.nodes import Gradients, Slots
-from batching.core.internals import autograd, native
+from batching.core.annotations import Args, Kwargs, TorchFunction
+from batching.core.internals import autograd, modes, native
 
 
 class Outline(NamedTuple):
@@ -43,9 +44,20 @@ class Side(NamedTuple):
 
 
 class FunctionDerivatives:
+    """`originals` has the parameters for which a stand-in is kept, by its index in `kept`.
+
+    A `backward` may run its module again, and must then find the same tensors there as in `ctx`.
+    """
+
     def __init__(
-        self, function: type[torch.autograd.Function], stored: Stored, inputs: Side, outputs: Side
+        self,
+        function: type[torch.autograd.Function],
+        stored: Stored,
+        inputs: Side,
+        outputs: Side,
+        originals: dict[int, Tensor],
     ) -> None:
+        self.originals = originals
         self.name = function.__name__
         self.function = function
         self.stored = stored
@@ -53,6 +65,14 @@ class FunctionDerivatives:
         self.outputs = outputs
 
     def backward(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+        shown = [self.originals.get(n, x) for n, x in enumerate(kept)]
+        # A second derivative has to reach the stand-ins. So does any at a grad level.
+        if self.originals and (torch.is_grad_enabled() or autograd.transforms()[-1:] == ["Grad"]):
+            swaps = {id(x): kept[n] for n, x in self.originals.items()}
+            return modes.call_over(_Swapping(swaps), self._backward, shown, grads)
+        return self._backward(shown, grads)
+
+    def _backward(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
         function, ctx = self.function, self.stored.restored(kept)
         method = backward_of(function)
         spread = self.outputs.spread(grads, self.stored.materialises)
@@ -106,6 +126,20 @@ class FunctionDerivatives:
             operands = [*results, *inputs, *(x.detach() for x in results)]
             marked = iter(nodes.attach(_Final(self.name, results), slots, operands))
         return [None if x is None else next(marked) for x in found]
+
+
+class _Swapping(modes.Mode):
+    def __init__(self, swaps: dict[int, Tensor]) -> None:
+        self.swaps = swaps
+
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+        swapped = modes.substitute(lambda x: self.swaps.get(id(x), x), (args, kwargs))
+        allowed = native.requires_grad_allowed()
+        try:
+            native.allow_requires_grad(allowed or autograd.transforms()[-1:] == ["Grad"])
+            return self.proceed(func, *swapped)
+        finally:
+            native.allow_requires_grad(allowed)
 
 
 def backward_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from torch.autograd import Function
 from batching.autograd import nodes
 from batching.autograd.context import FunctionContext, Stored
 from batching.autograd.derivatives import FunctionDerivatives, Side, outline
-from batching.autograd.operands import as_seen
+from batching.autograd.operands import any_needs_grad, as_seen
 from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, dispatcher, modes, native, patches
@@ -70,7 +70,7 @@ class _Application:
         self.ctx = FunctionContext()
         needs = dict(zip(self.positions, map(native.needs_grad, self.inputs)))
         self.ctx.needs_input_grad = tuple(needs.get(n, False) for n in range(len(args)))
-        self.records = torch.is_grad_enabled() and any(needs.values())
+        self.records = torch.is_grad_enabled() and any_needs_grad(self.inputs)
         self.level = _innermost_level()
 
     def run(self, kwargs: dict[str, Any]) -> Any:
@@ -127,12 +127,13 @@ class _Application:
             return list(map(self._unlinked, results))
         outputs = [results[n] for n in positions]
         is_dirty = [_is_among(x, ctx.dirty_tensors) for x in outputs]
-        slots, stored, constants = self._lay_out(outputs, is_dirty)
+        slots, stored, constants, originals = self._lay_out(outputs, is_dirty)
         derivatives = FunctionDerivatives(
             self.function,
             stored,
             Side([outline(x) for x in self.args], self.positions),
             Side([outline(x) for x in results], positions),
+            originals,
         )
         with autograd.forward_mode_enabled(False):
             values = [
@@ -151,7 +152,7 @@ class _Application:
 
     def _lay_out(
         self, outputs: list[Tensor], is_dirty: list[bool]
-    ) -> tuple[nodes.Slots, Stored, list[Tensor]]:
+    ) -> tuple[nodes.Slots, Stored, list[Tensor], dict[int, Tensor]]:
         count = len(self.inputs)
         slots = nodes.Slots(count, len(outputs), [], [])
         position_of = {id(x): count + n for n, x in enumerate(outputs)}
@@ -170,7 +171,16 @@ class _Application:
             slots.checked.append(is_checked or count <= slot < count + len(outputs))
             return len(slots.kept) - 1
 
-        return slots, Stored(self.ctx, keep), constants
+        stored = Stored(self.ctx, keep)
+        replaced = {
+            n: x
+            for n, x in enumerate(map(self.args.__getitem__, self.positions))
+            if x is not self.inputs[n] and not native.is_wrapped(x) and x.requires_grad
+        }
+        for x in replaced.values():
+            keep(x, False)
+        originals = {n: replaced[slot] for n, slot in enumerate(slots.kept) if slot in replaced}
+        return slots, stored, constants, originals
 
     def _check_constant(self, tensor: Tensor) -> None:
         if not self.is_old_style:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from batching.core.internals import modes
+from batching.core import levels
+from batching.core.internals import modes, native
 
 
 def as_seen(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -15,6 +17,20 @@ def as_seen(tensors: Sequence[Tensor]) -> list[Tensor]:
     receiver = _Receiver()
     handle_torch_function(_hand_over, (), receiver, *tensors)
     return receiver.tensors
+
+
+def any_needs_grad(values: Sequence[object]) -> bool:
+    """As in the loop, where a parameter that a gradient function leaves out requires grad too."""
+    if any(isinstance(x, Tensor) and native.needs_grad(x) for x in values):
+        return True
+    level = levels.state.top if torch.is_grad_enabled() else None
+    while level is not None:
+        if level.run.omits_graph:
+            cause = "a Function or a checkpoint asks whether its inputs need a gradient"
+            cure = "Freeze the parameters that `parameters` leaves out."
+            levels.retry(cause, cure, levels.Need.WHOLE_GRAPH, level=level)
+        level = level.parent
+    return False
 
 
 class _Receiver:

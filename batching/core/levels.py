@@ -67,6 +67,8 @@ class Run:
     stand_in: Callable[[Tensor], Tensor] | None = None
     # Under a gradient function, calls a checkpointed part of the loss as the loss was called.
     reenter: Callable[..., Any] | None = None
+    # Whether parameters that a gradient function leaves out are detached.
+    omits_graph = False
     # Whether plain calls would have been faster, since its few examples kept parting.
     suits_plain_calls = False
     # Whether `per_example` has stepped out of the level for now.
@@ -314,6 +316,8 @@ class Need(enum.Enum):
     FILLED_GRADS = enum.auto()
     # Checkpoints inside a branch that keep their activations, like plain calls.
     ACTIVATIONS_IN_BRANCHES = enum.auto()
+    # A graph for parameters that are left out, for code that asks whether its input has one.
+    WHOLE_GRAPH = enum.auto()
 
 
 def send(signal: Signal) -> NoReturn:

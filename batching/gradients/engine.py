@@ -14,7 +14,7 @@ from batching.core.levels import state
 from batching.core.values import trees
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection
-from batching.gradients.capture import interception, masks
+from batching.gradients.capture import bypasses, interception, masks
 from batching.gradients.capture.forward import ForwardPass, outside
 from batching.gradients.capture.taps import Taps
 from batching.gradients.collect.collectors import Collector, Rows
@@ -46,6 +46,8 @@ class GradientCall(Batch):
         self.extras = Assembler(plan.options, batch.size) if has_aux else None
         # Whether any example's loss depends on any of the parameters.
         self.reached = False
+        # Why the examples have to be looped, once a backward pass has shown it.
+        self.bypass: str | None = None
         self.finished: list[tuple[ForwardPass, Tensor, Tensor]] = []
 
     def run(self) -> Tensor:
@@ -82,8 +84,12 @@ class GradientCall(Batch):
                 self._open(
                     slice(chunk.start, chunk.start + chunk.size) if whole else numbers, losses
                 )
-                with dispatcher.without_autocast():
-                    self._backward(run.taps, losses)
+                try:
+                    with dispatcher.without_autocast():
+                        self._backward(run.taps, losses)
+                except bypasses.Bypassed as found:
+                    self.bypass = str(found)
+                    return self._work(schedule, chunk)
         if self.extras is not None:
             self.extras.add_all(pieces)
         # Last, since a chunk that runs out of memory is started again.
@@ -93,10 +99,12 @@ class GradientCall(Batch):
         collector = self.collector
         if taps.spares_memory and collector.holds_factors:
             # Holding every layer's factors until the norms are known would undo a checkpoint.
-            taps.backward(losses, collector.measure, keep_graph=True)
+            with bypasses.noticed(taps, self.model):
+                taps.backward(losses, collector.measure, keep_graph=True)
             taps.backward(losses, collector.add)
         else:
-            taps.backward(losses, collector.take, collector.take_several)
+            with bypasses.noticed(taps, self.model):
+                taps.backward(losses, collector.take, collector.take_several)
         with torch.no_grad():
             collector.close()
 
@@ -118,6 +126,8 @@ class GradientCall(Batch):
             loss, aux = self._loss(func, leaves)
             self._one_example(loss, int(number))
             return self._to_stack(aux)
+        if self.bypass is not None:
+            levels.refuse(self.bypass, bypasses.CURE, level=level)
         if self.model.has_backward_hooks():
             cause = "the model has backward hooks, which expect the gradient of one example"
             levels.refuse(cause, "Remove the hooks for this call.", level=level)

@@ -84,13 +84,13 @@ class ModelSnapshot:
         if not any(isinstance(node, BackwardCFunction) for node in nodes):
             return torch.autograd.grad(loss, self.parameters, retain_graph=True, allow_unused=True)
         # A Function may run a backward pass of its own, as a checkpoint does, and so fill `.grad`.
-        with _grads_set_aside({*self.parameters, *self.left_out, *taps.leaves(nodes)}):
+        with grads_set_aside({*self.parameters, *self.left_out, *taps.leaves(nodes)}):
             loss.backward(retain_graph=True)
             return [parameter.grad for parameter in self.parameters]
 
 
 @contextmanager
-def _grads_set_aside(leaves: Collection[Tensor]) -> Iterator[None]:
+def grads_set_aside(leaves: Collection[Tensor]) -> Iterator[None]:
     """Also keeps from running the hooks that wait for a `.grad`, such as an optimizer's step."""
     with _changing:
         hooks = list(map(graphs.accumulation_hooks, leaves))

@@ -81,6 +81,20 @@ def divert_vmap_rules(other: Callable[..., Any], when: Callable[[], bool]) -> Ca
     return _divert(autograd_function.custom_function_call_vmap_helper, other, when)
 
 
+def divert_scripts(other: Callable[..., Any], when: Callable[[], bool]) -> None:
+    """Send the calls of TorchScript's functions and methods to `other` while `when()`."""
+
+    def diverted(plain: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(plain)
+        def call(script: object, /, *args: object, **kwargs: object) -> Any:
+            return (other if when() else plain)(script, *args, **kwargs)
+
+        return call
+
+    for kind in filter(None, map(vars(_C).get, ("ScriptFunction", "ScriptMethod"))):
+        kind.__call__ = diverted(kind.__call__)
+
+
 def is_apply(function: object) -> bool:
     """Whether this is PyTorch's `apply`, bound to an autograd.Function."""
     owner = getattr(function, "__self__", None)

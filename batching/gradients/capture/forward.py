@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from batching.core.internals import dispatcher, graphs, native
-from batching.core.levels import Level
+from batching.core.levels import Level, Need
 from batching.gradients.capture import taps
 from batching.gradients.capture.taps import Explain, Slot, Taps, Use
 from batching.gradients.factors.sums import Region
@@ -32,6 +32,8 @@ class ForwardPass:
     ) -> None:
         self.level = level
         self.parameters = parameters
+        left_out = () if Need.WHOLE_GRAPH in level.run.needs else left_out
+        level.run.omits_graph = bool(left_out)
         with outside(), native.without_modes():
             self.taps = Taps(parameters, level.size)
         # By the id of a parameter, or of a view of one that `views` keeps alive. A parameter that

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from batching.core.internals import graphs
@@ -131,6 +132,8 @@ class Taps:
         self.counts = [0] * len(parameters)
         # Whether the model has asked autograd not to hold its activations, as a checkpoint does.
         self.spares_memory = False
+        # The nodes whose backward pass is someone else's Python code.
+        self.foreign: list[Node] = []
 
     def count(self, loss: Tensor) -> int | None:
         """Count the taps that the loss depends on. Returns a parameter that got past them."""
@@ -142,6 +145,8 @@ class Taps:
                     return use.numbers[0]
                 for number in use.numbers:
                     self.counts[number] += 1
+            elif isinstance(node, BackwardCFunction):
+                self.foreign.append(node)
         reached = set(map(id, leaves(found)))
         return next((n for n, x in enumerate(self.parameters) if id(x) in reached), None)
 
