@@ -5,9 +5,11 @@ differently make different numbers of those, and would wait for each other for e
 """
 
 import contextlib
+import gc
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,9 +35,44 @@ def _wrappers_in(model: nn.Module) -> tuple[list[DistributedDataParallel], list[
     return replicas, list(filter(wrappers.is_fully_sharded, modules))
 
 
-def replicas_group(model: nn.Module) -> "dist.ProcessGroup | None":
-    """The ranks over which DistributedDataParallel keeps the model in step, if it does."""
-    return next((wrapper.process_group for wrapper in _wrappers_in(model)[0]), None)
+class Replicas:
+    """Finds the ranks over which DistributedDataParallel keeps a model in step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.around: list[weakref.ref[DistributedDataParallel]] = []
+        self.kinds: dict[type, int] = {}
+
+    def group(self) -> "dist.ProcessGroup | None":
+        if not (dist.is_available() and dist.is_initialized()):
+            return None
+        found = _wrappers_in(self.model)[0] or self._wrappers_around()
+        return found[0].process_group if found else None
+
+    def _wrappers_around(self) -> list[DistributedDataParallel]:
+        """A module does not know of its wrapper, so the collector is asked. That takes a while."""
+        kinds = [DistributedDataParallel]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+        # Each instance refers to its class, so these counts show that one has come or gone.
+        counts: dict[type, int] = {kind: sys.getrefcount(kind) for kind in kinds}
+        if counts.keys() != self.kinds.keys() or any(counts[x] != self.kinds[x] for x in kinds):
+            self.around = self._search(kinds)
+            if self.around:
+                # A wrapper that only some ranks have yet to collect would put them out of step.
+                gc.collect()
+            self.kinds = counts
+        return [wrapper for each in self.around if (wrapper := each()) is not None]
+
+    def _search(self, kinds: Sequence[type]) -> list[weakref.ref[DistributedDataParallel]]:
+        own = {id(x) for x in self.model.parameters() if x.requires_grad}
+        return [
+            weakref.ref(found)
+            for found in gc.get_referrers(*kinds)
+            if type(found) in kinds
+            and "reducer" in vars(found)
+            and not own.isdisjoint(map(id, found.parameters()))
+        ]
 
 
 def has_shards(model: nn.Module) -> bool:
@@ -62,13 +99,16 @@ def unwrapped(owner: str, model: nn.Module) -> Iterator[dict[str, Tensor]]:
             stack.enter_context(patches.quiet_shards(module))
             if (dtype := wrappers.input_dtype(module)) is not None:
                 _convert_inputs(stack, module, partial(_cast, dtype))
+            if (dtype := wrappers.output_dtype(module)) is not None:
+                stack.enter_context(module.register_forward_hook(partial(_cast_output, dtype)))
         if dist.is_available() and dist.is_initialized():
             _refuse_pieces(owner, model)
+            stack.enter_context(_replicas_silenced())
         yield shards
 
 
 @contextlib.contextmanager
-def replicas_silenced() -> Iterator[None]:
+def _replicas_silenced() -> Iterator[None]:
     """For a loss that calls the wrapper, where the model that we were given is the one inside."""
     thread = threading.get_ident()
 
@@ -99,6 +139,10 @@ def _move_inputs(stack: contextlib.ExitStack, module: nn.Module, device: torch.d
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _cast_output(dtype: torch.dtype, module: nn.Module, args: object, output: object) -> Any:
+    return trees.map_tensors(partial(_cast, dtype), output)
 
 
 def _convert_inputs(

@@ -39,6 +39,10 @@ class Sums:
         self.totals, self.pending = {}, {}
         return True
 
+    def resume(self, number: int, total: Tensor) -> None:
+        """Add an entry of the `totals` of an earlier call on this process."""
+        _accumulate(self.totals, number, total)
+
     def finish(self) -> list[Tensor]:
         """Hand over the total of each parameter."""
         return [

@@ -1,31 +1,36 @@
 """The arguments of a gradient function, read as a batch."""
 
-import dataclasses
-import numbers
+import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from batching.core.errors import describe, table
 from batching.core.options import Options
 from batching.core.values import inputs, trees
-from batching.core.values.containers import Builtin
+from batching.core.values.containers import Builtin, is_tensordict
 from batching.core.values.inputs import Batch
 from batching.core.values.marks import Shared
+from batching.gradients import lists, mistakes
 from batching.schedule import calls
 
 _MARK = "If all the examples share it, pass it as batching.shared(value)."
 
 
-def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+class Examples(Batch):
+    # The numbers of the leaves that are neither mapped nor marked `shared`.
+    unmarked: list[int]
+
+
+def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Examples:
     """Map every tensor over dim 0. What is marked `shared`, or holds no tensor, is passed whole."""
     leaves: list[Any] = []
     subtrees = [_flatten_into(options, leaves, value) for value in (*args, *kwargs.values())]
     dims = [0 if isinstance(leaf, Tensor) else None for leaf in leaves]
-    batch = Batch(leaves, dims, 0, {})
+    batch = Examples(leaves, dims, 0, {})
+    batch.unmarked = [n for n, x in enumerate(leaves) if not isinstance(x, (Tensor, Shared))]
     positional = trees.Tree(Builtin(args, []), subtrees[: len(args)])
     keywords = trees.Tree(Builtin(kwargs, list(kwargs)), subtrees[len(args) :])
     batch.tree = trees.Tree(Builtin((), []), [positional, keywords])
@@ -46,8 +51,13 @@ def _flatten_into(options: Options, leaves: list[Any], value: object) -> trees.T
         raise ValueError(
             f"{options.name}: an argument {mismatch.problem}. {mismatch.cure}"
         ) from None
-    if not any(isinstance(leaf, (Tensor, Shared)) or _is_array(leaf) for leaf in found):
+    others = sum(not (isinstance(leaf, (Tensor, Shared)) or _is_array(leaf)) for leaf in found)
+    if others == len(found):
         found, tree = [value], None
+    elif others > 1 and not ("tensordict" in sys.modules and is_tensordict(value)):
+        # A list beside the tensors stays one leaf, so that its length shows.
+        node, _, children = trees.open_one_level(value, -1)
+        return trees.Tree(node, [_flatten_into(options, leaves, child) for child in children])
     leaves += found
     return tree
 
@@ -111,34 +121,17 @@ def reordered(batch: Batch, order: Tensor) -> Batch:
     return other
 
 
-def unmapped_list(
-    loss: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any], size: int
-) -> str | None:
-    """The name of a list that has numbers for each of `size` examples, if there is one."""
-    for n, value in enumerate((*args, *kwargs.values())):
-        for path in _lists_of_numbers(value, size):
-            return [*Batch(args, [], size, {}).names(loss), *kwargs][n] + path
-    return None
+def unmapped_lists(options: Options, batch: Examples) -> Iterator[tuple[int, str]]:
+    """Each leaf that has a value for every example, with what to say of it."""
+    for n in batch.unmarked if batch.size > 1 else ():
+        if (path := next(lists.paths(batch.leaves[n], batch.size), None)) is not None:
+            yield n, mistakes.unmapped_list(batch.names(options.func)[n] + path, batch.size)
 
 
-def _lists_of_numbers(value: object, size: int) -> Iterator[str]:
-    children: Mapping[str, object] = {}
-    if isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
-        if len(value) == size and not isinstance(value, torch.Size) and _holds_numbers(value):
-            yield ""
-        elif value and not isinstance(value[0], (numbers.Number, str)):
-            children = {f"[{n}]": child for n, child in enumerate(value)}
-    elif isinstance(value, Mapping):
-        children = {f"[{key!r}]": child for key, child in value.items()}
-    elif isinstance(value, tuple) or dataclasses.is_dataclass(type(value)):
-        names = getattr(value, "_fields", None) or getattr(value, "__dataclass_fields__", ())
-        children = {f".{name}": getattr(value, name, None) for name in names}
-    for step, child in children.items():
-        if not isinstance(child, Tensor):
-            yield from (step + path for path in _lists_of_numbers(child, size))
-
-
-def _holds_numbers(value: object) -> bool:
-    if isinstance(value, (list, tuple)):
-        return bool(value) and all(map(_holds_numbers, value))
-    return isinstance(value, numbers.Number)
+def without_lists(options: Options, batch: Examples) -> Examples:
+    """An example that read the others' entries could add their data to the sum, unclipped."""
+    for n, complaint in list(unmapped_lists(options, batch)):
+        batch = copy.copy(batch)
+        batch.leaves = list(batch.leaves)
+        batch.leaves[n] = lists.Withheld(f"{options.name}: {complaint}")
+    return batch

@@ -54,7 +54,9 @@ def is_readable(tensor: Tensor) -> bool:
 
 def multiplies_halves(left: Tensor, right: Tensor) -> bool:
     """Whether the device makes a float32 product of these two without converting them."""
-    return left.is_cuda and left.dtype == right.dtype and left.dtype in HALVES
+    if not (left.is_cuda and left.dtype == right.dtype and left.dtype in HALVES):
+        return False
+    return left.dtype == torch.float16 or torch.cuda.get_device_capability(left.device) >= (8, 0)
 
 
 def batched_product(

@@ -10,6 +10,7 @@ from batching.core import levels, questions
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import native
 from batching.core.levels import Level
+from batching.kernels import precision
 from batching.rules import counters, registry
 from batching.rules.aliasing import picks
 from batching.rules.arguments import tensors_of
@@ -82,7 +83,8 @@ def _to_int(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> in
     x = args[0]
     if not (native.is_mapped(x) and x.is_floating_point() and x.numel() == 1):
         return NotImplemented
-    return int(x.detach().long()) if x.detach().double().abs() < 2.0**62 else NotImplemented
+    size = x.detach().to(precision.widest(x.device)).abs()
+    return int(x.detach().long()) if size < 2.0**62 else NotImplemented
 
 
 def _fill(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from batching import vmap
 from batching.core.internals import dispatcher
+from batching.kernels import precision
 from batching.rules.operators import cells
 from tests.devices.stand_ins import Launches, aten, cuda_kernels
 from tests.oracle import assert_like_loop, assert_same, loop
@@ -197,3 +198,22 @@ def test_a_models_rules_read_no_values():
 
     got = vmap(grad(loss), (None, 0), randomness="different", fallback="error")(table, ids)
     assert got.shape == (3, 9, 8)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: torch.randperm(5).sort().values + x,
+        lambda x: torch.randint_like(torch.zeros(9), x.long() + 1).le(x).all(),
+        lambda x: x * int(x / 9),
+        lambda x: torch.linspace(0, 2 * x, 3, dtype=torch.int64),
+    ],
+)
+def test_a_device_without_float64_is_given_none(f, monkeypatch):
+    monkeypatch.setattr(precision, "widest", lambda device: torch.float32)
+    xs = torch.tensor([1.0, 4.0, 7.0])
+    with Launches() as launches:
+        got = vmap(f, randomness="different", fallback="error")(xs)
+    assert_same(got, torch.stack([f(x) for x in xs]))
+    given = [x for _, args in launches.calls for x in args if torch.is_tensor(x)]
+    assert torch.float64 not in {x.dtype for x in given}

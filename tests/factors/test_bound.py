@@ -2,6 +2,7 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -138,8 +139,6 @@ class Hostile:
         return (48, 64), [(None, outer), (None, Lookup(indices, second, 48))]
 
     def experts(self):
-        # No grouped product takes float64.
-        self.dtype = torch.float32 if self.dtype == torch.float64 else self.dtype
         return (3, 48, 64), [(None, Routed(self.outer(), self.numbers(3), 3))]
 
     def convolution(self):
@@ -176,10 +175,7 @@ def test_search_for_a_violation(kind, kind_of_device, in_factors, reduced_float3
             assert max(hostile.scales) > 1e8, seed
             continue
         [(_, total)] = run.weighted(weights, skip=torch.tensor([False, True]))
-        # The grouped product of an accelerator rounds its result to the dtype of the factors.
-        is_grouped = kind == "experts" and kind_of_device == "accelerator"
-        rounding = torch.finfo(hostile.dtype if is_grouped else total.dtype).eps
-        assert norm_of([total]) <= limit * (1 + 8 * rounding), seed
+        assert norm_of([total]) <= limit * (1 + 8 * torch.finfo(total.dtype).eps), seed
         searched += 1
         is_exact = hostile.gap >= 1e-4 and max(map(abs, map(math.log10, hostile.scales))) < 8
         if is_exact and (kind_of_device == "host" or hostile.dtype == torch.float32):
@@ -200,7 +196,7 @@ def test_ordinary_examples_are_clipped_to_the_bound_itself(steps, dtype, kind_of
     assert norm_of([total.flatten() - want]) < norm_of([want]) * (2e-4 if in_halves else 5e-6)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "experts"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_a_device_without_values_can_clip(kind, dtype, in_factors):
     hostile = Hostile(0)
@@ -212,6 +208,24 @@ def test_a_device_without_values_can_clip(kind, dtype, in_factors):
     weights = clip_weights(run.norms().bounds, [1.0])
     [(_, total)] = run.weighted(weights, skip=weights[0].isnan())
     assert (total.shape, total.dtype) == (shape, torch.float32)
+
+
+@pytest.mark.parametrize("experts", [[0, 1, 2, 3], [1], [0, 0, 0, 2]])
+def test_the_sum_for_experts_is_not_rounded_to_their_dtype(experts, kind_of_device):
+    left, right = (torch.randn(61, 3, n).add(2).bfloat16() for n in (16, 8))
+    term = Routed(Outer(left, right), torch.tensor(experts)[torch.randint(len(experts), (61, 3))], 3)
+    term.write(each := torch.empty(61, 3, 16, 8, dtype=torch.float64), False)
+    weights = torch.rand(61)
+    want = torch.tensordot(weights.double(), each, 1).float()
+    torch.testing.assert_close(term.weighted(weights), want, rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize(("capability", "takes_bfloat16"), [((7, 5), False), ((8, 0), True)])
+def test_older_gpus_get_no_product_of_bfloat16(capability, takes_bfloat16, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    for dtype, want in (torch.bfloat16, takes_bfloat16), (torch.float16, True):
+        x = SimpleNamespace(is_cuda=True, dtype=dtype, device="cuda")
+        assert precision.multiplies_halves(x, x) == want
 
 
 class Launches(TorchDispatchMode):

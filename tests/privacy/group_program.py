@@ -116,6 +116,38 @@ def trains_like_one_process():
         assert torch.equal(*from_all(flat(got).detach()))
 
 
+def accumulates_however_many_micro_batches_each_rank_has():
+    batch, ids = examples(10), torch.tensor([0, 0, 1, 2, 3, 4, 0, 5, 6, 3])
+    early, last = [([[0, 1], [2], [3]], [4]), ([[5, 6]], [7, 8, 9])][dist.get_rank()]
+    for (plain, model), unit in zip(each_wrapping(sharded), [None, lambda *batch: batch[3]] * 2):
+        options = {"unit": unit, "group": dist.group.WORLD, "return_losses": True}
+        backward = private_backward(loss_of(model), model, 0.5, 0, 1, **options)
+        for rows in early:
+            backward.accumulate(*(x[rows] for x in (*batch, ids)))
+        losses = backward(*(x[last] for x in (*batch, ids)))
+        want = clipped_by_loop(loss_of(plain), plain, batch, 0.5, unit and ids.tolist())[0]
+        assert_close(whole(grads_of(model)), want)
+        assert len(losses) == len(last)
+        with pytest.raises(RuntimeError, match="no update has used"):
+            backward()
+    backward.accumulate(*mine([x[:1] for x in (*batch, ids)], 1))
+    with pytest.raises(ValueError, match="unit 0 was clipped"):
+        backward.accumulate(*mine([x[:1] for x in (*batch, ids)], 0))
+
+
+def finds_the_wrapper_of_the_module_that_it_is_given():
+    plain, batch = Tagger(), examples(6)
+    want = clipped_by_loop(loss_of(plain), plain, batch, 0.5)[0]
+    inner = copy.deepcopy(plain)
+    early = private_backward(loss_of(inner), inner, 0.5, 0, 1)
+    early(*batch)
+    wrapper = replicated(inner)
+    for backward in early, private_backward(loss_of(wrapper), inner, 0.5, 0, 1):
+        inner.zero_grad()
+        backward(*mine(batch, 2))
+        assert_close(grads_of(inner), want)
+
+
 def gives_no_two_shards_or_examples_the_same_draw():
     model = fully_shard(nn.Linear(40, 4), mesh=init_device_mesh("cpu", (2,)))
     loss = lambda x: (0 * model(x).sum(), F.dropout(x))
@@ -145,9 +177,10 @@ def leaves_ordinary_training_working():
 
 def follows_a_policy_of_mixed_precision():
     plain, x = nn.Linear(8, 4), torch.randn(6, 8)
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, output_dtype=torch.float32)
     model = fully_shard(copy.deepcopy(plain), mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
-    private_backward(lambda x: model(x).sum(), model, 0.5, 0, 1)(*mine([x], 2))
+    loss = lambda x: model(x) @ torch.ones(4)
+    private_backward(loss, model, 0.5, 0, 1)(*mine([x], 2))
     want = clipped_by_loop(lambda x: plain(x).sum(), plain, [x], 0.5)[0]
     assert_close(whole(grads_of(model)), want, atol=0.02, rtol=0.02)
 
@@ -220,6 +253,8 @@ CHECKS = [
     sums_over_ranks_that_run_differently,
     clips_units_across_ranks,
     trains_like_one_process,
+    accumulates_however_many_micro_batches_each_rank_has,
+    finds_the_wrapper_of_the_module_that_it_is_given,
     gives_no_two_shards_or_examples_the_same_draw,
     leaves_ordinary_training_working,
     follows_a_policy_of_mixed_precision,

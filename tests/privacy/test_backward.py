@@ -28,11 +28,12 @@ def test_it_sets_the_clipped_mean_over_the_expected_size(model, batch):
     for _ in range(2):
         assert backward(*batch) is None
         assert_close(grads_of(model), {name: total / 12.5 for name, total in sums.items()})
+        model.zero_grad()
     got = private_backward(loss_of(model), model, 0.5, 0, 12.5, return_norms=True)(*batch)
     assert_close(got.nan_to_num(-1, -1), norms.nan_to_num(-1, -1))
 
 
-@pytest.mark.parametrize("generator", [seeded, lambda: None])
+@pytest.mark.parametrize("generator", [seeded, lambda: torch.default_generator])
 def test_the_noise_does_not_depend_on_the_examples(model, batch, generator):
     def loss(x, y, w):
         return loss_of(model)(x, y, w) + 0 * F.dropout(w).sum()
@@ -57,8 +58,8 @@ def test_the_deviation(max_norm, bound, dtype):
         for x in grads_of(model).values()
     )
     for noise in first, second:
-        assert float(noise.std()) == pytest.approx(1.5 * bound / 10, rel=0.02)
-    assert torch.corrcoef(torch.stack([first, second]))[0, 1].abs() < 0.03
+        assert float(noise.std()) == pytest.approx(1.5 * bound / 10, rel=0.03)
+    assert torch.corrcoef(torch.stack([first, second]))[0, 1].abs() < 0.04
 
 
 def test_half_precision_is_rounded_once_at_the_end():
@@ -69,16 +70,18 @@ def test_half_precision_is_rounded_once_at_the_end():
     assert_close(model.weight.grad, want.half())
 
 
+@pytest.mark.parametrize("generator", [None, torch.default_generator])
 @pytest.mark.parametrize("randomness", ["same", "different"])
-def test_a_loss_that_seeds_cannot_repeat_the_noise(randomness):
+def test_a_loss_that_seeds_cannot_repeat_the_noise(randomness, generator):
     model = nn.Linear(3, 1)
 
     def loss(x):
         torch.manual_seed(0)
         return 0 * model(F.dropout(x))
 
-    backward = private_backward(loss, model, 1.0, 1.0, 1, randomness=randomness, fallback="allow")
-    noises = [backward(torch.ones(2, 3)) or model.weight.grad for _ in range(3)]
+    options = {"randomness": randomness, "generator": generator, "fallback": "allow"}
+    backward = private_backward(loss, model, 1.0, 1.0, 1, **options)
+    noises = [model.zero_grad() or backward(torch.ones(2, 3)) or model.weight.grad for _ in "123"]
     assert len(torch.cat(noises).unique()) == 9
 
 

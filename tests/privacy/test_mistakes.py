@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import random
 from collections import UserDict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -79,6 +80,34 @@ def test_a_list_as_long_as_the_batch(model, x, wrap, name):
     norms(x, wrap(shared([1.0, 2.0, 3.0, 4.0])))
     with pytest.warns(UserWarning, match=rf"{name} has 4 entries.*torch\.tensor\("):
         norms(x, extra=wrap([1.0, 2.0, 3.0, 4.0]))
+
+
+@pytest.mark.parametrize(
+    ("column", "read"),
+    [
+        ([1.0, 2.0, 3.0, 4.0], lambda rows: torch.tensor(rows).mean()),
+        (tuple("1234"), lambda rows: len("".join(rows))),
+        ([{"y": n} for n in range(4)], lambda rows: rows[0]["y"]),
+        (dict.fromkeys("abcd", 1), lambda rows: sum(rows.values())),
+        ([list("1234"), list("5678")], lambda rows: int(rows[0][0])),
+        (SimpleNamespace(y=torch.ones(4)), lambda rows: rows.y.sum()),
+        (range(4), len),
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda x, rows: [rows, x], lambda x, rows: UserDict({0: rows, 1: x})])
+def test_where_examples_are_clipped_none_reads_such_a_list(model, x, column, read, wrap):
+    loss = lambda batch: model(batch[1]) * read(batch[0])
+    for function in private_backward(loss, model, 1.0, 0, 1), clipped_grad_sum(loss, model, 1.0):
+        with pytest.raises(ValueError, match=r"batch\[0\].* has 4 entries.*shared"):
+            function(wrap(x, column))
+        assert model.weight.grad is None
+    want = function(wrap(x, shared(column)))
+    assert_close(function(wrap(torch.cat([x, x]), column)), {n: 2 * g for n, g in want.items()})
+
+
+def test_a_list_that_the_loss_ignores_can_name_the_units(model, x):
+    clipped = clipped_grad_sum(lambda x, users: model(x), model, 1.0, unit=lambda x, users: users)
+    assert_close(clipped(x, list("abab")), clipped(x, torch.tensor([0, 1, 0, 1])))
 
 
 @pytest.mark.parametrize("value", [torch.tensor(7.0), torch.tensor([[1.0, 2, 3]])])

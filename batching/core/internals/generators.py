@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import struct
 import threading
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from batching.core.internals import native
 
 _CACHE, _STATE_SIZE = 5048, 5056
+_WORDS, _WORDS_SIZE = 24, 624 * 8
 _CACHE_FORMAT = struct.Struct("f?")
 
 _lock = threading.Lock()
@@ -29,6 +31,14 @@ def as_bytes(state: Tensor) -> bytes:
 def _state() -> Tensor:
     with native.without_modes(), native.without_transforms():
         return torch.default_generator.get_state()
+
+
+def fill_default(source: Callable[[int], bytes]) -> None:
+    """Set all the words of the CPU's default generator, whose own seeding keeps only 32 bits."""
+    with native.without_modes(), native.without_transforms():
+        if (state := _state()).numel() == _STATE_SIZE:
+            ctypes.memmove(state.data_ptr() + _WORDS, source(_WORDS_SIZE), _WORDS_SIZE)
+            torch.default_generator.set_state(state)
 
 
 def _cache_of(state: bytes) -> bytes:

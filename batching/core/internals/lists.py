@@ -12,3 +12,9 @@ def add_each(targets: list[Tensor], values: list[Tensor]) -> None:
 def divide_each(targets: list[Tensor], divisor: float) -> None:
     if targets:
         torch._foreach_div_(targets, divisor)
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """The elements of all, in a new vector."""
+    flat: Tensor = torch._C._nn.flatten_dense_tensors(parts)
+    return flat.clone() if len(parts) == 1 else flat

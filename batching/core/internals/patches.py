@@ -231,6 +231,27 @@ def keep_wrapped_weights_apart(applies: Callable[[], bool]) -> None:
     nn.RNNBase.flatten_parameters = flatten_parameters  # type: ignore[method-assign, assignment]
 
 
+def guard_scalers(
+    before_scaling: Callable[..., None], before_unscaling: Callable[..., None]
+) -> None:
+    """Have each enabled GradScaler call these first, with the arguments of its method."""
+
+    def guard(name: str, before: Callable[..., None]) -> None:
+        plain = getattr(torch.amp.GradScaler, name)
+
+        @functools.wraps(plain)
+        def guarded(scaler: torch.amp.GradScaler, /, *args: object, **kwargs: object) -> Any:
+            if scaler.is_enabled():
+                before(*args, **kwargs)
+            return plain(scaler, *args, **kwargs)
+
+        setattr(torch.amp.GradScaler, name, guarded)
+
+    guard("scale", before_scaling)
+    guard("unscale_", before_unscaling)
+    guard("step", before_unscaling)
+
+
 def _hides_gradient(variable: Any) -> bool:
     value = variable.as_proxy().node.meta.get("example_value")
     return isinstance(value, Tensor) and not value.requires_grad and native.needs_grad(value)

@@ -18,6 +18,12 @@ def input_dtype(module: Any) -> torch.dtype | None:
     return policy.param_dtype if policy.cast_forward_inputs else None
 
 
+def output_dtype(module: Any) -> torch.dtype | None:
+    """The same for its outputs."""
+    dtype: torch.dtype | None = module._get_fsdp_state()._mp_policy.output_dtype
+    return dtype
+
+
 def shard_device(module: Any) -> torch.device:
     device: torch.device = module._get_fsdp_state()._device
     return device

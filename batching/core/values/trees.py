@@ -58,7 +58,7 @@ def flatten_into(
     node: Any = None
     # The compiler of PyTorch 2.11 cannot trace optree 0.20, so we open what we can ourselves.
     if is_dynamo_compiling() and (isinstance(value, tuple) or type(value) in (list, dict)):
-        node, _, found = _open_one_level(value, shift)
+        node, _, found = open_one_level(value, shift)
     else:
         found, spec = _flatten(value, is_tensordict if "tensordict" in sys.modules else None)
         if TENSOR_TYPES.issuperset(map(type, found)):
@@ -106,12 +106,12 @@ def match_prefix(
     """Walk a value along a prefix, and call `at_end(part, dim)` wherever the prefix ends."""
     if prefix is None or isinstance(prefix, int):
         return at_end(value, prefix)
-    node, keys, children = _open_one_level(value, shift)
+    node, keys, children = open_one_level(value, shift)
     if node is None:
         raise TreeMismatch(
             f"is {describe(value)}, but its entry is {prefix!r}", "Give it one int, or None."
         )
-    prefix_node, prefix_keys, entries = _open_one_level(prefix, 0)
+    prefix_node, prefix_keys, entries = open_one_level(prefix, 0)
     if prefix_node is None or set(keys) != set(prefix_keys):
         have = (
             f"{len(keys)} item{'s' * (len(keys) != 1)}"
@@ -137,7 +137,7 @@ def match_prefix(
     return Tree(node, subtrees)
 
 
-def _open_one_level(value: Any, shift: int) -> tuple[Any, list[Any], list[Any]]:
+def open_one_level(value: Any, shift: int) -> tuple[Any, list[Any], list[Any]]:
     if isinstance(value, Tensor):
         return None, [], []
     if type(value) in (tuple, list, dict) or (isinstance(value, tuple) and is_dynamo_compiling()):

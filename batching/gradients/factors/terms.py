@@ -4,13 +4,13 @@ Every tensor here is plain, with the examples in dim 0. Except in `Dense`, dim 1
 that the gradient is a sum over: tokens, time steps or images.
 """
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batching.core.values import buffers
@@ -173,16 +173,35 @@ class Routed(Term):
 
     def weighted(self, weights: Tensor) -> Tensor:
         groups, order = self.groups.flatten().sort()
-        numbers = torch.arange(self.count, device=groups.device, dtype=groups.dtype)
-        ends = torch.searchsorted(groups, numbers, right=True, out_int32=True)
-        pairs = [[x.flatten(0, 1)[order] for x in pair] for pair in self.outer.scaled(weights)]
-        if precision.is_readable(ends):
-            [(left, right)], stops = pairs, ends.tolist()
-            spans = map(slice, [0, *stops], stops)
-            return torch.stack([products.transposed(left[span], right[span]) for span in spans])
-        # The pieces of a step lie side by side, so that they meet before the result is rounded.
-        left, right = (torch.stack(pieces, 1).flatten(0, 1) for pieces in zip(*pairs))
-        return F.grouped_mm(left.T, right, offs=ends * len(pairs)).to(weights.dtype)
+        numbers = torch.arange(self.count + 1, device=groups.device, dtype=groups.dtype)
+        edges = torch.searchsorted(groups, numbers)
+        pairs = [[x.flatten(0, 1) for x in pair] for pair in self.outer.scaled(weights)]
+        if precision.is_readable(edges):
+            [(left, right)], stops = pairs, edges.tolist()
+            rows = [order[start:stop] for start, stop in itertools.pairwise(stops)]
+            return torch.stack([products.transposed(left[own], right[own]) for own in rows])
+        # `grouped_mm` would round the whole batch's sum to the factors' dtype.
+        owners, places, is_spare = _tiles(edges, len(order))
+        total = weights.new_zeros(self.count, *(x.shape[1] for x in pairs[0]))
+        for pair in pairs if len(order) else ():
+            left, right = (x[order[places]].masked_fill_(is_spare[..., None], 0) for x in pair)
+            total.index_add_(0, owners, precision.batched_product(left.mT, right, total.dtype))
+        return total
+
+
+def _tiles(edges: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Cut the spans between `edges` into tiles of one size, whose number needs no value.
+
+    Returns each tile's span, its places `[tiles, size]`, and which of those only fill it up.
+    """
+    count = edges.shape[0] - 1
+    size = max(1, (length + count - 1) // count)
+    needed = (edges[1:] - edges[:-1] + size - 1) // size
+    ends, tiles = needed.cumsum(0), torch.arange(2 * count, device=edges.device)
+    owners = torch.searchsorted(ends, tiles, right=True).clamp_max_(count - 1)
+    starts = edges[owners] + (tiles - (ends - needed)[owners]) * size
+    places = starts[:, None] + torch.arange(size, device=edges.device)
+    return owners, places.clamp_max(length - 1), places >= edges[owners + 1, None]
 
 
 @dataclass

@@ -97,10 +97,8 @@ class GradientFunction:
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         batch = batches.read(self.options, args, kwargs)
-        if batch.size > 1 and None in batch.dims:
-            name = batches.unmapped_list(self.options.func, args, kwargs, batch.size)
-            if name is not None:
-                self.warner.warn(f"list {name}", mistakes.unmapped_list(name, batch.size))
+        for n, complaint in batches.unmapped_lists(self.options, batch):
+            self.warner.warn(f"list {n}", complaint)
         return batch
 
     def run(self, batch: Batch, collector: collectors.Collector) -> Outcome:

@@ -46,9 +46,21 @@ class _Note(NamedTuple):
     size: int
     ids: list[Hashable] | None
     seed: int
+    is_last: bool
     terms: dict[str, object]
     # A few values of each parameter.
     values: dict[str, Tensor]
+
+
+class Round(NamedTuple):
+    """The examples that ran between two meetings of the ranks, or in a call on one process."""
+
+    outcome: Outcome
+    sums: Sums
+    # The units of all ranks.
+    ids: list[Hashable]
+    # Whether this rank has held back its last examples, since others still accumulate.
+    waits: bool = False
 
 
 class Clipped(GradientFunction):
@@ -93,24 +105,39 @@ class Clipped(GradientFunction):
     @native.never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self.prepared() as shards:
-            group = self.group(bool(shards))
-            if group is not None:
-                outcome = self._over_ranks(Ranks(self.options.name, group), shards, args, kwargs)
-            else:
-                task = self._task(args, kwargs)
-                sums = Sums(task.snapshot.parameters)
-                with self.own_draws(task.snapshot):
-                    outcome = self._clip(task, sums, [])
-                self.check_reached(task.snapshot, task.batch.size, outcome.reached)
-                self.add_once(sums)
-            return self.result(outcome)
+            return self.result(self.round(shards, args, kwargs).outcome)
+
+    def round(
+        self,
+        shards: dict[str, Tensor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_last: bool = True,
+    ) -> Round:
+        if (group := self.group(bool(shards))) is not None:
+            return self._over_ranks(Ranks(self.options.name, group), shards, args, kwargs, is_last)
+        self.check_call(is_last)
+        task = self._task(args, kwargs)
+        self.check_units(task.ids or [])
+        sums = Sums(task.snapshot.parameters)
+        with self.around_loss(task.snapshot):
+            outcome = self._clip(task, sums, [])
+        self.check_reached(task.snapshot, task.batch.size, outcome.reached)
+        if is_last:
+            self.add_once(sums)
+        return Round(outcome, sums, task.ids or [])
 
     def group(self, has_shards: bool) -> "dist.ProcessGroup | None":
         given: dist.ProcessGroup | None = self.arguments["group"]
         return dist.group.WORLD if given is None and has_shards else given
 
-    def own_draws(self, snapshot: ModelSnapshot) -> contextlib.AbstractContextManager[None]:
-        """What surrounds the loss on one process."""
+    def check_call(self, is_last: bool) -> None:
+        """Raise if no examples may run now."""
+
+    def check_units(self, ids: list[Hashable]) -> None:
+        """Raise if one of these may not be clipped."""
+
+    def around_loss(self, snapshot: ModelSnapshot) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
     def add_once(self, sums: Sums) -> None:
@@ -127,11 +154,12 @@ class Clipped(GradientFunction):
 
     def _task(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Task:
         name, max_norm, unit = self.options.name, self.arguments["max_norm"], self.arguments["unit"]
-        snapshot, batch = self.snapshot(), self.read(args, kwargs)
+        snapshot, batch = self.snapshot(), batches.read(self.options, args, kwargs)
         group_of = [0] * len(snapshot.names)
         if isinstance(max_norm, dict):
             group_of = patterns.groups(name, list(max_norm), self.model, snapshot.names)
         ids = None if unit is None else units.ids_of(name, unit, batch)
+        batch = batches.without_lists(self.options, batch)
         return _Task(snapshot, batch, Bounds.of(max_norm, group_of), ids)
 
     def _clip(self, task: _Task, sums: Sums, spanning: list[Hashable]) -> Outcome:
@@ -151,30 +179,42 @@ class Clipped(GradientFunction):
         return outcome._replace(losses=losses, aux=aux)
 
     def _over_ranks(
-        self, ranks: Ranks, shards: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Outcome:
+        self,
+        ranks: Ranks,
+        shards: dict[str, Tensor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_last: bool,
+    ) -> Round:
         def prepare() -> tuple[_Task, _Note]:
             _check_mesh(ranks, shards)
+            self.check_call(is_last)
             task = self._task(args, kwargs)
             pairs = zip(task.snapshot.names, task.snapshot.parameters)
             layouts = [(name, tuple(x.shape), x.dtype) for name, x in pairs]
             terms = {**self.terms(), "the trainable parameters": layouts}
             values = {} if self.has_compared else _some_values(task.snapshot)
-            return task, _Note(task.batch.size, task.ids, seeds.draw(), terms, values)
+            return task, _Note(task.batch.size, task.ids, seeds.draw(), is_last, terms, values)
 
         task, notes = ranks.attempt(prepare)
         _check_alike(ranks.name, notes)
         self._compare_replicas(notes)
-        snapshot = task.snapshot
+        snapshot, seed = task.snapshot, notes[0].seed
+        seed += ranks.rank if self.options.randomness != "same" else 0
+        all_are_last = all(note.is_last for note in notes)
+        if waits := is_last and not all_are_last:
+            task = self._task((), {})
+        notes = [note for note in notes if note.is_last == all_are_last]
+        ids = [unit for note in notes for unit in note.ids or ()]
+        self.check_units(ids)
         sums = RankSums(ranks, list(map(shards.get, snapshot.names, snapshot.parameters)))
         spanning = units.on_several_ranks(note.ids or () for note in notes)
-        seed = notes[0].seed + (ranks.rank if self.options.randomness != "same" else 0)
 
         def work() -> tuple[Outcome, bool]:
             try:
-                with models.replicas_silenced(), seeds.forked(seed, snapshot.parameters):
+                with seeds.forked(seed, snapshot.parameters), self.around_loss(snapshot):
                     outcome = self._clip(task, sums, spanning)
-                if ranks.rank == 0:
+                if ranks.rank == 0 and all_are_last:
                     self.add_once(sums)
             finally:
                 sums.drain()
@@ -184,7 +224,7 @@ class Clipped(GradientFunction):
         if isinstance(outcome.collector, units.UnitClippedSum):
             outcome.collector.finish_spanning()
         self.check_reached(snapshot, sum(note.size for note in notes), any(reached))
-        return outcome
+        return Round(outcome, sums, ids, waits)
 
     def _compare_replicas(self, notes: list[_Note]) -> None:
         self.has_compared = True

@@ -141,7 +141,7 @@ def _different(info: Info, in_dims: Dims, *args: Any, **kwargs: Any) -> Result:
         fresh = op(*args, **kwargs)[None]
     elif dispatcher.base_name(op) == "randperm":
         device, generator = kwargs.get("device"), kwargs.get("generator")
-        keys = torch.rand(size, args[0], dtype=torch.float64, device=device, generator=generator)
+        keys = _wide_integers((size, args[0]), device, generator)
         fresh = keys.argsort(-1).to(kwargs.get("dtype") or torch.int64)
     elif op in _factories:
         slot = [argument.name for argument in dispatcher.schema(op).arguments].index("size")
@@ -168,9 +168,15 @@ def _different(info: Info, in_dims: Dims, *args: Any, **kwargs: Any) -> Result:
 def _below_bound(info: Info, in_dims: Dims, like: Tensor, high: Tensor, **kwargs: Any) -> Result:
     like, high = aligned([like, high], in_dims, info.batch_size)
     generator = kwargs.get("generator")
-    unit = torch.rand(like.shape, dtype=torch.float64, device=like.device, generator=generator)
-    fresh = (unit * high).floor().to(kwargs.get("dtype") or like.dtype)
+    fresh = _wide_integers(like.shape, like.device, generator) % high.long()
+    fresh = fresh.to(kwargs.get("dtype") or like.dtype)
     return settle(info.level, info.op, fresh), 0
+
+
+def _wide_integers(shape: Any, device: Any, generator: torch.Generator | None) -> Tensor:
+    """62 random bits each, with no float64 and no wide draw, which some devices lack."""
+    high, low = torch.randint(2**31, (2, *shape), device=device, generator=generator)
+    return high * 2**31 + low
 
 
 def _same(info: Info, in_dims: Dims, *args: Any, **kwargs: object) -> Result:

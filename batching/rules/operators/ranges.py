@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from batching.core.internals import dispatcher
+from batching.kernels import precision
 from batching.rules.arguments import batch_first, example_shape
 from batching.rules.operators.annotations import Dims, Number, Result
 from batching.rules.operators.checks import checked_rule
@@ -50,7 +51,7 @@ def spaced(
         *samples, 2, *base, dtype=dtype, device=device
     )
     is_integer = not (like.is_floating_point() or like.is_complex())
-    working = torch.float64 if is_integer else torch.promote_types(like.dtype, torch.float32)
+    working = precision.widest(like.device) if is_integer else precision.accumulator(like.dtype)
     ends = []
     for x, dim in zip((start, end), in_dims):
         x = x.detach() if isinstance(x, Tensor) else torch.full((), x, dtype=working)
