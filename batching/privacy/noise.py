@@ -19,6 +19,7 @@ from batching.distributed.sums import wide_dtype
 _BLOCK = 1 << 15
 # In elements. Smaller parameters are drawn for together.
 _SMALL = 1 << 12
+_FEW_DIGITS = 1 << 12
 
 
 def for_each(
@@ -61,17 +62,23 @@ def _drawn(
 
 
 def _fill(block: Tensor, deviation: float) -> None:
-    """Box and Muller's method. With 63 bits for each radius, the tails reach 9.3 deviations."""
+    """Box and Muller's method. The smallest uniform number is 2**-62, which is 9.3 deviations."""
     pairs = (len(block) + 1) // 2
-    kind = torch.int64 if block.dtype == torch.float64 else torch.int32
-    data = bytearray(ssl.RAND_bytes(pairs * (8 + kind.itemsize)))
-    bits = torch.frombuffer(data, dtype=torch.int64, count=pairs)
-    radii = bits.to(block.dtype).abs_().clamp_min_(1).mul_(2.0**-63).log_().mul_(-2).sqrt_()
-    radii.mul_(deviation)
-    angles = torch.frombuffer(data, dtype=kind, offset=8 * pairs).to(block.dtype)
-    angles.mul_(math.pi / torch.iinfo(kind).max)
+    uniform, unit = _uniform(2 * pairs, block.dtype)
+    radii, angles = uniform[:pairs].abs_(), uniform[pairs:].mul_(math.pi * unit)
+    # The far tail comes from numbers near zero, which need more digits.
+    if radii.min() < _FEW_DIGITS:
+        radii.add_(_uniform(pairs, block.dtype)[0].abs_().clamp_min_(1), alpha=unit)
+    radii.mul_(unit).clamp_(2.0**-62, 1).log_().mul_(-2).sqrt_().mul_(deviation)
     torch.cos(angles, out=block[:pairs]).mul_(radii)
     torch.sin(angles[: len(block) - pairs], out=block[pairs:]).mul_(radii[: len(block) - pairs])
+
+
+def _uniform(count: int, dtype: torch.dtype) -> tuple[Tensor, float]:
+    """Random integers in a floating-point dtype, and the factor that takes them to [-1, 1]."""
+    kind = torch.int64 if dtype == torch.float64 else torch.int32
+    data = bytearray(ssl.RAND_bytes(count * kind.itemsize))
+    return torch.frombuffer(data, dtype=kind).to(dtype), 2.0 ** (1 - 8 * kind.itemsize)
 
 
 @contextlib.contextmanager

@@ -213,7 +213,9 @@ def test_a_device_without_values_can_clip(kind, dtype, in_factors):
 @pytest.mark.parametrize("experts", [[0, 1, 2, 3], [1], [0, 0, 0, 2]])
 def test_the_sum_for_experts_is_not_rounded_to_their_dtype(experts, kind_of_device):
     left, right = (torch.randn(61, 3, n).add(2).bfloat16() for n in (16, 8))
-    term = Routed(Outer(left, right), torch.tensor(experts)[torch.randint(len(experts), (61, 3))], 3)
+    term = Routed(
+        Outer(left, right), torch.tensor(experts)[torch.randint(len(experts), (61, 3))], 3
+    )
     term.write(each := torch.empty(61, 3, 16, 8, dtype=torch.float64), False)
     weights = torch.rand(61)
     want = torch.tensordot(weights.double(), each, 1).float()

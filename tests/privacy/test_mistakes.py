@@ -94,7 +94,9 @@ def test_a_list_as_long_as_the_batch(model, x, wrap, name):
         (range(4), len),
     ],
 )
-@pytest.mark.parametrize("wrap", [lambda x, rows: [rows, x], lambda x, rows: UserDict({0: rows, 1: x})])
+@pytest.mark.parametrize(
+    "wrap", [lambda x, rows: [rows, x], lambda x, rows: UserDict({0: rows, 1: x})]
+)
 def test_where_examples_are_clipped_none_reads_such_a_list(model, x, column, read, wrap):
     loss = lambda batch: model(batch[1]) * read(batch[0])
     for function in private_backward(loss, model, 1.0, 0, 1), clipped_grad_sum(loss, model, 1.0):

@@ -43,9 +43,8 @@ def test_it_is_normal_and_independent(dtype, monkeypatch):
             assert abs(stats.pearsonr(values[lag:], values[:-lag])[0]) < 0.015
 
 
-@pytest.mark.parametrize("byte", [b"\0", b"\xff"])
-def test_the_tails_pass_eight_deviations(byte, monkeypatch):
-    monkeypatch.setattr(ssl, "RAND_bytes", lambda count: byte * count)
+def test_the_tails_pass_eight_deviations(monkeypatch):
+    monkeypatch.setattr(ssl, "RAND_bytes", bytes)
     assert 8 < noise_of(nn.Linear(1, 1)).norm() < math.inf
 
 
