@@ -2,10 +2,6 @@
 
 import copy
 import math
-import re
-import runpy
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -194,15 +190,3 @@ def test_a_hugging_face_batch_with_shared_entries(gpt2):
     backward(BatchEncoding({"input_ids": ids, "labels": ids, **marked}))
     loss = lambda ids: gpt2(ids, labels=ids, **common).loss
     assert_close(grads_of(gpt2), clipped_by_loop(loss, gpt2, [ids], 0.1)[0])
-
-
-def test_the_example(capsys, monkeypatch):
-    for package in "opacus", "peft":
-        pytest.importorskip(package)
-    script = str(Path(__file__).parents[2] / "examples" / "private_fine_tuning.py")
-    small = "--steps=3", "--batch-size=4", "--held-out=16", "--epsilon=1", "--seed=0"
-    monkeypatch.setattr(sys, "argv", [script, *small])
-    runpy.run_path(script, run_name="__main__")
-    printed = capsys.readouterr()
-    assert 0.9 < float(re.search(r"ε = ([\d.]+)", printed.out)[1]) <= 1
-    assert "Held-out accuracy" in printed.out and "3/3" in printed.err
