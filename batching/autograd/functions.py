@@ -28,6 +28,8 @@ _CURE = "Pass it every tensor that needs a gradient, and save only values in ctx
 
 class _JacobianState(threading.local):
     in_jacobian = False
+    # How many Jacobians are now recording with plain autograd, outside any transform.
+    plain_orders = 0
 
 
 state = _JacobianState()
@@ -188,7 +190,7 @@ class _Application:
         storages = {native.storage_id(self.args[n]) for n in self.positions}
         if self.records and native.needs_grad(tensor) and native.storage_id(tensor) not in storages:
             self._give_up("keeps a tensor with a graph of its own")
-        is_nested = state.in_jacobian and autograd.count_derivatives() > 1
+        is_nested = state.in_jacobian and autograd.count_derivatives() + state.plain_orders > 1
         if is_nested and (tensor.is_floating_point() or tensor.is_complex()):
             raise RuntimeError(
                 f"{self.function.__name__}.forward keeps a tensor that is neither an argument nor "

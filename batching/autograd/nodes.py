@@ -5,14 +5,16 @@ scheduler, so they may branch, write or loop like any mapped function.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from batching.autograd import linearity
 from batching.core import levels
-from batching.core.internals import autograd, native
+from batching.core.internals import autograd, modes, native
 from batching.core.levels import Level
 from batching.entry.transform import vmap
 from batching.rules.arguments import batch_first
@@ -48,6 +50,9 @@ def attach(derivatives: Derivatives, slots: Slots, operands: Sequence[Tensor]) -
     """The outputs, now part of the graph. Call this with no mode enabled."""
     if not native.innermost_is_vmap():
         return list(native.apply_function(Node, derivatives, slots, *operands))
+    if _serves_all(derivatives, slots, operands):
+        with autograd.outside_transforms():
+            return list(Node.apply(derivatives, slots, *operands))
     number = native.depth()
     level = levels.find(number)
     size = native.innermost_size() if level is None else level.size
@@ -59,6 +64,19 @@ def attach(derivatives: Derivatives, slots: Slots, operands: Sequence[Tensor]) -
     return [native.attach(x, 0, number) for x in outputs]
 
 
+def _serves_all(derivatives: Derivatives, slots: Slots, operands: Sequence[Tensor]) -> bool:
+    """Whether the operands are shared, and one node can take the sum of the examples' gradients."""
+    if any(map(native.is_wrapped, operands)) or autograd.in_forward_mode():
+        return False
+    stack = [levels.find(number) for number in range(1, native.depth() + 1)]
+    # A gradient function wants each example's gradient, and not their sum.
+    if isinstance(derivatives, _Mapped) or any(not x or x.run.reenter is not None for x in stack):
+        return False
+    kept = [operands[n] for n in slots.kept]
+    with autograd.outside_transforms(), modes.only_new_modes():
+        return linearity.holds(partial(derivatives.backward, kept), operands[slots.output_slice])
+
+
 def _attach_below(
     derivatives: Derivatives,
     slots: Slots,
@@ -68,7 +86,7 @@ def _attach_below(
     size: int,
 ) -> list[Tensor]:
     operands, dims, span = list(operands), list(dims), slots.output_slice
-    # Even a shared output gets a copy for each example, since `backward` need not be linear.
+    # Even a shared output gets a copy for each example, since `backward` may not be linear.
     operands[span] = [
         batch_first(x, dim, size).clone() if dim is None else x.movedim(dim, 0)
         for x, dim in zip(operands[span], dims[span])

@@ -31,6 +31,10 @@ class FallbackError(RuntimeError):
     """Under `fallback="error"`, something would have run one example at a time."""
 
 
+class DrawRefused(RuntimeError):
+    """A function draws random numbers under `randomness="error"`."""
+
+
 class CannotRunAgain(NotImplementedError):
     """Nothing can start the run that a level needs. At this type, torch.compile breaks a graph."""
 

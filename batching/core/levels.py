@@ -51,8 +51,9 @@ class Run:
     made: Mapping[int, Hashable] = MappingProxyType({})
     # How many of each kind it has made.
     made_counts: dict[Hashable, int] | None = None
-    # The storages written in inference mode, where tensors have no version counter.
-    written: frozenset[int] = frozenset()
+    # The storages of the mapped tensors that it has written. Version counters miss a write through
+    # `.data`, and one in inference mode.
+    written: set[int] = cast(Any, frozenset())
     # The `Copies` that stand in for views, once there is one.
     copies: Any = None
     # Moving averages to advance once all the examples have run.
@@ -316,6 +317,8 @@ class Need(enum.Enum):
     FILLED_GRADS = enum.auto()
     # Checkpoints inside a branch that keep their activations, like plain calls.
     ACTIVATIONS_IN_BRANCHES = enum.auto()
+    # Functions from torch.compile that run as they were written, since it rejects mapped tensors.
+    UNCOMPILED = enum.auto()
     # A graph for parameters that are left out, for code that asks whether its input has one.
     WHOLE_GRAPH = enum.auto()
 

@@ -8,13 +8,19 @@ from sys import getrefcount
 from types import BuiltinFunctionType
 from typing import Any
 
-from torch import Tensor, strided
+from torch import Tensor, contiguous_format, strided
 
 from batching.core import settings
 from batching.core.internals import native
 from batching.core.internals.dispatcher import count_dispatch_modes
 from batching.core.internals.modes import count as count_modes
-from batching.core.internals.native import attach, depth, detach, saved_tensor_hooks
+from batching.core.internals.native import (
+    attach,
+    depth,
+    detach,
+    plain_storage_id,
+    saved_tensor_hooks,
+)
 from batching.core.internals.tensors import version
 from batching.core.levels import Level, Retry, Run, opened_first, state
 from batching.core.values import inputs
@@ -78,7 +84,11 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             for leaf in leaves:
                 if getrefcount(leaf) > _HELD_BY_LOOP and not run.keeps_examples:
                     runner.retire(leaf)
-            return inner
+            storage = plain_storage_id(inner)
+            for arg in args:
+                if plain_storage_id(arg) == storage:
+                    return inner.clone(memory_format=contiguous_format)
+            return inner.clone(memory_format=contiguous_format) if 0 in inner.stride() else inner
     held = [result]
     del result
     batch = inputs.read(plan.options, args, kwargs)

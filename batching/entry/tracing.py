@@ -95,7 +95,9 @@ def _run(options: Options, batch: Batch, leaves: Any, size: int) -> Piece:
                 # torch.export loses track of a tensor whose examples move as it is detached.
                 own = native.detach(leaf, number)[1]
                 detached = native.traced_detach(leaf, number, size, dim if own is None else own)
-                piece.leaves[n] = detached if own in (None, dim) else detached.movedim(own, dim)
+                moved = detached if own in (None, dim) else detached.movedim(own, dim)
+                # A graph cannot ask what the result aliases. Inductor drops a needless copy.
+                piece.leaves[n] = moved.clone()
             elif isinstance(leaf, Tensor) and native.detach(leaf, number)[1] is not None:
                 raise outputs.mapped_under_none(options, piece, n)
         return piece

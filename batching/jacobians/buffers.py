@@ -29,6 +29,7 @@ class WithCopies:
 
     def __init__(self, func: Callable[..., Any], has_aux: bool) -> None:
         self.func = func
+        self.__name__ = name_of(func)
         self.has_aux = has_aux
         self.targets: list[Tensor] = []
 

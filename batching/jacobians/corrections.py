@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ from torch.autograd import forward_ad
 from batching.autograd.functions import state
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import name_of
-from batching.core.internals import autograd, compiler, dispatcher, modes, native
+from batching.core.internals import autograd, compiler, dispatcher, modes, native, patches
 from batching.jacobians import formulas, matrix_formulas
 from batching.rejoin import call_back
 from batching.rules.arguments import tensors_of
+from batching.rules.operators.control_flow import IN_PYTHON
 
 Formula = Callable[..., Any]
 
@@ -123,25 +125,42 @@ _SCATTERS = {*_callables("scatter_reduce"), *_callables("scatter_reduce_")}
 _WRAP_OPERATORS = {getattr(F, "linear_cross_entropy", None)}
 
 
-def call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call the function of a Jacobian, inside the transform that differentiates it."""
+class NeedsGradMode(BaseException):
+    """The function switches grad mode, which shows only if it is on to begin with."""
+
+
+def call(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], minds_no_grad: bool
+) -> Any:
+    """Call the function of a Jacobian, inside the transform that differentiates it.
+
+    With `minds_no_grad`, tangents stop wherever reverse mode would record no graph.
+    """
     if torch.compiler.is_dynamo_compiling():
         start = compiler.count_traced()
         result = function(*args, **kwargs)
-        _refuse_wrong_graph(start)
+        _refuse_wrong_graph(start, minds_no_grad)
         return result
     before = state.in_jacobian
     try:
         state.in_jacobian = True
-        return modes.call_over(_Corrections(), partial(call_back, function, **kwargs), *args)
+        mode = _Corrections(minds_no_grad)
+        # Compiled code would keep PyTorch's formulas, and its backward pass cannot be mapped.
+        with patches.uncompiled if compiler.is_loaded() else nullcontext():
+            return modes.call_over(mode, partial(call_back, function, **kwargs), *args)
     finally:
         state.in_jacobian = before
 
 
 @compiler.run_while_compiling
-def _refuse_wrong_graph(start: int) -> None:
+def _refuse_wrong_graph(start: int, minds_no_grad: bool) -> None:
     """The compiler cannot trace the formulas, so a call that needs one has to run outside it."""
     for func, args, kwargs in compiler.traced_calls(start):
+        if minds_no_grad and func is autograd.set_grad_mode and not args[0] and _has_jvp():
+            compiler.break_graph(
+                "In a graph, forward mode would differentiate through no_grad. Let the graph "
+                "break there, or use detach()."
+            )
         func = torch.pow if func in (operator.pow, operator.ipow) else func
         if func in _CORRECTIONS and _formula_for(func, args, kwargs) is not None:
             compiler.break_graph(
@@ -150,8 +169,24 @@ def _refuse_wrong_graph(start: int) -> None:
             )
 
 
+def _has_jvp() -> bool:
+    return "Jvp" in autograd.transforms()
+
+
 class _Corrections(modes.Mode):
+    def __init__(self, minds_no_grad: bool) -> None:
+        self.minds_no_grad = minds_no_grad and _has_jvp()
+        self.began_with_grad = torch.is_grad_enabled()
+
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+        if self.minds_no_grad and not dispatcher.inside_kernel():
+            if func is autograd.set_grad_mode and not self.began_with_grad:
+                raise NeedsGradMode
+            if self.began_with_grad and not _records(func, kwargs):
+                with autograd.forward_mode_enabled(False):
+                    return self.proceed(func, args, kwargs)
+        if func in IN_PYTHON:
+            return modes.call_under(self, partial(IN_PYTHON[func], *args, **kwargs))
         if func in _CORRECTIONS:
             if (formula := _formula_for(func, args, kwargs)) is not None:
                 func = partial(_corrected, func, formula)
@@ -160,6 +195,12 @@ class _Corrections(modes.Mode):
         ) and autograd.in_forward_mode():
             func = partial(_keeping_tangents, func)
         return self.proceed(func, args, kwargs)
+
+
+def _records(func: TorchFunction, kwargs: Kwargs) -> bool:
+    if func is torch.autograd.grad:
+        return bool(kwargs.get("create_graph"))
+    return torch.is_grad_enabled()
 
 
 def _formula_for(func: TorchFunction, args: Args, kwargs: Kwargs) -> Formula | None:
@@ -174,10 +215,10 @@ def _formula_for(func: TorchFunction, args: Args, kwargs: Kwargs) -> Formula | N
     if func in _SCATTERS and "Jvp" in kinds and "prod" in (*args[4:], kwargs.get("reduce")):
         raise NotImplementedError(
             'PyTorch has no forward-mode derivative for scatter_reduce with reduce="prod", and '
-            "would give zeros. Use jacrev, also in place of hessian."
+            "would give zeros. Use jacrev."
         )
-    order = kinds.count("Grad") + kinds.count("Jvp")
-    if "Jvp" in kinds and torch.is_grad_enabled():
+    order = kinds.count("Grad") + kinds.count("Jvp") + state.plain_orders
+    if "Jvp" in kinds and not state.plain_orders and torch.is_grad_enabled():
         with native.without_modes():
             order += any(native.plain(x).requires_grad for x in tensors)
     correction = _CORRECTIONS[func]
@@ -187,7 +228,8 @@ def _formula_for(func: TorchFunction, args: Args, kwargs: Kwargs) -> Formula | N
 
 
 def _may_move(x: Tensor) -> bool:
-    return native.is_wrapped(x) and (x.is_floating_point() or x.is_complex())
+    is_tracked = native.is_wrapped(x) or (state.plain_orders > 0 and x.requires_grad)
+    return is_tracked and (x.is_floating_point() or x.is_complex())
 
 
 def _corrected(func: TorchFunction, formula: Formula, /, *args: Any, **kwargs: Any) -> Any:

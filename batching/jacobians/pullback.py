@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.autograd.functions import state
+from batching.core.internals import autograd, native
 
 Flat = Callable[..., tuple[list[Tensor], list[Tensor]]]
 Pull = Callable[[list[Tensor]], Any]
 
 _NO_HOOKS = (
-    "jacrev and hessian cannot differentiate through saved-tensor hooks, such as those of "
-    "activation checkpointing. Turn them off, and use chunk_size to save memory."
+    "Inside another transform, jacrev and hessian cannot differentiate through saved-tensor hooks, "
+    "such as those of activation checkpointing. Turn them off, and use chunk_size to save memory."
 )
 
 
@@ -38,15 +39,52 @@ def vjp(function: Flat, inputs: list[Tensor]) -> tuple[list[Tensor], Pull, list[
         native.allow_requires_grad(allowed)
         native.allow_hooks() if hooks is None else native.refuse_hooks(hooks, False)
 
+    return outputs, _pull(outputs, tracked, inputs, torch.is_grad_enabled), aux
+
+
+def plain_vjp(function: Flat, inputs: list[Tensor]) -> tuple[list[Tensor], Pull, list[Tensor]]:
+    """`vjp` by ordinary autograd, which takes code that a transform refuses. None may be open."""
+    count, with_grad = state.plain_orders, torch.is_grad_enabled()
+    try:
+        state.plain_orders += 1
+        with torch.enable_grad():
+            # A copy is no leaf, so the function may change it, or ask for `requires_grad_()`.
+            tracked = [x.clone() if with_grad and x.requires_grad else _leaf(x) for x in inputs]
+            outputs, aux = function(*(x.clone() for x in tracked))
+    finally:
+        state.plain_orders = count
+    if count:
+        _refuse_functions(outputs)
+    own = {id(x) for x in tracked}
+    has_history = with_grad and any(id(x) not in own for x in autograd.leaves([*outputs, *aux]))
+    aux = aux if has_history else [x.detach() for x in aux]
+    return outputs, _pull(outputs, tracked, inputs, lambda: has_history), aux
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return (x.clone() if x.is_inference() else x.detach()).requires_grad_()
+
+
+def _refuse_functions(outputs: list[Tensor]) -> None:
+    """Autograd takes for a constant whatever a `backward` computes out of its sight."""
+    for function in filter(None, map(autograd.function_of, autograd.nodes(outputs))):
+        raise RuntimeError(
+            f"This second derivative needs plain autograd, which cannot tell whether "
+            f"{function.__name__}.backward is differentiable. Write that part in PyTorch "
+            f"operators, or use torch.autograd.functional.hessian if you know that it is."
+        )
+
+
+def _pull(
+    outputs: list[Tensor], tracked: list[Tensor], inputs: list[Tensor], records: Callable[[], bool]
+) -> Pull:
     live = [n for n, output in enumerate(outputs) if output.requires_grad]
 
     def pull(grads: list[Tensor]) -> list[Tensor]:
         found: Any = [None] * len(inputs)
         if live:
             ends, seeds = [outputs[n] for n in live], [grads[n] for n in live]
-            found = torch.autograd.grad(
-                ends, tracked, seeds, True, torch.is_grad_enabled(), allow_unused=True
-            )
+            found = torch.autograd.grad(ends, tracked, seeds, True, records(), allow_unused=True)
         return [torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, found)]
 
-    return outputs, pull, aux
+    return pull

@@ -16,7 +16,9 @@ def jvp(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The tangents of a function's outputs, and its aux."""
     if torch.compiler.is_compiling():
-        found: Any = torch.func.jvp(function, tuple(inputs), tuple(tangents), has_aux=True)
+        # PyTorch's tracing of forward mode fails on an input that is a view.
+        copies = tuple(x.clone() for x in inputs)
+        found: Any = torch.func.jvp(function, copies, tuple(tangents), has_aux=True)
         return found[1], found[2]
     # Nested levels of torch.func share the one dual level that autograd allows.
     dual_level = nullcontext() if autograd.count_jvps() else forward_ad.dual_level()

@@ -1,23 +1,18 @@
 """Jacobians and Hessians: a map over the vectors of a basis."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import describe, name_of
-from batching.core.internals import messages, native
+from batching.core.internals import compiler, native
 from batching.core.options import Options
-from batching.core.values import trees
 from batching.entry.transform import Fallback, Mapped, Randomness
-from batching.jacobians import buffers, corrections, pullback, pushforward
-
-Function = Callable[..., Any]
-Argnums = int | tuple[int, ...]
-ChunkSize = int | Literal["auto"] | None
+from batching.jacobians import pullback, pushforward, ways
+from batching.jacobians.flat import Argnums, ChunkSize, FlatFunction, Function
 
 
 def jacrev(
@@ -47,9 +42,7 @@ def jacrev(
     tensor([[2., 0.],
             [0., 4.]])
     """
-    return _with_buffers(
-        func, has_aux, lambda f, aux, _: _jacrev("jacrev", f, argnums, aux, chunk_size, fallback)
-    )
+    return _by_reverse("jacrev", func, argnums, has_aux, chunk_size, fallback)
 
 
 def jacfwd(
@@ -69,7 +62,10 @@ def jacfwd(
     def transform(f: Function, aux: bool, writes: bool) -> Function:
         return _jacfwd("jacfwd", f, argnums, aux, writes, randomness, chunk_size, fallback)
 
-    return _with_buffers(func, has_aux, transform)
+    def otherwise() -> Function:
+        return _by_reverse("jacfwd", func, argnums, has_aux, chunk_size, fallback)
+
+    return _named_like(ways.first_that_works(func, has_aux, transform, otherwise), func)
 
 
 def hessian(
@@ -93,33 +89,35 @@ def hessian(
         inner = _jacrev("hessian", f, argnums, aux, None, fallback)
         return _jacfwd("hessian", inner, argnums, aux, writes, "error", chunk_size, fallback)
 
-    return _with_buffers(func, has_aux, transform)
+    def otherwise() -> Function:
+        inner = _by_reverse("hessian", func, argnums, has_aux, None, fallback)
+        return _by_reverse("hessian", inner, argnums, has_aux, chunk_size, fallback)
+
+    usual = ways.first_that_works(func, has_aux, transform, otherwise)
+
+    def second_derivatives(*args: object, **kwargs: object) -> Any:
+        # Under a map, PyTorch's fake tensors fail on forward mode over reverse mode.
+        is_traced_in_map = torch.compiler.is_dynamo_compiling() and compiler.is_in_transform()
+        return (otherwise() if is_traced_in_map else usual)(*args, **kwargs)
+
+    return _named_like(second_derivatives, func)
 
 
-def _with_buffers(
+def _by_reverse(
+    owner: str,
     func: Function,
+    argnums: Argnums,
     has_aux: bool,
-    transform: Callable[[Function, bool, bool], Function],
+    chunk_size: ChunkSize,
+    fallback: str,
 ) -> Function:
-    """The transform of a function, which may turn out to write into tensors from outside."""
-    direct, writes = transform(func, has_aux, False), False
-    if torch.compiler.is_compiling():
-        return direct
+    def transform(f: Function, aux: bool, writes: bool) -> Function:
+        return _jacrev(owner, f, argnums, aux, chunk_size, fallback)
 
-    def jacobian(*args: object, **kwargs: object) -> Any:
-        nonlocal writes
-        if not writes:
-            try:
-                return direct(*args, **kwargs)
-            except RuntimeError as error:
-                if messages.identify(error) is not messages.Message.CAPTURED_WRITE:
-                    raise
-            writes = True
-        copies = buffers.WithCopies(func, has_aux)
-        result, (aux, written) = transform(_named_like(copies, func), True, True)(*args, **kwargs)
-        copies.write_back(written)
-        return (result, aux) if has_aux else result
+    def otherwise() -> Function:
+        return _jacrev(owner, func, argnums, has_aux, chunk_size, fallback, pullback.plain_vjp)
 
+    jacobian = ways.first_that_works(func, has_aux, transform, otherwise, is_last=True)
     return _named_like(jacobian, func)
 
 
@@ -130,15 +128,16 @@ def _jacrev(
     has_aux: bool,
     chunk_size: ChunkSize,
     fallback: str,
+    vjp: Function = pullback.vjp,
 ) -> Function:
-    def row(index: Tensor, flat: "_Flat", shapes: str) -> Any:
+    def row(index: Tensor, flat: FlatFunction, shapes: str) -> Any:
         return _bare(flat.pull(_basis_vector(index, flat.outputs)))
 
     rows = _over_basis(owner, func, row, 0, "error", chunk_size, fallback)
 
     def jacobian(*args: object, **kwargs: object) -> Any:
-        flat = _Flat(owner, func, argnums, has_aux, args, kwargs)
-        outputs, flat.pull, aux = pullback.vjp(flat, flat.inputs)
+        flat = FlatFunction(owner, func, argnums, has_aux, args, kwargs)
+        outputs, flat.pull, aux = vjp(flat, flat.inputs)
         flat.outputs = outputs
         if len(outputs) == 1 and outputs[0].numel() == 1:  # as in most Hessians: one row, no map
             stacked = flat.pull([torch.ones_like(outputs[0])])
@@ -164,7 +163,7 @@ def _jacfwd(
     chunk_size: ChunkSize,
     fallback: str,
 ) -> Function:
-    def column(index: Tensor, flat: "_Flat", shapes: str) -> Any:
+    def column(index: Tensor, flat: FlatFunction, shapes: str) -> Any:
         moved, aux = pushforward.jvp(flat, flat.inputs, _basis_vector(index, flat.inputs))
         return (_bare(moved), aux) if has_aux else _bare(moved)
 
@@ -175,7 +174,8 @@ def _jacfwd(
     columns = _over_basis(owner, func, column, out_dims, randomness, chunk_size, fallback)
 
     def jacobian(*args: object, **kwargs: object) -> Any:
-        flat = _Flat(owner, func, argnums, has_aux, args, kwargs)
+        flat = FlatFunction(owner, func, argnums, has_aux, args, kwargs)
+        flat.minds_no_grad = owner != "hessian"
         found = columns(_indices(flat.inputs), flat, flat.shapes(chunk_size))
         stacked, aux = found if has_aux else (found, [])
         blocks = [
@@ -244,87 +244,3 @@ def _basis_vector(index: Tensor, like: list[Tensor]) -> list[Tensor]:
 
 def _split(joined: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
     return joined.split([x.numel() for x in like]) if len(like) > 1 else (joined,)
-
-
-class _Flat:
-    """The user's function over flat tensors, with the state of one call."""
-
-    outputs: list[Tensor]
-    pull: Function
-
-    def __init__(
-        self,
-        owner: str,
-        func: TorchFunction,
-        argnums: Argnums,
-        has_aux: bool,
-        args: Args,
-        kwargs: Kwargs,
-    ) -> None:
-        self.name = f"{owner}({name_of(func)})"
-        self.func, self.has_aux, self.args, self.kwargs = func, has_aux, args, kwargs
-        self.single = not isinstance(argnums, tuple)
-        self.positions = self._positions(argnums if isinstance(argnums, tuple) else (argnums,))
-        chosen = tuple(args[n] for n in self.positions)
-        self.inputs, self.input_tree = trees.flatten(chosen[0] if self.single else chosen)
-        self._check("the input", self.inputs, self.input_tree)
-        self.output_tree: trees.Tree | None = None
-        self.aux_tree: trees.Tree | None = None
-        self.aux: list[Any] = []
-
-    def shapes(self, chunk_size: ChunkSize) -> str:
-        """Passed to the map, so that "auto" tells problems of different sizes apart."""
-        if chunk_size != "auto" or torch.compiler.is_compiling():
-            return ""
-        return str([x.shape for x in trees.tensors_in((self.args, self.kwargs))])
-
-    def _positions(self, argnums: tuple[Any, ...]) -> list[int]:
-        count = len(self.args)
-        valid = all(type(n) is int and -count <= n < count for n in argnums)
-        if not argnums or not valid or len({n % count for n in argnums}) != len(argnums):
-            raise RuntimeError(
-                f"{self.name}: argnums is {argnums[0] if self.single else argnums!r}, and the call "
-                f"has {count} positional arguments. Give the position of one of them, or a tuple "
-                f"of different positions."
-            )
-        return [n % count for n in argnums]
-
-    def _check(self, what: str, leaves: list[Any], tree: trees.Tree | None) -> None:
-        if not leaves:
-            raise RuntimeError(f"{self.name}: {what} holds no tensor, so it has no derivative.")
-        for n, leaf in enumerate(leaves):
-            if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
-                seen = f"of dtype {leaf.dtype}" if isinstance(leaf, Tensor) else describe(leaf)
-                raise RuntimeError(
-                    f"{self.name}: {what}{trees.paths(tree)[n]} is {seen}, but must be a real "
-                    f"floating-point tensor. Use torch.view_as_real for a complex one; leave other "
-                    f"inputs out of argnums, and return other outputs through has_aux=True."
-                )
-
-    def __call__(self, *inputs: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        chosen = trees.unflatten(self.input_tree, list(inputs))
-        args = list(self.args)
-        for position, value in zip(self.positions, (chosen,) if self.single else chosen):
-            args[position] = value
-        output = corrections.call(self.func, args, self.kwargs)
-        if self.has_aux:
-            if not (isinstance(output, tuple) and len(output) == 2):
-                raise RuntimeError(
-                    f"{self.name}: has_aux=True, but the function returned {describe(output)}. "
-                    f"Return a pair, (output, aux)."
-                )
-            output, aux = output
-            self.aux, self.aux_tree = trees.flatten(aux)
-        outputs, self.output_tree = trees.flatten(output)
-        self._check("the output", outputs, self.output_tree)
-        # torch.func wants at least one tensor here, and nothing but tensors.
-        return outputs, [x for x in self.aux if isinstance(x, Tensor)] or outputs[:1]
-
-    def result(self, blocks: list[list[Tensor]], aux: Sequence[Tensor] = ()) -> Any:
-        rows = [trees.unflatten(self.input_tree, row) for row in blocks]
-        jacobian = trees.unflatten(self.output_tree, rows)
-        if not self.has_aux:
-            return jacobian
-        remaining = iter(aux)
-        leaves = [next(remaining) if isinstance(x, Tensor) else x for x in self.aux]
-        return jacobian, trees.unflatten(self.aux_tree, leaves)

@@ -21,7 +21,7 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A checkpoint makes the call again, and expects the same tensors to be saved both times.
         plan = plan.blank()
     if not (plan.in_one_piece and batch.size and not batch.irregular):
-        return assemble(plan, batch).result()
+        return assemble(plan, batch).result(batch.leaves)
     schedule = steps.Schedule(plan, batch)
     results = schedule.run(batch)
     schedule.close()
@@ -31,7 +31,7 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def result_of(plan: Plan, batch: Batch, results: list[steps.Result]) -> Any:
     assembler = Assembler(plan.options, batch.size)
     assembler.add_all(results)
-    return assembler.result()
+    return assembler.result(batch.leaves)
 
 
 def assemble(plan: Plan, batch: Batch) -> Assembler:

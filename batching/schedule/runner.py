@@ -9,8 +9,8 @@ from torch import Tensor
 from batching.core import levels, seeding, settings
 from batching.core.internals import native
 from batching.core.levels import Level, Need, Refusal, Retry, Signal, state
-from batching.core.values import outputs
-from batching.core.values.inputs import Batch
+from batching.core.values import outputs, trees
+from batching.core.values.inputs import Batch, overrides_functions
 from batching.core.values.outputs import Piece
 from batching.core.values.selections import Selection
 from batching.schedule.plan import Plan
@@ -43,7 +43,15 @@ def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Outcome
     if Need.OWN_VIEWS in level.run.needs:
         given = [x if dim is None else x.view_as(x) for x, dim in zip(given, dims)]
     leaves = [x if dim is None else attach(x, dim, number) for x, dim in zip(given, dims)]
+    if batch.has_subclasses:
+        leaves = list(map(_with_class, leaves, given, dims))
     return conclude(level, [call(plan, level, batch.call, (plan.func, leaves))], leaves, dims)
+
+
+def _with_class(example: Any, given: Any, dim: int | None) -> Any:
+    if dim is not None and trees.is_subclass(given) and not overrides_functions(given):
+        example.__class__ = type(given)  # `as_subclass` is an operator, and the level is not open
+    return example
 
 
 def call(plan: Plan, level: Level, function: Callable[..., Any], args: Any) -> Any:

@@ -20,6 +20,36 @@ def is_contiguous(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs)
     return x.ndim == rank and example_of(x).is_contiguous(**kwargs)
 
 
+def describe(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    """`stride` and `is_contiguous`, as the tensor of one example would answer."""
+    x, found = args[0], copies.find(args[0])
+    if found is not None and found[1].model is not None and x is found[1].whole():
+        source, key = found[1].model
+        example = _as_in_loop(level, source)
+        with native.without_transforms():
+            example = example[key]
+        if example.shape == args[0].shape:
+            return func(example, *args[1:], **kwargs)
+    if copies.breaks_layout(level, x):
+        return func(example_of(x), *args[1:], **kwargs)
+    return is_contiguous(level, func, args, kwargs)
+
+
+def _as_in_loop(level: Level, x: Tensor) -> Tensor:
+    if copies.breaks_layout(level, x):
+        return example_of(x)
+    with native.without_transforms():
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def refuse_bookkeeping(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    """`_base` and `_version`, which PyTorch keeps for all the examples together."""
+    if native.is_mapped_at(args[0], level.number):
+        cause = "the base or the version of a mapped tensor is read"
+        levels.refuse(cause, "Move that part into batching.per_example.", level=level)
+    return NotImplemented
+
+
 def contiguous(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
     if len(args) == 1 and not kwargs and level.run.copies is None:
         if args[0].is_contiguous():

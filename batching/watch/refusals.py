@@ -78,6 +78,10 @@ def signal_for(
 ) -> Refusal | Retry | None:
     """None if the loop would meet the error too."""
     reason = *_REASONS[message], user_place(error.__traceback__)
+    if message is Message.COMPILED and Need.UNCOMPILED not in level.run.needs:
+        retry = Retry(level, *reason)
+        retry.need = Need.UNCOMPILED
+        return retry
     if message not in (Message.REQUIRES_GRAD, Message.NO_GRAPH):
         return Refusal(level, *reason)
     if has_grad_level:

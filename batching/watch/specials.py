@@ -8,14 +8,14 @@ from torch import Tensor
 
 from batching.core import levels, questions
 from batching.core.annotations import Args, Kwargs, TorchFunction
-from batching.core.internals import native
+from batching.core.internals import native, tensors
 from batching.core.levels import Level
 from batching.kernels import precision
 from batching.rules import counters, registry
 from batching.rules.aliasing import picks
 from batching.rules.arguments import tensors_of
-from batching.rules.operators import direct
-from batching.watch import layouts
+from batching.rules.operators import direct, factors
+from batching.watch import data_attribute, layouts
 from batching.watch.differentiation import flags_and_hooks
 from batching.watch.refusals import PER_EXAMPLE
 
@@ -31,7 +31,6 @@ _RESHAPERS = {torch.reshape, torch.flatten, torch.ravel}
 _RESHAPERS |= {Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel}
 _RESHAPERS |= _operators("reshape", "reshape_as", "flatten", "ravel")
 _MEMORY_READERS = {Tensor.numpy, Tensor.__array__, Tensor.tolist}
-_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _STRIDERS = {torch.as_strided, torch.as_strided_, torch.as_strided_copy, torch.as_strided_scatter}
 _STRIDERS |= {Tensor.as_strided, Tensor.as_strided_, Tensor.as_strided_scatter}
 _STRIDERS |= _operators("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
@@ -74,10 +73,6 @@ def _common_dtype(entry: object) -> torch.dtype:
     return dtype
 
 
-def _get_data(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
-    return args[0].detach() if native.is_mapped(args[0]) else NotImplemented
-
-
 def _to_int(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> int:
     """Examples that differ as floats may well agree as ints."""
     x = args[0]
@@ -118,22 +113,43 @@ def _read_memory(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) 
     levels.refuse(cause, cure, level=level)
 
 
+def _show(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> str:
+    """The text of a tensor is a question about its values, since Python may go on to use it."""
+    tensor = args[0]
+    if not native.is_mapped(tensor) or (func is Tensor.__format__ and tensor.ndim == 0):
+        return NotImplemented
+    cause = "a mapped tensor is printed or turned into text"
+    if tensor.is_floating_point() or tensor.is_complex():
+        levels.refuse(cause, PER_EXAMPLE, level=level)
+    answer = questions.agree(tensor, cause, PER_EXAMPLE)
+    with native.without_transforms():
+        return func(answer, *args[1:], **kwargs)
+
+
+def _add_in_place(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
+    return (factors.SPECIAL[func] if kwargs else counters.note_step)(level, func, args, kwargs)
+
+
 SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = {
     **dict.fromkeys(_MAKERS, _make_tensor),
     **dict.fromkeys(_MEMORY_READERS, _read_memory),
-    _GET_DATA: _get_data,
+    **data_attribute.SPECIAL,
+    Tensor.__repr__: _show,
+    Tensor.__format__: _show,
     **dict.fromkeys(_FILLERS, _fill),
     Tensor.__int__: _to_int,
     Tensor.__getitem__: picks.subscript,
     Tensor.__setitem__: picks.subscript,
-    Tensor.is_contiguous: layouts.is_contiguous,
+    **dict.fromkeys((Tensor.is_contiguous, Tensor.stride), layouts.describe),
+    **dict.fromkeys(tensors.BOOKKEEPING, layouts.refuse_bookkeeping),
     Tensor.contiguous: layouts.contiguous,
     **dict.fromkeys((Tensor.squeeze, torch.squeeze, torch.squeeze_copy), layouts.squeeze),
     **dict.fromkeys(_RESHAPERS, layouts.reshape),
     Tensor.view: layouts.view,
     Tensor.view_as: layouts.view,
     **dict.fromkeys(_STRIDERS, layouts.as_strided),
-    Tensor.add_: counters.note_step,
+    **factors.SPECIAL,
+    Tensor.add_: _add_in_place,
     Tensor.__float__: counters.note_read,
     **direct.DIRECT,
     **flags_and_hooks.SPECIAL,

@@ -1,14 +1,16 @@
 """The mode under which a function runs. It meets each PyTorch call, whatever the code calls it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
-from batching.core.internals import dispatcher, modes, native
+from batching.core.internals import dispatcher, modes, native, patches
 from batching.core.internals.dispatcher import count_dispatch_modes
 from batching.core.internals.modes import call_under
 from batching.core.internals.native import level_of, saved_tensor_hooks
@@ -31,6 +33,11 @@ PASSIVE |= {
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
+def _uncompiled(function: Callable[..., Any], *args: object) -> Any:
+    with patches.uncompiled:
+        return function(*args)
+
+
 class Watcher(modes.Mode):
     # After Ctrl-C, PyTorch may put a mode back on the stack once its run has ended.
     is_over = False
@@ -51,6 +58,8 @@ class Watcher(modes.Mode):
     def call(self, function: Callable[..., Any], args: Any) -> Any:
         """Make the call that is the run. The level is open, and its owner closes all above it."""
         run = self.level.run
+        if run.needs and Need.UNCOMPILED in run.needs:
+            function = partial(_uncompiled, function)
         try:
             if run.needs and Need.GRAD_LEVEL in run.needs:
                 self.grad = GradLevel(self.level)
@@ -138,7 +147,10 @@ class Watcher(modes.Mode):
         try:
             special = SPECIAL.get(func)
             result = NotImplemented if special is None else special(level, func, args, kwargs)
-            return func(*args, **kwargs) if result is NotImplemented else result
+            result = func(*args, **kwargs) if result is NotImplemented else result
+            if run.copies is not None and torch.is_inference_mode_enabled():
+                run.copies.note_result(args, kwargs, result)
+            return result
         finally:
             if run.copies is not None and run.signal is None:
                 run.copies.after_call()

@@ -249,11 +249,11 @@ def test_a_function_that_hides_its_second_derivative_raises():
     for first in nestings(Sine.apply, 1):
         assert_same(first(x), x.cos())
     for second in nestings(Sine.apply, 2):
-        with pytest.raises(RuntimeError, match="neither an argument nor a result"):
+        with pytest.raises(RuntimeError, match=r"Sine\.backward is differentiable"):
             second(x)
 
 
-def test_missing_forward_formulas_raise():
+def test_missing_forward_formulas_give_way_to_reverse_mode():
     @torch.library.custom_op("test_jacobians::double", mutates_args=())
     def double(x: Tensor) -> Tensor:
         return x * 2
@@ -262,8 +262,7 @@ def test_missing_forward_formulas_raise():
     x = torch.ones(2)
     assert_same(jacfwd(lambda x: x * double(x.detach()))(x), 2 * torch.eye(2))
     for f in double, lambda x: x.scatter_reduce(0, torch.tensor([0, 0]), x, "prod"):
-        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-            jacfwd(f)(x)
+        assert_same(jacfwd(f, fallback="allow")(x), functional.jacobian(f, x))
 
 
 def uses_buffer(x, work):
@@ -310,8 +309,8 @@ def test_a_written_buffer_with_another_name(jacobian):
     space, x = torch.ones(4), torch.randn(2)
     f = lambda x, a, b: a.copy_(x) * b
     assert_same(jacobian(f)(x, space[:2], space[2:]), torch.eye(2))
-    with pytest.raises(RuntimeError, match="shares its memory"):
-        jacobian(f)(x, space[:2], space[1:3])
+    want = torch.tensor([[x[1], x[0]], [0, space[2]]])
+    assert_same(jacobian(f)(x, space[:2], space[1:3]), want)
 
 
 def test_a_pullback_beside_a_grad_level():

@@ -1,4 +1,7 @@
-"""Each of Python's ways to branch, against the loop."""
+"""Each of Python's ways to branch, against the loop.
+
+PYTEST_DONT_REWRITE, or a failed `assert` would put the text of mapped tensors into its message.
+"""
 
 import contextlib
 import functools

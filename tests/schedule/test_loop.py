@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from torch.autograd.functional import jacobian
 
 from batching import FallbackError, FallbackWarning, vmap
 from tests.oracle import assert_like_loop, assert_same, loop
@@ -33,7 +32,6 @@ LOOPED = {
     "format": lambda x: x * len(f"{x[0]:.2f}"),
     "hook": hooks,
     "thread": on_another_thread,
-    "vectorize": lambda x: x * jacobian(torch.sin, x.detach(), vectorize=True).sum(),
 }
 
 

@@ -19,6 +19,8 @@ _ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
 
 transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
 forward_mode_enabled = forward_ad._set_fwd_grad_enabled
+# What a TorchFunctionMode sees when `no_grad` and its kin begin or end.
+set_grad_mode: Callable[[bool], None] = _C._set_grad_enabled
 jvp_level = eager_transforms.jvp_increment_nesting
 
 
@@ -54,17 +56,31 @@ def leaves(tensors: Iterable[Tensor]) -> list[Tensor]:
     with native.without_modes():
         roots = [x for x in tensors if x.requires_grad]
         found = {id(x): x for x in roots if x.grad_fn is None}
-        waiting = [x.grad_fn for x in roots if x.grad_fn is not None]
+    for node in nodes(roots):
+        if type(node) is _C._functions.AccumulateGrad:
+            found[id(node.variable)] = node.variable
+    return list(found.values())
+
+
+def function_of(node: object) -> type[torch.autograd.Function] | None:
+    """The Function that put a node in the graph, unless an operator did."""
+    function = getattr(node, "_forward_cls", None)
+    return (
+        None if function is None or function.__module__.startswith("torch._library") else function
+    )
+
+
+def nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:
+    """Each node that a backward pass from these tensors would reach."""
+    with native.without_modes():
+        waiting = list({x.grad_fn: None for x in tensors if x.grad_fn is not None})
     seen = set(waiting)
     while waiting:
-        node = waiting.pop()
-        if isinstance(node, _C._functions.AccumulateGrad):
-            found[id(node.variable)] = node.variable
+        yield (node := waiting.pop())
         for after, _ in node.next_functions:
             if after is not None and after not in seen:
                 seen.add(after)
                 waiting.append(after)
-    return list(found.values())
 
 
 def in_forward_mode() -> bool:

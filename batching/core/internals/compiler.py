@@ -1,5 +1,6 @@
 """What torch.compile has to be told while it traces one of our levels."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -26,6 +27,16 @@ def break_graph(reason: str) -> NoReturn:
     raise torch._dynamo.exc.Unsupported(reason)
 
 
+def is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def has_failed(error: BaseException) -> bool:
+    """Whether torch.compile raised this, and not the code that it was given."""
+    errors = sys.modules.get("torch._dynamo.exc")
+    return errors is not None and isinstance(error, errors.TorchDynamoException)
+
+
 def _traced_nodes() -> list[torch.fx.Node]:
     translator: Any = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
     return list(translator.output.graph.nodes)
@@ -34,6 +45,11 @@ def _traced_nodes() -> list[torch.fx.Node]:
 @run_while_compiling
 def count_traced() -> int:
     return sum(node.op != "placeholder" for node in _traced_nodes())
+
+
+@run_while_compiling
+def is_in_transform() -> bool:
+    return native.depth() > 0
 
 
 def traced_calls(start: int) -> Iterator[tuple[Any, Any, Any]]:

@@ -3,6 +3,8 @@
 import enum
 import re
 
+from batching.core.internals import compiler
+
 
 class Message(enum.Enum):
     """Each value is a pattern. tests/core/test_messages.py provokes every one of them."""
@@ -42,6 +44,8 @@ class Message(enum.Enum):
 
 def identify(error: BaseException) -> Message | None:
     """The first entry of the table that an error matches."""
+    if compiler.has_failed(error):
+        return Message.COMPILED
     if not isinstance(error, (RuntimeError, KeyError)):
         return None
     text = str(error)

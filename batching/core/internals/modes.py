@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -44,6 +44,19 @@ def recover(interrupt: KeyboardInterrupt, mode: TorchFunctionMode | None, enable
     remove(mode)
     if enable:
         _C._set_torch_function_state(_C._TorchFunctionState.ENABLED)
+
+
+@contextlib.contextmanager
+def only_new_modes() -> Iterator[None]:
+    """A context without the modes that are on the stack now, in which others can be entered."""
+    stack, state = [pop_mode() for _ in range(count())], _C._get_torch_function_state()
+    try:
+        _C._set_torch_function_state(_C._TorchFunctionState.ENABLED)
+        yield
+    finally:
+        _C._set_torch_function_state(state)
+        for mode in reversed(stack):
+            push_mode(mode)
 
 
 def call_under(mode: TorchFunctionMode, function: Callable[..., T], *args: object) -> T:

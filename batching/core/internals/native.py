@@ -69,7 +69,7 @@ if torch.__version__ < "2.13":
 
 without_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 _has_storage = torch._C._has_storage
-_storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+plain_storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 _count_modes = torch._C._len_torch_function_stack
 
 _hooks: Any = torch._C._autograd
@@ -195,7 +195,7 @@ def storage_id(tensor: Tensor) -> int:
         tensor = unwrapped(tensor)
     if type(tensor) is FunctionalTensor:
         tensor = tensor.elem
-    return _storage_id(tensor) if _has_storage(tensor) else id(tensor)
+    return plain_storage_id(tensor) if _has_storage(tensor) else id(tensor)
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:

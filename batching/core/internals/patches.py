@@ -6,6 +6,7 @@ docs/architecture.md lists them. Outside our maps and Jacobians, each defers to 
 import contextlib
 import functools
 import inspect
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -267,6 +268,7 @@ def show_gradients_to_compiler(break_graph: Callable[[str], NoReturn]) -> contex
     tensor: Any = variables.TensorVariable
     function: Any = variables.misc.AutogradFunctionVariable
     read, apply = tensor.method_attr_requires_grad, function.call_apply
+    read_node = tensor.method_attr_grad_fn
     undo = contextlib.ExitStack()
     if read.__module__ == __name__:  # for an earlier level of this trace
         return undo
@@ -275,6 +277,14 @@ def show_gradients_to_compiler(break_graph: Callable[[str], NoReturn]) -> contex
         if _hides_gradient(self):
             return variables.ConstantVariable.create(True)
         return read(self, translator)
+
+    def grad_fn(self: Any, translator: object) -> Any:
+        if _hides_gradient(self):
+            break_graph(
+                "The grad_fn of a mapped tensor cannot be traced. Let the graph break there, or "
+                "ask for requires_grad."
+            )
+        return read_node(self, translator)
 
     def call_apply(self: Any, translator: object, args: Any, kwargs: Any) -> Any:
         given: list[Any] = []
@@ -289,9 +299,39 @@ def show_gradients_to_compiler(break_graph: Callable[[str], NoReturn]) -> contex
         return apply(self, translator, args, kwargs)
 
     undo.callback(setattr, tensor, "method_attr_requires_grad", read)
+    undo.callback(setattr, tensor, "method_attr_grad_fn", read_node)
     undo.callback(setattr, function, "call_apply", apply)
+    tensor.method_attr_grad_fn = grad_fn
     tensor.method_attr_requires_grad, function.call_apply = requires_grad, call_apply
     return undo
+
+
+class _Uncompiled:
+    """While any thread is inside, functions from `torch.compile` run as they were written."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.before: Any = None
+
+    def __enter__(self) -> None:
+        # `torch.compiler.set_stance` refuses a caller that is itself compiled.
+        from torch._dynamo import eval_frame
+
+        with self.lock:
+            if not self.users:
+                self.before = eval_frame._stance
+                eval_frame._stance = eval_frame.DynamoStance("force_eager")
+            self.users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                torch._dynamo.eval_frame._stance = self.before
+
+
+uncompiled = _Uncompiled()
 
 
 @contextlib.contextmanager

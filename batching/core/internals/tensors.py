@@ -16,6 +16,8 @@ has_storage: Callable[[Tensor], bool] = _C._has_storage
 # Tells apart storages, or generators, of which each access makes a new Python object.
 identity: Callable[[torch.UntypedStorage | torch.Generator], int] = attrgetter("_cdata")
 ragged_dim: Callable[[Tensor], int] = attrgetter("_ragged_idx")
+# What a TorchFunctionMode sees when `_base` or `_version` is read.
+BOOKKEEPING = Tensor._base.__get__, Tensor._version.__get__  # type: ignore[attr-defined, union-attr]
 
 
 def set_version(tensor: Tensor, count: int) -> None:
@@ -28,6 +30,12 @@ def keeping_versions(*tensors: Tensor) -> AbstractContextManager[None]:
 
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def passes_class_on(kind: type[Tensor]) -> bool:
+    """Whether operators on instances of a class from outside PyTorch go through that class."""
+    is_off = kind.__torch_function__ is _C._disabled_torch_function_impl
+    return not (is_off or kind.__module__.partition(".")[0] == "torch")
 
 
 def overrides_functions(kind: type[Tensor]) -> bool:

@@ -30,6 +30,8 @@ class Batch(Selection):
     tree: trees.Tree | None = None
     # Whether a mapped leaf cannot take a batch dim as it is.
     irregular = False
+    # Whether a mapped leaf has a class of the user's.
+    has_subclasses = False
     # Where this is one rank's share, the examples that come before it.
     offset = 0
     # Whether max_memory covers what the call returns, or only its working memory.
@@ -195,6 +197,8 @@ def _measure(options: Options, batch: Batch) -> None:
         dim = dims[n] = _in_range(options, batch, n, dim)
         if is_irregular(leaf, dim):
             batch.irregular = True
+        if trees.is_subclass(leaf):
+            batch.has_subclasses = True
         found = leaf.size(dim)
         if size is None:
             size = found

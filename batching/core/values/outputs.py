@@ -11,6 +11,7 @@ from batching.core.errors import describe
 from batching.core.internals import native
 from batching.core.options import Options
 from batching.core.values import trees
+from batching.core.values.containers import is_tensordict
 
 
 class Piece:
@@ -34,7 +35,7 @@ def read(options: Options, result: object) -> Piece:
     out_dims = options.out_dims
     if type(result) is Tensor and out_dims == 0:
         return Piece([result], [0], None)
-    if isinstance(result, Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1:
+    if isinstance(out_dims, tuple) and len(out_dims) == 1 and _is_one_value(result):
         out_dims = out_dims[0]
     try:
         piece = Piece(*trees.flatten_with_dims(result, out_dims, int(options.reduce is None)))
@@ -47,6 +48,10 @@ def read(options: Options, result: object) -> Piece:
         for n in range(len(piece.leaves)):
             _check_leaf(options, piece, n)
     return piece
+
+
+def _is_one_value(result: object) -> bool:
+    return isinstance(result, Tensor) or ("tensordict" in sys.modules and is_tensordict(result))
 
 
 def _check_leaf(options: Options, piece: Piece, n: int) -> None:
@@ -89,6 +94,8 @@ def detach(options: Options, piece: Piece, number: int, size: int) -> None:
         if wanted is None and not isinstance(leaf, Tensor):
             continue
         inner, dim = take_out(leaf, number)
+        if type(leaf) is not Tensor and dim is not None and trees.is_subclass(leaf):
+            inner = inner.as_subclass(type(leaf))
         if dim is not None and dim == wanted and inner.shape[dim] == size:
             leaves[n] = inner
             continue
@@ -120,6 +127,21 @@ def repeat(shared: Tensor, size: int, dim: int) -> Tensor:
         return torch.stack([shared.to_sparse_coo()] * size, dim)
     shape = (*shared.shape[:dim], size, *shared.shape[dim:])
     return shared.unsqueeze(dim).expand(shape).clone(memory_format=torch.contiguous_format)
+
+
+def unshare(leaves: list[Any], dims: list[int | None], inputs: list[Any]) -> None:
+    """Copy each result whose memory an input, another result or its own elements share.
+
+    `torch.stack` gives every result memory of its own, so a write into one changes nothing else.
+    """
+    taken = {native.storage_id(x) for x in inputs if isinstance(x, Tensor)}
+    for n, (leaf, dim) in enumerate(zip(leaves, dims)):
+        if dim is None or not isinstance(leaf, Tensor):
+            continue
+        if leaf.layout is torch.strided and not leaf.is_nested:
+            if (storage := native.storage_id(leaf)) in taken or 0 in leaf.stride():
+                leaves[n] = leaf.clone(memory_format=torch.contiguous_format)
+            taken.add(storage)
 
 
 class NotShared(ValueError):

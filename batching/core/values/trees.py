@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from batching.core.errors import describe
+from batching.core.internals import tensors
 from batching.core.values.alignment import align as align
 from batching.core.values.containers import (
     Builtin,
@@ -193,6 +194,11 @@ def tensors_in(value: Any) -> list[Tensor]:
                 seen.add(id(leaf))
                 pending += [getattr(leaf, f.name, None) for f in dataclasses.fields(leaf)]
     return found
+
+
+def is_subclass(tensor: Tensor) -> bool:
+    """Whether it has a class from outside PyTorch, which its views and results have too."""
+    return type(tensor) not in TENSOR_TYPES and tensors.passes_class_on(type(tensor))
 
 
 def paths(tree: Tree | None) -> list[str]:

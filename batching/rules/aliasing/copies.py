@@ -25,8 +25,13 @@ LAYOUT = (
     "a reshaped tensor has to share a change in place, but the mapped dim makes it a copy",
     "Clone it, or use the operator that is not in place.",
 )
+_OVERLAP = (
+    "an operator writes into memory that it may also read, by way of a mapped index",
+    "Clone the right side.",
+)
 # These leave their value as it was, even if it is the whole of a view of their target.
 _ASSIGNMENTS = {"aten::index_put_": 2, "aten::_index_put_impl_": 2, "aten::copy_": 1}
+_READ_FIRST = {*_ASSIGNMENTS, "aten::fill_.Tensor"}
 
 
 class Copy:
@@ -48,6 +53,7 @@ class Copy:
         self.reason = reason
         # No kernel of ours sees a write into a shared tensor.
         self.counted = data if is_shared and not data.is_inference() else None
+        self.is_uncounted = is_shared and data.is_inference()
         self.version = self.source_version()
 
     def unlink(self) -> None:
@@ -94,7 +100,39 @@ class Copies:
         value = given.get(_ASSIGNMENTS.get(name))
         assigned = native.storage_id(value) if _fills_storage(value) else None
         for target in tensors_of(given.get(slot) for slot in slots):
+            if name not in _READ_FIRST and self.settling is None and self.level.run.watched:
+                self._check_operands(target, tensors_of(given.values()))
             self._write(native.storage_id(target), assigned)
+
+    def _check_operands(self, target: Tensor, operands: Iterable[Tensor]) -> None:
+        """As views, they may overlap. A plain call then raises, or reads what it has written."""
+        for operand in operands if target.numel() > 1 else ():
+            if native.storage_id(operand) != native.storage_id(target):
+                (ours, our_steps), (theirs, their_steps) = map(self._as_view, (target, operand))
+                if ours == theirs and (our_steps is None or our_steps != their_steps):
+                    levels.refuse(*_OVERLAP, level=self.level)
+
+    def _as_view(self, x: Tensor) -> tuple[int, object]:
+        """The storage that it views in a loop, and what two whole rows of that have in common."""
+        storage = native.storage_id(x)
+        record = self.records.get(storage)
+        with native.without_modes():
+            if record is None or record.model is None:
+                return storage, (tuple(x.shape), x.stride())
+            view, key = record.model
+            if x.numel() != getattr(record.whole(), "numel", int)() or len(key) > view.ndim:
+                return record.source, None
+            picked = {n for n, entry in enumerate(key) if entry == 0}
+            steps = tuple(step for n, step in enumerate(view.stride()) if n not in picked)
+            return record.source, (tuple(x.shape), steps)
+
+    def note_result(self, args: Args, kwargs: Kwargs, result: object) -> None:
+        """In inference mode, a write into a shared tensor shows only in what the call returns."""
+        for tensor in tensors_of((*args, *kwargs.values())):
+            if result is None or result is tensor or kwargs.get("out") is not None:
+                storage = native.storage_id(tensor)
+                if any(record.is_uncounted for _, record in self._copies_of(storage, ())):
+                    self._leave_behind(storage, ())
 
     def after_write(self) -> None:
         """From that kernel, once it has written."""

@@ -54,13 +54,17 @@ class Gate:
                 self.step_aside(self.name, self.key)
             return self._defer(keys, args, kwargs)
         self.foreign_calls = 0
-        if signature.writes and (level := levels.current()) and level.run.copies is not None:
-            copies = level.run.copies
+        if not signature.writes or (level := levels.current()) is None:
+            return self._choose(keys, args, kwargs)
+        if (copies := level.run.copies) is not None:
             copies.before_write(self.name, signature.writes, args, kwargs)
-            result = self._choose(keys, args, kwargs)
+        result = self._choose(keys, args, kwargs)
+        if copies is not None:
             copies.after_write()
-            return result
-        return self._choose(keys, args, kwargs)
+        if not level.run.written:
+            level.run.written = set()
+        level.run.written.update(map(native.storage_id, _targets(signature, args, kwargs)))
+        return result
 
     def _choose(self, keys: torch.DispatchKeySet, args: Args, kwargs: Kwargs) -> Any:
         signature = self.signature
@@ -86,9 +90,7 @@ class Gate:
             return False
         signature = self.signature
         if signature.writes and (
-            signature.writes != [0]
-            or native.level_of(args[0]) != native.depth()
-            or torch.is_inference_mode_enabled()
+            signature.writes != [0] or native.level_of(args[0]) != native.depth()
         ):
             return False
         if len(args) < len(signature.defaults):
@@ -128,7 +130,8 @@ class Gate:
 
     def _run(self, keys: torch.DispatchKeySet, args: Args, kwargs: Kwargs, number: int) -> Any:
         signature = self.signature
-        shared = _shared_target(signature, args, kwargs, number) if signature.writes else None
+        targets = _targets(signature, args, kwargs) if signature.writes else ()
+        shared = next((x for x in targets if native.level_of(x) != number), None)
         ready = signature.complete(signature.with_tensors(args))
         for handler in self.handlers:
             if shared is None or handler.shared_writes:
@@ -180,18 +183,9 @@ def _any_mapped(values: Iterable[object], number: int) -> bool:
     return False
 
 
-def _shared_target(signature: Signature, args: Args, kwargs: Kwargs, number: int) -> Tensor | None:
-    """The first shared tensor that the operator writes."""
-    for slot in signature.writes:
-        if isinstance(slot, str):
-            value = kwargs.get(slot)
-        else:
-            value = args[slot] if slot < len(args) else None
-        for tensor in value if type(value) is list else (value,):
-            if tensor is None:
-                continue
-            if native.level_of(tensor) != number:
-                return tensor
-            if torch.is_inference_mode_enabled() and (level := levels.find(number)):
-                level.run.written |= {native.storage_id(tensor)}
-    return None
+def _targets(signature: Signature, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The tensors that the operator writes."""
+    if signature.writes == [0] and isinstance(args[0], Tensor):
+        return [args[0]]
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    return list(arguments.tensors_of(map(given.get, signature.writes)))

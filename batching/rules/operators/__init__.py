@@ -13,7 +13,7 @@ FAMILIES = (
     *("answers", "attention_dropout", "attention_kernels", "autocast"),
     *("bags", "cells", "control_flow", "convolution", "counts", "distinct", "duals"),
     *("embedding", "flex", "foreign_rules", "grouped", "histograms", "indexing", "linalg"),
-    *("linear_cross_entropy", "losses", "masks", "memory", "norms", "packing", "random"),
-    *("ranges", "recurrence", "recurrent", "recurrent_kernels", "reductions", "search"),
+    *("linear_cross_entropy", "losses", "masks", "memory", "norms", "packing", "quantisation"),
+    *("random", "ranges", "recurrence", "recurrent", "recurrent_kernels", "reductions", "search"),
     *("shapes", "sparse", "spectra", "statistics", "subscripts", "tangents", "transformers"),
 )

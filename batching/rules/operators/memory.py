@@ -89,6 +89,18 @@ def clone(
     return copy, 0
 
 
+def _reads_gaps_in_graph(x: Tensor, *args: object) -> bool:
+    """Outside a graph, the watcher tells a user's `as_strided` from those inside operators."""
+    level = levels.current()
+    return level is not None and not level.run.watched and copies.breaks_layout(level, x)
+
+
+@decomposition("as_strided", when=_reads_gaps_in_graph)
+def refuse_gaps(x: Tensor, *args: object) -> Tensor:
+    cause = "as_strided reads a tensor that has the mapped dim between its own in memory"
+    levels.refuse(cause, "Call .contiguous() first.")
+
+
 def _relayout(x: Tensor, change: Callable[..., Any]) -> Tensor:
     """Change in place what a mapped tensor wraps. `change(data, pad)` keeps its dim at `pad`."""
     data, dim = native.detach(x, native.depth())

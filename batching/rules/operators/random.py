@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batching.core import levels, seeding
 from batching.core.annotations import Args, Kwargs
-from batching.core.errors import user_place
+from batching.core.errors import DrawRefused, user_place
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
 from batching.core.levels import Level, state
@@ -45,7 +45,7 @@ def announce(
     """Call before a draw: refuses it, or notes its generator. None is a level of torch.vmap."""
     if (native.innermost_randomness() if level is None else level.options.randomness) == "error":
         name = "torch.vmap" if level is None else level.options.name
-        raise RuntimeError(
+        raise DrawRefused(
             f"{name}: {op.name()} draws random numbers at {user_place()}, but randomness is "
             f'"error". Pass randomness="different" for separate draws in each example, or "same" '
             f"to share them."

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batching.core.internals import native
 from batching.core.options import Options
-from batching.core.values import buffers, trees
+from batching.core.values import buffers, outputs, trees
 from batching.core.values.outputs import Piece
 from batching.core.values.selections import as_list
 from batching.schedule.assembly import pieces
@@ -86,9 +86,13 @@ class Assembler:
             self.first.leaves[n] = self.columns.pop(n).result()
         return self.first.leaves
 
-    def result(self) -> Any:
+    def result(self, inputs: list[Any] | None = None) -> Any:
+        """Given the leaves of the call's arguments, the result shares no memory with them."""
         assert self.first is not None
-        return trees.unflatten(self.first.tree, self.leaves())
+        leaves = self.leaves()
+        if inputs is not None:
+            outputs.unshare(leaves, self.first.dims, inputs)
+        return trees.unflatten(self.first.tree, leaves)
 
     def unfinished(self) -> tuple[Piece, dict[int, torch.dtype]]:
         """The result as a piece of a larger batch. Sums stay unrounded, with their dtype noted."""

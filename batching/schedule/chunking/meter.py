@@ -32,6 +32,13 @@ class Meter(dispatcher.DispatchMode):
     With a prime size, a tensor grows with the examples if its length is a multiple of that size.
     """
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Else torch.compile would skip every function, which is an error with `fullgraph`."""
+        return True
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size

@@ -44,6 +44,11 @@ def _backward(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> 
     inputs = kwargs.get("inputs")
     inputs = None if inputs is None else list(tensors_of([inputs]))
     ledger, create_graph = ledger_of(level), bool(kwargs.get("create_graph"))
+    retain = kwargs.get("retain_graph")
+    retain = create_graph if retain is None else retain
+    # Other groups may have yet to pass through the graph. A part of it may also be from before the
+    # call, which one example may use up, but not in a run that is then given up.
+    retain = retain or level.rows is not None or level.size == 1
     if level.run.reenter is not None:
         refuse(level, "the loss of a gradient function calls .backward() itself")
     if not outputs or len(listed) != len(outputs):
@@ -52,7 +57,7 @@ def _backward(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> 
         _without_graph(level)
     seeds = [_seed(output) if seed is None else seed for output, seed in zip(outputs, listed)]
     if (own := own_grads_of(level)) is not None and native.depth() == 2:
-        return own.backward(outputs, seeds, inputs, create_graph)
+        return own.backward(outputs, seeds, inputs, retain, create_graph)
     stack = [levels.find(number) for number in range(1, native.depth() + 1)]
     if not all(each and each.run.scheduled and not each.run.suspended for each in stack):
         refuse(level, ".backward() is called within another transform")
@@ -65,8 +70,7 @@ def _backward(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> 
         ledger.check_hooks(leaves)
         if not ledger.looked_at.isdisjoint(map(id, leaves)):
             _need_grad_level(level)
-        # The graph is kept because a part of it may be from before the call, and serve each chunk.
-        grads = torch.autograd.grad(ends, leaves, seeds, True, create_graph, allow_unused=True)
+        grads = torch.autograd.grad(ends, leaves, seeds, retain, create_graph, allow_unused=True)
     ledger.add(leaves, grads)
 
 

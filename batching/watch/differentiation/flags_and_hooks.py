@@ -12,6 +12,7 @@ from batching.core.internals import autograd, native
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
 from batching.watch.differentiation import accumulation
+from batching.watch.refusals import PER_EXAMPLE
 
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
@@ -90,6 +91,8 @@ def _differentiate(
     level: Level, func: TorchFunction, args: Args, kwargs: Kwargs
 ) -> tuple[Tensor | None, ...]:
     """A pullback that is mapped over its cotangents, as in a Jacobian."""
+    if kwargs.get("is_grads_batched"):
+        return _for_each_cotangent(level, args, {**kwargs, "is_grads_batched": False})
     cotangents = tensors_of([kwargs.get("grad_outputs")])
     if not (kwargs.get("create_graph") and any(map(native.is_mapped, cotangents))):
         return NotImplemented
@@ -97,6 +100,23 @@ def _differentiate(
 
     with recurrent_kernels.for_mapped_cotangents(tensors_of([args[0]])):
         return func(*args, **kwargs)
+
+
+def _for_each_cotangent(level: Level, args: Args, kwargs: Kwargs) -> tuple[Tensor | None, ...]:
+    """Autograd's own batching is older than the transforms, and cannot run inside one."""
+    seeds = kwargs["grad_outputs"]
+    seeds = [seeds] if isinstance(seeds, Tensor) else list(seeds or ())
+    if not seeds or not all(isinstance(seed, Tensor) and seed.ndim for seed in seeds):
+        levels.refuse("is_grads_batched lacks a batch of gradients", PER_EXAMPLE, level=level)
+    is_used: list[bool] = []
+
+    def pull(*rows: Tensor) -> list[Tensor]:
+        grads = torch.autograd.grad(*args, **{**kwargs, "grad_outputs": rows})
+        is_used.extend(grad is not None for grad in grads)
+        return [grad for grad in grads if grad is not None] or [rows[0]]
+
+    stacked = iter(torch.vmap(pull)(*seeds))
+    return tuple(next(stacked) if used else None for used in is_used)
 
 
 SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = {

@@ -112,13 +112,14 @@ class OwnGrads:
         outputs: Sequence[Tensor],
         seeds: Sequence[Tensor],
         inputs: Sequence[Tensor] | None,
+        retain: bool,
         create_graph: bool,
     ) -> None:
         if self.level.rows is not None:
             refuse(self.level, "a branch calls .backward(), and the function uses .grad")
         leaves = autograd.leaves(outputs) if inputs is None else inputs
         self.ledger.check_hooks(leaves)
-        grads = torch.autograd.grad(outputs, leaves, seeds, True, create_graph, allow_unused=True)
+        grads = torch.autograd.grad(outputs, leaves, seeds, retain, create_graph, allow_unused=True)
         for leaf, grad in zip(leaves, grads):
             if grad is not None:
                 entry = self._entry(leaf)

@@ -1,0 +1,167 @@
+"""What a result or an example shows of the memory under it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from batching import FallbackError, vmap
+from tests.oracle import assert_like_loop, assert_same, loop
+
+ALIASES = {
+    "the input": lambda x: x,
+    "a view": lambda x: x.flatten()[1:],
+    "a built-in view": torch.flatten,
+    "one tensor twice": lambda x: (y := x + 1, y.T),
+    "an expansion": lambda x: x.sum().expand(3),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 8}, {"out_dims": 1}], ids=str)
+@pytest.mark.parametrize("func", ALIASES.values(), ids=ALIASES)
+def test_a_write_into_a_result_changes_nothing_else(func, options):
+    x = torch.randn(5, 2, 3)
+    before = x.clone()
+    got, want = vmap(func, **options)(x), loop(func, 0, options.get("out_dims", 0))(x)
+    for result in got, want:
+        (result[0] if isinstance(result, tuple) else result)[0, 0] += 1
+    assert_same((got, x), (want, before))
+
+
+def test_a_compiled_result_is_no_view_of_the_input():
+    x = torch.zeros(3, 2)
+    torch.compile(vmap(lambda row: row[:1]), backend="aot_eager", fullgraph=True)(x).add_(1)
+    assert not x.any()
+
+
+def test_a_graph_breaks_where_it_would_see_the_batch():
+    w, x = torch.randn(3, 5, requires_grad=True), torch.randn(3, 4, 5)
+    for func in (
+        lambda x: x if (x * w).grad_fn is None else 2 * x,
+        lambda x: (x * 1).as_strided((3, 2), (2, 1)),
+    ):
+        mapped = torch.compile(vmap(func, 1, fallback="allow"), backend="aot_eager")
+        assert_same(mapped(x), loop(func, 1)(x))
+
+
+def test_strides_are_those_of_one_example():
+    def func(x, k):
+        y, column = x * 1, torch.arange(12.0).view(3, 4)[:, k]
+        return torch.tensor([*y.stride(), y.is_contiguous(), *column.stride(), *x.stride()])
+
+    assert_like_loop(func, torch.randn(3, 4, 5), torch.arange(4), in_dims=(1, 0))
+
+
+def test_base_and_version_are_those_of_one_example():
+    def func(x):
+        y = x * 1
+        y[1:].add_(1)
+        return torch.tensor([y[1:]._base is y, y._version])
+
+    assert_like_loop(func, torch.randn(3, 4), fallback="allow")
+
+
+def test_the_text_of_a_tensor_is_that_of_one_example():
+    assert_like_loop(lambda k: torch.tensor(len(str(k))), torch.tensor([1, 20, 1, 300]))
+    x = torch.tensor([[1.0], [2.25]])
+    assert_like_loop(lambda x: torch.tensor(len(f"{x} {x!r}")), x, fallback="allow")
+
+
+def test_a_row_follows_a_write_in_inference_mode():
+    def func(k):
+        with torch.inference_mode():
+            table = torch.arange(12.0).view(6, 2)
+            row = table[k]
+            table += 1
+            table[2] = 0
+            return row.clone()
+
+    assert_like_loop(func, torch.arange(6))
+
+
+def test_an_operand_that_overlaps_its_target_is_read_as_in_a_plain_call():
+    def scale(m, k):
+        m = m.clone()
+        m[:, k] *= m[0, k]
+        return m
+
+    def add_rows(m, k):
+        m = m.clone()
+        m[k] += m[2 - k]
+        m[k] += m[0]
+        return m
+
+    m, k = torch.randn(3, 3, 3), torch.arange(3)
+    assert_like_loop(scale, m, k, fallback="allow")
+    assert_like_loop(add_rows, m, k)
+    with pytest.raises(FallbackError, match="Clone the right side"):
+        vmap(scale, fallback="error")(m, k)
+
+
+def _fill_later(x):
+    stages = x.expand(2, -1).clone()
+    early = (stages[:1] * x).sum(0)
+    stages.data[1] = 1.0
+    return early * stages[1]
+
+
+def test_autograd_overlooks_a_write_through_data():
+    def slope(x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(_fill_later(x).sum(), x)[0]
+
+    assert_like_loop(_fill_later, torch.randn(4, 3, requires_grad=True))
+    assert_like_loop(slope, torch.randn(4, 3))
+
+
+def test_parameters_from_a_vector_share_its_memory():
+    base = nn.Linear(2, 1)
+
+    def func(vector):
+        layer, vector = copy.deepcopy(base), vector.clone()
+        nn.utils.vector_to_parameters(vector, layer.parameters())
+        vector += 1
+        (output := layer(torch.ones(2))).square().sum().backward()
+        return output.detach(), layer.weight.grad
+
+    assert_like_loop(func, torch.randn(5, 3))
+
+
+def test_setting_the_data_of_an_argument_leaves_the_callers_tensor():
+    def func(x):
+        x.data = x + 1
+        return x * 2
+
+    x = torch.randn(4, 3)
+    before = x.clone()
+    assert_like_loop(func, x)
+    assert_same(x, before)
+
+
+class Pose(torch.Tensor):
+    def position(self):
+        return self[:2] + 1
+
+
+def test_an_example_keeps_its_class():
+    poses = torch.randn(3, 4).as_subclass(Pose)
+    assert type(assert_like_loop(lambda pose: (pose * 2).position(), poses)) is Pose
+
+
+@pytest.mark.parametrize("own_leaf", [False, True])
+def test_a_backward_pass_frees_its_graph(own_leaf):
+    w = torch.randn(3, requires_grad=True)
+
+    def func(x, retain):
+        loss = (w * (x.clone().requires_grad_() if own_leaf else x)).exp().sum()
+        loss.backward(retain_graph=retain)
+        loss.backward()
+        return loss.detach()
+
+    x = torch.randn(4, 3)
+    with pytest.raises(RuntimeError, match="a second time"):
+        vmap(func)(x, retain=False)
+    w.grad = None
+    vmap(func, fallback="error")(x, retain=True)
+    assert_same(w.grad, 2 * (x * (w * x).exp()).sum(0))
