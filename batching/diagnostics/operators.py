@@ -17,7 +17,7 @@ from batching.diagnostics import compare
 from batching.entry.transform import vmap
 
 
-class _Operand(NamedTuple):
+class _Recorded(NamedTuple):
     data: Tensor  # with a leading dim for each of the levels
     levels: list[int]
     needs_grad: bool
@@ -25,7 +25,7 @@ class _Operand(NamedTuple):
 
 class RecordedCall(NamedTuple):
     func: Any
-    operands: list[_Operand]
+    operands: list[_Recorded]
     # Calls `func` with other tensors in the operands' places.
     apply: Callable[..., Any]
     place: Place
@@ -62,7 +62,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         with native.without_modes(), native.without_transforms():
             for tensor in tensors:
                 data, levels = questions.by_level(tensor)
-                operands.append(_Operand(data.detach().clone(), levels, native.needs_grad(tensor)))
+                operands.append(_Recorded(data.detach().clone(), levels, native.needs_grad(tensor)))
 
         def apply(*others: Tensor) -> Any:
             remaining = iter(others)

@@ -12,7 +12,7 @@ from batching.core.errors import DrawRefused, FallbackError, name_of
 from batching.core.internals import compiler, messages, native
 from batching.core.internals.messages import Message
 from batching.core.values import trees
-from batching.jacobians import buffers, corrections
+from batching.jacobians import corrections, outside_writes
 from batching.jacobians.flat import Function
 
 # From a function, whether it has an aux, and whether it writes to copies of outside tensors.
@@ -48,7 +48,7 @@ def first_that_works(
                 if messages.identify(error) is not Message.CAPTURED_WRITE:
                     raise
             writes = True
-        copies = buffers.WithCopies(func, has_aux)
+        copies = outside_writes.WithCopies(func, has_aux)
         result, (aux, written) = transform(copies, True, True)(*args, **kwargs)
         copies.write_back(written)
         return (result, aux) if has_aux else result

@@ -1,7 +1,8 @@
 """The count of batches that a norm layer advances just before it moves its statistics.
 
-That step involves no example, so a run takes it once. The rule of the norm takes it back, and
-repeats it for each example. Two of these functions are the watcher's, which alone sees the step.
+`num_batches_tracked.add_(1)` involves no mapped tensor, so it happens once where a loop over 32
+examples adds 32. The watcher notes the call, and the rule of the norm undoes it and then repeats it
+for each example.
 """
 
 import torch

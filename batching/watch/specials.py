@@ -14,7 +14,7 @@ from batching.kernels import precision
 from batching.rules import counters, registry
 from batching.rules.aliasing import picks
 from batching.rules.arguments import tensors_of
-from batching.rules.operators import direct, factors
+from batching.rules.operators import factors, ungated
 from batching.watch import data_attribute, layouts
 from batching.watch.differentiation import flags_and_hooks
 from batching.watch.refusals import PER_EXAMPLE
@@ -151,6 +151,6 @@ SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = 
     **factors.SPECIAL,
     Tensor.add_: _add_in_place,
     Tensor.__float__: counters.note_read,
-    **direct.DIRECT,
+    **ungated.SPECIAL,
     **flags_and_hooks.SPECIAL,
 }

@@ -23,7 +23,7 @@ _LEAST_HALVED = 1 << 18
 _TILES_HELD = 8
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     """The gradients of some consecutive examples."""
 
     rows: slice
@@ -99,7 +99,9 @@ def _is_formed(term: Term | None, dtype: torch.dtype) -> bool:
     return isinstance(term, Dense) and term.values.dtype == dtype and term.values.is_contiguous()
 
 
-def add_dots(out: Tensor, ours: Sequence[Piece], theirs: Sequence[Piece], room: int | None) -> None:
+def add_dots(
+    out: Tensor, ours: Sequence[Portion], theirs: Sequence[Portion], room: int | None
+) -> None:
     """`out` is [our examples, their examples]. For a Gram matrix, pass the same pieces twice."""
     if not (ours and theirs):
         return
@@ -111,11 +113,11 @@ def add_dots(out: Tensor, ours: Sequence[Piece], theirs: Sequence[Piece], room: 
         _add_by_tiles(out, ours, theirs, room)
 
 
-def _count_steps(pieces: Sequence[Piece]) -> int:
+def _count_steps(pieces: Sequence[Portion]) -> int:
     return sum(len(x) * term.steps() for _, x in pieces for _, term in x.parts)
 
 
-def _are_steps_cheaper(ours: Sequence[Piece], theirs: Sequence[Piece]) -> bool:
+def _are_steps_cheaper(ours: Sequence[Portion], theirs: Sequence[Portion]) -> bool:
     parts = [part for _, gradient in (*ours, *theirs) for part in gradient.parts]
     if not all(region is None and isinstance(term, (Outer, Lookup)) for region, term in parts):
         return False
@@ -127,7 +129,7 @@ def _are_steps_cheaper(ours: Sequence[Piece], theirs: Sequence[Piece]) -> bool:
     return by_steps <= each * rows * columns
 
 
-def _cancels(pieces: Sequence[Piece], room: int | None) -> bool:
+def _cancels(pieces: Sequence[Portion], room: int | None) -> bool:
     for _, gradient in pieces:
         is_sum = sum(term.steps() for _, term in gradient.parts) > 1
         if not (is_sum and precision.is_readable(gradient.tensors()[0])):
@@ -141,7 +143,7 @@ def _cancels(pieces: Sequence[Piece], room: int | None) -> bool:
 
 
 def _add_by_steps(
-    out: Tensor, ours: Sequence[Piece], theirs: Sequence[Piece], room: int | None
+    out: Tensor, ours: Sequence[Portion], theirs: Sequence[Portion], room: int | None
 ) -> None:
     """The inner product of two outer products is that of their left sides times their right."""
     dtype, device = ours[0].gradient.dtype, ours[0].gradient.device
@@ -163,7 +165,7 @@ def _add_by_steps(
 
 
 def _blocks_of_steps(
-    pieces: Sequence[Piece], side: int, room: int | None
+    pieces: Sequence[Portion], side: int, room: int | None
 ) -> Iterator[tuple[slice, Term]]:
     for place, gradient in pieces:
         for _, term in gradient.parts:
@@ -199,7 +201,7 @@ def _pairs(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _add_by_tiles(
-    out: Tensor, ours: Sequence[Piece], theirs: Sequence[Piece], room: int | None
+    out: Tensor, ours: Sequence[Portion], theirs: Sequence[Portion], room: int | None
 ) -> None:
     like = ours[0].gradient
     most, elements = tiles.tile_size(like.device, room), max(1, like.shape.numel())
@@ -239,7 +241,7 @@ def _gram(rows: Tensor) -> Tensor:
 
 
 def _formed(
-    pieces: Sequence[Piece], rows: slice, band: slice | None, like: ParameterGradient
+    pieces: Sequence[Portion], rows: slice, band: slice | None, like: ParameterGradient
 ) -> Tensor:
     """A real matrix of the gradients of some examples. Those that no piece has get zeros."""
     size, parts = rows.stop - rows.start, []
@@ -251,7 +253,7 @@ def _formed(
             if gradient.device != like.device:
                 gradient = ParameterGradient(like, gradient.map(lambda x: x.to(like.device)).parts)
             gradient = gradient if band is None else tiles.band(gradient, band)
-            parts.append(Piece(slice(start - rows.start, stop - rows.start), gradient))
+            parts.append(Portion(slice(start - rows.start, stop - rows.start), gradient))
     covered = sum(len(gradient) for _, gradient in parts)
     if covered == size and len(parts) == 1:
         return tiles.real_rows(parts[0].gradient.dense().to(like.dtype))

@@ -1,4 +1,7 @@
-"""The kernel that we put on an operator: it picks the first way to run that applies."""
+"""A gate: the Python kernel that we register for an operator in PyTorch's dispatcher.
+
+It tries a user's rule, our rules, PyTorch's batching kernel and the generic rules, in that order.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Gates for the operators whose native kernels let autocast see other operators than they are."""
+"""Operators that PyTorch batches by calling others, for which autocast would pick another dtype."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""The gradients that a run owes to `.grad` attributes. A run that is given up pays nothing."""
+"""Gradients from `.backward()`, held back from `.grad` until the run is known not to be repeated."""
 
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
@@ -34,7 +34,7 @@ class Ledger:
                     self.filled.update(map(id, autograd.leaves([tensor])))
 
     def __call__(self) -> None:
-        """Pay, or leave that to a map around this one, which may yet run again."""
+        """Add them to `.grad`, or hand them to a map around this one, which may yet run again."""
         owed, self.owed = self.owed, {}
         if not owed:
             return

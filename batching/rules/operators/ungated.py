@@ -1,4 +1,8 @@
-"""Calls of every transformer layer that the watcher answers itself, which spares them a gate."""
+"""Dropout, attention and cross-entropy, batched as soon as the watcher sees the Python call.
+
+Every transformer layer makes these calls, and a trip through the dispatcher to reach the same rules
+would cost more than their kernels on small inputs.
+"""
 
 from collections.abc import Callable
 
@@ -51,7 +55,7 @@ def _cross_entropy(level: Level, func: object, args: Args, kwargs: Kwargs) -> Te
     return cross_entropy.of_mapped_rows(x, target, reduction, kwargs["ignore_index"])
 
 
-DIRECT: dict[object, Callable[[Level, object, Args, Kwargs], Tensor]] = {
+SPECIAL: dict[object, Callable[[Level, object, Args, Kwargs], Tensor]] = {
     F.cross_entropy: _cross_entropy,
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
