@@ -1,7 +1,7 @@
 """Shared tensors that the function makes, such as a buffer of zeros.
 
-In `out = torch.zeros(3); out[0] = x.sum()`, a loop makes an `out` for each example, but here there is
-one for all. The write ends the run, and the next one gives that tensor a mapped dim as it is made.
+In `out = torch.zeros(3); out[0] = x.sum()`, a loop has an `out` for each example, and a run has one
+for all. The write ends the run, and the next one gives that tensor a mapped dim as it is made.
 """
 
 from collections.abc import Hashable, Set

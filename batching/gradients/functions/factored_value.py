@@ -280,8 +280,8 @@ class FactoredGrad:
             f"has {list(self._forms[name].shape)}."
         )
 
-    def _pieces(self, name: str) -> list[dots.Piece]:
-        return [dots.Piece(rows, found[name]) for rows, found in self._runs if name in found]
+    def _pieces(self, name: str) -> list[dots.Portion]:
+        return [dots.Portion(rows, found[name]) for rows, found in self._runs if name in found]
 
     def _within_memory(
         self, gradient: ParameterGradient

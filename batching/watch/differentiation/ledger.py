@@ -1,4 +1,4 @@
-"""Gradients from `.backward()`, held back from `.grad` until the run is known not to be repeated."""
+"""Gradients from `.backward()`, held back from `.grad` until the run is known to count."""
 
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
