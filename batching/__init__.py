@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import batching.autograd as _autograd  # noqa: F401 (it lets Functions and checkpoints into a map)
 import batching.migration as _migration  # noqa: F401 (it lets older pickles load)
 from batching.core.errors import FallbackError, FallbackWarning
-from batching.core.values.marks import shared
+from batching.core.values.marks import each, shared
 from batching.entry.transform import vmap
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ __all__ = [
     "cond",
     "custom_vmap",
     "distributed",
+    "each",
     "eval_shape",
     "explain",
     "extend",

@@ -3,7 +3,7 @@
 import enum
 import functools
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
@@ -17,6 +17,7 @@ from batching.core.internals.native import close_to, open_vmap
 from batching.core.internals.threads import share, withdraw
 from batching.core.options import Options
 from batching.core.settings import Settings
+from batching.core.values.members import Members
 
 T = TypeVar("T")
 
@@ -45,6 +46,8 @@ class Run:
     most_questions = float("inf")
     # The arguments, where they are the caller's own tensors and not a group's copies.
     inputs: Sequence[object] = ()
+    # What stands for the items of `each`, if the call has any.
+    members: Members | None = None
     # What earlier runs have shown the function to need: see `Retry`.
     needs: frozenset[Hashable] = frozenset()
     # By storage, the shared tensors that the function has made, and how to know each in a new run.
@@ -78,6 +81,10 @@ class Run:
     drawing = False
     # The fallbacks of which the mapped function has warned, in this call or before.
     warned: set[tuple[Place, str]] | None = None
+
+    def note_written(self, tensors: Iterable[Tensor]) -> None:
+        self.written = self.written or set()
+        self.written.update(map(native.storage_id, tensors))
 
 
 class Level:

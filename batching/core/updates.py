@@ -18,6 +18,8 @@ def advance(*moves: tuple[Tensor, float, Tensor]) -> None:
     checked = [_maps_of(target, numbers) for target, _, _ in moves]
     with native.without_transforms(), torch.no_grad():
         for (target, keep, add), maps in zip(moves, checked):
+            for level in (each.level for each in maps if each.level and not each.shares):
+                level.run.note_written([target])
             target, add = (_by_map(tensor, numbers) for tensor in (target, add))
             add = add.detach().to(torch.promote_types(add.dtype, torch.float32))
             counts = [_count(each.level) for each in maps]

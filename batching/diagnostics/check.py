@@ -10,6 +10,7 @@ from torch import Tensor
 from batching.core.levels import state
 from batching.core.values import inputs, trees
 from batching.core.values.inputs import Batch
+from batching.core.values.selections import Items
 from batching.diagnostics import compare, operators
 from batching.diagnostics.compare import Run
 from batching.entry.transform import Mapped, plan_of
@@ -105,6 +106,11 @@ def _unchunked(plan: Plan) -> Plan:
 
 
 def _own(value: Any) -> Any:
+    if type(value) is Items:
+        modules = [x for x in trees.flatten(list(value))[0] if isinstance(x, torch.nn.Module)]
+        kept = [p for module in modules for p in module.parameters()]
+        memo = {id(x): _own(x) for x in (*kept, *trees.tensors_in(list(value)))}
+        return Items(copy.deepcopy(list(value), memo))
     is_data = isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter)
     return value.clone() if is_data else value
 

@@ -38,7 +38,7 @@ def difference(mapped: Run, looped: Run, are_gradients: bool = False) -> str | N
         got = mapped()
     except Exception as error:
         return f"it raises {type(error).__name__} where the loop does not: {error}"
-    (got_leaves, got_tree), (want_leaves, want_tree) = trees.flatten(got), trees.flatten(want)
+    (got_leaves, got_tree), (want_leaves, want_tree) = map(_flatten, (got, want))
     order = trees.align(want_tree, got_tree)
     if order is None:
         return f"its outputs are {trees.paths(got_tree)}, and the loop's {trees.paths(want_tree)}"
@@ -55,6 +55,13 @@ def difference(mapped: Run, looped: Run, are_gradients: bool = False) -> str | N
             return f"output{path} {problem}"
     tensors = [pair for pair in pairs if isinstance(pair[1], Tensor)]
     return None if is_random else _gradients(tensors, coarsest.epsilon)
+
+
+def _flatten(result: object) -> tuple[list[Any], trees.Tree | None]:
+    """A module is compared by its state."""
+    leaves, tree = trees.flatten(result)
+    states = [dict(x.state_dict()) if isinstance(x, torch.nn.Module) else x for x in leaves]
+    return trees.flatten(trees.unflatten(tree, states))
 
 
 def _random_states() -> list[Tensor]:

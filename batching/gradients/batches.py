@@ -12,10 +12,12 @@ from batching.core.options import Options
 from batching.core.values import inputs, trees
 from batching.core.values.containers import Builtin, is_tensordict
 from batching.core.values.inputs import Batch
-from batching.core.values.marks import Shared
+from batching.core.values.marks import Each, Shared
+from batching.core.values.selections import Items
 from batching.gradients import lists, mistakes
 from batching.schedule import calls
 
+_MARKED = Tensor, Shared, Each
 _MARK = "If all the examples share it, pass it as batching.shared(value)."
 
 
@@ -28,18 +30,25 @@ def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exa
     """Map every tensor over dim 0. What is marked `shared`, or holds no tensor, is passed whole."""
     leaves: list[Any] = []
     subtrees = [_flatten_into(options, leaves, value) for value in (*args, *kwargs.values())]
-    dims = [0 if isinstance(leaf, Tensor) else None for leaf in leaves]
+    dims = [0 if isinstance(leaf, (Tensor, Each)) else None for leaf in leaves]
     batch = Examples(leaves, dims, 0, {})
-    batch.unmarked = [n for n, x in enumerate(leaves) if not isinstance(x, (Tensor, Shared))]
+    batch.unmarked = [n for n, x in enumerate(leaves) if not isinstance(x, _MARKED)]
     positional = trees.Tree(Builtin(args, []), subtrees[: len(args)])
     keywords = trees.Tree(Builtin(kwargs, list(kwargs)), subtrees[len(args) :])
     batch.tree = trees.Tree(Builtin((), []), [positional, keywords])
     batch.size = _count_examples(options, batch)
     batch.irregular = any(isinstance(x, Tensor) and inputs.is_irregular(x, 0) for x in leaves)
-    batch.leaves = [leaf.value if isinstance(leaf, Shared) else leaf for leaf in leaves]
+    batch.irregular |= Each in map(type, leaves)
+    batch.leaves = list(map(_unmarked, leaves))
     if batch.irregular:
         calls.unbind_irregular(batch)
     return batch
+
+
+def _unmarked(leaf: object) -> object:
+    if isinstance(leaf, Each):
+        return Items(leaf.items)
+    return leaf.value if isinstance(leaf, Shared) else leaf
 
 
 def _flatten_into(options: Options, leaves: list[Any], value: object) -> trees.Tree | None:
@@ -51,7 +60,7 @@ def _flatten_into(options: Options, leaves: list[Any], value: object) -> trees.T
         raise ValueError(
             f"{options.name}: an argument {mismatch.problem}. {mismatch.cure}"
         ) from None
-    others = sum(not (isinstance(leaf, (Tensor, Shared)) or _is_array(leaf)) for leaf in found)
+    others = sum(not (isinstance(leaf, _MARKED) or _is_array(leaf)) for leaf in found)
     if others == len(found):
         found, tree = [value], None
     elif others > 1 and not ("tensordict" in sys.modules and is_tensordict(value)):
@@ -71,6 +80,8 @@ def _count_examples(options: Options, batch: Batch) -> int:
     for n, leaf in enumerate(batch.leaves):
         if isinstance(leaf, Tensor) and leaf.ndim:
             sizes[n] = leaf.size(0)
+        elif isinstance(leaf, Each):
+            sizes[n] = len(leaf.items)
         elif isinstance(leaf, Tensor):
             raise ValueError(
                 f"{options.name}: cannot map dim 0 of {batch.names(options.func)[n]}, which is "
@@ -88,17 +99,20 @@ def _count_examples(options: Options, batch: Batch) -> int:
             rows = list({row[1]: row for row in reversed(rows)}.values())
         raise ValueError(
             f"{options.name}: the tensors disagree on the number of examples.\n{table(rows)}\n"
-            f"Pass a tensor that all the examples share as batching.shared(value)."
+            f"Pass a tensor that all the examples share as batching.shared(value), and a list of "
+            f"examples as batching.each(rows)."
         )
     if not sizes and not all(map(_is_nothing, batch.leaves)):
         raise ValueError(
             f"{options.name}: no argument is mapped, so the number of examples is unknown. Pass "
-            f"the examples as tensors, along dim 0."
+            f"the examples as tensors, along dim 0, or a list of them as batching.each(rows)."
         )
     return next(iter(sizes.values()), 0)
 
 
-def _shape(tensor: Tensor) -> str:
+def _shape(tensor: Tensor | Each) -> str:
+    if isinstance(tensor, Each):
+        return "(the items of each)"
     return "(a nested tensor)" if tensor.is_nested else f"(dim 0 of shape {list(tensor.shape)})"
 
 
@@ -112,7 +126,7 @@ def reordered(batch: Batch, order: Tensor) -> Batch:
 
     def take(leaf: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
         if isinstance(leaf, tuple):
-            return tuple(leaf[n] for n in order.tolist())
+            return type(leaf)(leaf[n] for n in order.tolist())
         return leaf.index_select(0, order.to(leaf.device))
 
     leaves = [leaf if dim is None else take(leaf) for leaf, dim in zip(batch.leaves, batch.dims)]

@@ -159,7 +159,7 @@ class GradientCall(Batch):
         return None, trees.unflatten(tree, detached)
 
     def _loss(self, func: Any, leaves: list[Any]) -> tuple[Tensor, Any]:
-        leaves = [x if dim is None else x.unsqueeze(0) for x, dim in zip(leaves, self.dims)]
+        leaves = [x if dim is None else _as_batch(x) for x, dim in zip(leaves, self.dims)]
         loss, aux = super().call(func, leaves), None
         if self.extras is not None:
             if not (isinstance(loss, (tuple, list)) and len(loss) == 2):
@@ -189,6 +189,12 @@ class GradientCall(Batch):
                         n, ParameterGradient(parameter, [(None, Dense(grad.to_dense()[None]))])
                     )
             self.collector.close()
+
+
+def _as_batch(example: object) -> Any:
+    if isinstance(example, Tensor):
+        return example.unsqueeze(0)
+    return trees.map_tensors(lambda tensor: tensor.unsqueeze(0), example)
 
 
 def _savable(leaf: object) -> Any:

@@ -25,8 +25,8 @@ NOT_REACHED = (
 def unmapped_list(name: str, size: int) -> str:
     return (
         f"{name} has {size} entries, one for each example, but only tensors are mapped, so every "
-        f"example would get all of it. To map it, pass torch.tensor({name}). If it is meant for "
-        f"all the examples, pass batching.shared({name})."
+        f"example would get all of it. To map it, pass batching.each({name}) or "
+        f"torch.tensor({name}). If it is meant for all the examples, pass batching.shared({name})."
     )
 
 

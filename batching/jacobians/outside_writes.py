@@ -15,7 +15,7 @@ from torch import Tensor
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import describe, name_of
 from batching.core.internals import autograd, dispatcher, modes, native
-from batching.core.values import trees
+from batching.core.values import buffers, trees
 from batching.core.values.selections import versions
 from batching.rules.arguments import tensors_of
 from batching.watch.differentiation.grad_level import ABOUT_THE_ORIGINAL
@@ -48,7 +48,7 @@ class WithCopies:
     def _check_apart(self, originals: list[Tensor], args: Sequence[Any]) -> None:
         inputs = [x for x in trees.tensors_in(args) if native.level_of(x) == native.depth()]
         for target in self.targets:
-            if any(other is not target and _overlap(target, other) for other in originals + inputs):
+            if any(x is not target and buffers.overlap([target, x]) for x in originals + inputs):
                 raise RuntimeError(
                     f"Under a Jacobian, {name_of(self.func)} writes into {describe(target)} that "
                     f"shares its memory with another tensor that it uses. Pass a clone of it."
@@ -120,18 +120,3 @@ class _Copying(modes.Mode):
                 "transform that differentiates. Hand it a clone."
             )
         return tensor
-
-
-def _overlap(one: Tensor, other: Tensor) -> bool:
-    if other.layout != torch.strided or native.storage_id(one) != native.storage_id(other):
-        return False
-    (start, end), (other_start, other_end) = _extent(one), _extent(other)
-    return start < other_end and other_start < end
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    """The bytes of its storage between which a tensor lies."""
-    x = native.plain(tensor)
-    start = int(x.storage_offset())
-    length = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-    return start * x.element_size(), (start + length * bool(x.numel())) * x.element_size()

@@ -6,7 +6,7 @@ from batching.core.internals import native
 from batching.core.levels import Level
 from batching.core.values import trees
 from batching.core.values.inputs import Batch
-from batching.core.values.selections import IN_GROUPS, Selection, as_list, versions
+from batching.core.values.selections import IN_GROUPS, Items, Selection, as_list, versions
 
 
 class Changes:
@@ -45,7 +45,7 @@ def write_back(chunk: Selection, group: Selection, rows: Tensor, changed: list[i
     """Pass on to the arguments what the function changed in a group's copies of them."""
     for n in changed:
         own, original, dim = group.leaves[n], chunk.leaves[n], group.dims[n]
-        if dim is None:
+        if dim is None or type(own) is Items:
             continue
         if isinstance(original, tuple):
             for row, example in zip(as_list(rows), own.unbind(dim)):

@@ -9,7 +9,7 @@ from batching.core.errors import add_note
 from batching.core.internals import native
 from batching.core.levels import OutsideWrite
 from batching.core.values.inputs import Batch
-from batching.core.values.outputs import Piece
+from batching.core.values.outputs import Objects, Piece
 from batching.core.values.selections import Selection
 from batching.schedule import loop, trial
 from batching.schedule.plan import Plan
@@ -68,8 +68,9 @@ def _made_up(plan: Plan, batch: Batch, fill: Callable[..., Tensor]) -> Piece | N
     piece = _attempt(plan, batch, Selection(leaves, batch.dims, 1))
     if piece is not None:
         for n, dim in enumerate(piece.dims):
-            if dim is not None:
-                leaf = piece.leaves[n]
+            if type(leaf := piece.leaves[n]) is Objects:
+                leaf.clear()
+            elif dim is not None:
                 piece.leaves[n] = (leaf.narrow_copy if leaf.is_sparse else leaf.narrow)(dim, 0, 0)
     return piece
 

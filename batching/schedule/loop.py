@@ -149,7 +149,9 @@ def _alike(marks: list[Any]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _stack_leaves(column: Sequence[Tensor], dim: int) -> Tensor:
+def _stack_leaves(column: Sequence[Any], dim: int) -> Any:
+    if type(column[0]) is outputs.Objects:
+        return outputs.Objects(module for leaf in column for module in leaf)
     if column[0].layout != torch.strided:
         column = [leaf.to_sparse_coo() for leaf in column]
     return torch.stack(tuple(column), dim)

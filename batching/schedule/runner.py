@@ -12,7 +12,8 @@ from batching.core.levels import Level, Need, Refusal, Retry, Signal, state
 from batching.core.values import outputs, trees
 from batching.core.values.inputs import Batch, overrides_functions
 from batching.core.values.outputs import Piece
-from batching.core.values.selections import Selection
+from batching.core.values.selections import Items, Selection
+from batching.schedule import items
 from batching.schedule.plan import Plan
 from batching.watch.sites import Kind
 from batching.watch.watcher import Watcher
@@ -41,7 +42,13 @@ def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Outcome
     if selection.rows is None:
         level.run.inputs = given
     if Need.OWN_VIEWS in level.run.needs:
-        given = [x if dim is None else x.view_as(x) for x, dim in zip(given, dims)]
+        given = [
+            x if dim is None or type(x) is Items else x.view_as(x) for x, dim in zip(given, dims)
+        ]
+    if batch.irregular and Items in map(type, given):
+        dims = [None if type(x) is Items else dim for x, dim in zip(given, dims)]
+        if isinstance(given := items.stand_in(level, given), Signal):
+            return given
     leaves = [x if dim is None else attach(x, dim, number) for x, dim in zip(given, dims)]
     if batch.has_subclasses:
         leaves = list(map(_with_class, leaves, given, dims))
@@ -104,6 +111,10 @@ def conclude(
         run.signal.__traceback__ = run.signal.__context__ = None
         return run.signal
     piece = outputs.read(level.options, result.pop())
+    if run.members is not None or outputs.Objects in map(type, piece.leaves):
+        run.signal = items.separate(level, piece)
+        if run.signal is not None:
+            return run.signal
     try:
         outputs.detach(level.options, piece, level.number, level.size)
     except outputs.NotShared:

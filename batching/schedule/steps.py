@@ -90,7 +90,7 @@ class _Groups:
 
     def start(self) -> None:
         leaves = zip(self.chunk.leaves, self.chunk.dims) if self.batch.irregular else ()
-        unbound = [leaf for leaf, dim in leaves if dim is not None and isinstance(leaf, tuple)]
+        unbound = [leaf for leaf, dim in leaves if dim is not None and type(leaf) is tuple]
         is_reference = state.only_loops and (not state.top or self.plan.options.axis_name is None)
         if is_reference or self.plan.recall_few(self.batch):
             self.looped.append(self.whole)

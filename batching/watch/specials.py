@@ -10,6 +10,7 @@ from batching.core import levels, questions
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import native, tensors
 from batching.core.levels import Level
+from batching.core.values import buffers
 from batching.kernels import precision
 from batching.rules import counters, registry
 from batching.rules.aliasing import picks
@@ -113,6 +114,19 @@ def _read_memory(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) 
     levels.refuse(cause, cure, level=level)
 
 
+def _deep_copy(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
+    """PyTorch would copy the storage. Two tensors that share one share the copy, so those loop."""
+    tensor, memo = args
+    if not native.is_wrapped(tensor):
+        return NotImplemented
+    others = memo.setdefault((_deep_copy, native.storage_id(tensor)), [])
+    others.append(tensor)
+    if native.needs_grad(tensor) or vars(tensor) or buffers.overlap(others):
+        cause = "deepcopy meets a mapped tensor that requires grad, or that shares its memory"
+        levels.refuse(cause, "Use .detach().clone().", level=level)
+    return tensor.clone()
+
+
 def _show(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> str:
     """The text of a tensor is a question about its values, since Python may go on to use it."""
     tensor = args[0]
@@ -134,6 +148,7 @@ SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = 
     **dict.fromkeys(_MAKERS, _make_tensor),
     **dict.fromkeys(_MEMORY_READERS, _read_memory),
     **data_attribute.SPECIAL,
+    Tensor.__deepcopy__: _deep_copy,
     Tensor.__repr__: _show,
     Tensor.__format__: _show,
     **dict.fromkeys(_FILLERS, _fill),

@@ -1,5 +1,7 @@
 """Arithmetic on lists of tensors, which an accelerator does in a few kernels for the whole list."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,10 @@ from torch import Tensor
 def add_each(targets: list[Tensor], values: list[Tensor]) -> None:
     if targets:
         torch._foreach_add_(targets, values)
+
+
+def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(values))
 
 
 def divide_each(targets: list[Tensor], divisor: float) -> None:

@@ -1,10 +1,11 @@
 """Fresh memory for large results, and the size of scratch memory."""
 
 import ctypes
+import itertools
 import math
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -96,3 +97,24 @@ def is_ordinary(tensor: Tensor) -> bool:
         and not dispatcher.is_tracing()
         and not operators.in_forward_ad()
     )
+
+
+def overlap(tensors: Iterable[Tensor]) -> bool:
+    """Whether any two of these tensors lie in the same stretch of memory."""
+    by_storage: dict[int, list[Tensor]] = {}
+    for tensor in tensors:
+        by_storage.setdefault(native.storage_id(tensor), []).append(tensor)
+    for views in by_storage.values():
+        if len(views) > 1 and views[0].layout == torch.strided:
+            extents = sorted(map(_extent, views))
+            if any(start < end for (_, end), (start, _) in itertools.pairwise(extents)):
+                return True
+    return False
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    """The bytes of its storage between which a tensor lies."""
+    x = native.plain(tensor)
+    start = int(x.storage_offset())
+    length = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return start * x.element_size(), (start + length * bool(x.numel())) * x.element_size()

@@ -14,8 +14,8 @@ from batching.core.internals import tensors
 from batching.core.options import Options
 from batching.core.values import trees
 from batching.core.values.containers import Builtin
-from batching.core.values.marks import Shared
-from batching.core.values.selections import Selection
+from batching.core.values.marks import Each, Shared
+from batching.core.values.selections import Items, Selection
 
 _SHAPE, _LAYOUT, _FIRST = attrgetter("shape"), attrgetter("layout"), itemgetter(0)
 
@@ -75,7 +75,7 @@ def read(options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bat
         dims = list(in_dims)
     else:
         dims = [in_dims] * len(args)
-    if options.kwarg_dims is None:
+    if options.kwarg_dims is None and Each not in map(type, (*args, *kwargs.values())):
         # Bare dense tensors that agree need no tree. Anything else takes the checked way.
         size = options.batch_size
         for arg, dim in zip(args, dims):
@@ -112,12 +112,12 @@ def _read_trees(
     def at_end(value: object, dim: int | None) -> trees.Tree | None:
         if dim is None:
             leaves.append(value)
-            dims.append(None)
+            dims.append(0 if type(value) is Each else None)
             return None
         start = len(leaves)
         tree = trees.flatten_into(leaves, dims, value, dim, -1)
         if not isinstance(value, str) and not any(
-            isinstance(x, (Tensor, Shared)) for x in leaves[start:]
+            isinstance(x, (Tensor, Shared, Each)) for x in leaves[start:]
         ):
             _refuse_without_tensors(value, leaves[start:])
         return tree
@@ -148,11 +148,12 @@ def _read_trees(
 
 def _refuse_without_tensors(value: object, leaves: list[Any]) -> None:
     if any(leaf is not None for leaf in leaves):
-        convert = "torch.from_numpy" if any(map(_is_array, leaves)) else "torch.tensor"
+        how = "convert it with torch.tensor, or pass batching.each(items) for a list of items"
+        if any(map(_is_array, leaves)):
+            how = "convert it with torch.from_numpy"
         raise trees.TreeMismatch(
             f"is {describe(value)} and holds no tensor",
-            f"To map over it, convert it with {convert}. To give it to every example, set its "
-            f"entry to None.",
+            f"To map over it, {how}. To give it to every example, set its entry to None.",
         )
 
 
@@ -184,6 +185,12 @@ def _measure(options: Options, batch: Batch) -> None:
     for n, leaf in enumerate(batch.leaves):
         dim = dims[n]
         if dim is None:
+            continue
+        if type(leaf) is Each:
+            batch.leaves[n], dims[n], batch.irregular = Items(leaf.items), 0, True
+            size = len(leaf.items) if size is None else size
+            if size != len(leaf.items):
+                raise _size_clash(options, batch)
             continue
         if not isinstance(leaf, Tensor):
             if _is_array(leaf):
@@ -265,11 +272,15 @@ def _size_clash(options: Options, batch: Batch) -> ValueError:
         if dim is not None and isinstance(leaf, Tensor) and -leaf.ndim <= dim < leaf.ndim:
             shape = "a nested tensor" if leaf.is_nested else f"shape {list(leaf.shape)}"
             rows.append((name, str(leaf.size(dim)), f"(dim {dim} of {shape})"))
+        elif dim is not None and isinstance(leaf, (Each, Items)):
+            count = len(leaf.items if isinstance(leaf, Each) else leaf)
+            rows.append((name, str(count), "(the items of each)"))
     if len(rows) > 12:
         rows = list({row[1]: row for row in reversed(rows)}.values())
     return ValueError(
         f"{options.name}: the mapped arguments disagree on the number of examples.\n{table(rows)}\n"
-        f"To give every example the same value, set its entry in in_dims to None."
+        f"To give every example the same value, set its entry in in_dims to None. To give each one "
+        f"item of a list, pass batching.each(items)."
     )
 
 

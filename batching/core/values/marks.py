@@ -1,6 +1,9 @@
-"""`shared`, for values that no `in_dims` can reach."""
+"""`shared` and `each`, for values that no `in_dims` can describe."""
+
+from collections.abc import Iterable, Mapping, Set
 
 from batching.core import pickles
+from batching.core.errors import describe
 
 
 class Shared:
@@ -33,3 +36,40 @@ def shared(value: object) -> Shared:
         tensor([5., 1.])
     """
     return value if isinstance(value, Shared) else Shared(value)
+
+
+class Each:
+    """Values of which every example gets its own."""
+
+    def __init__(self, items: tuple[object, ...]) -> None:
+        self.items = items
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return each, (self.items,)
+
+    def __repr__(self) -> str:
+        return f"each(<{len(self.items)} items>)"
+
+
+@pickles.public
+def each(items: Iterable[object]) -> Each:
+    """Map over a Python list: example `i` gets `items[i]`.
+
+    The items may be modules, numbers, strings, tensors of any shapes, or containers of those. Those
+    of one form run together. Gradients, and changes made by the function, reach the items.
+
+    Example:
+        >>> import torch
+        >>> from batching import each, vmap
+        >>> models = [torch.nn.Linear(3, 2) for _ in range(8)]
+        >>> vmap(lambda model, x: model(x), (0, None))(each(models), torch.ones(3)).shape
+        torch.Size([8, 2])
+    """
+    if isinstance(items, Each):
+        return items
+    if isinstance(items, (str, bytes, Mapping, Set)) or not isinstance(items, Iterable):
+        raise TypeError(
+            f"each: expected a list with an item for every example, but got {describe(items)}. "
+            f"Put the items in a list, in the order of the examples."
+        )
+    return Each(tuple(items))

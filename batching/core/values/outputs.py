@@ -30,6 +30,12 @@ class Piece:
         return "output" + trees.paths(self.tree)[n]
 
 
+class Objects(list[Any]):
+    """A leaf of a piece that is no tensor, but a module for each example."""
+
+    shape = torch.Size()
+
+
 def read(options: Options, result: object) -> Piece:
     """Flatten one run's result and give each tensor its non-negative entry of out_dims."""
     out_dims = options.out_dims
@@ -61,12 +67,17 @@ def _check_leaf(options: Options, piece: Piece, n: int) -> None:
     if leaf is None or isinstance(leaf, (str, bytes)):
         piece.dims[n] = None
         return
+    if isinstance(leaf, torch.nn.Module) and options.reduce is None and options.owner == "vmap":
+        if torch.compiler.is_compiling():
+            raise NotImplementedError(f"{options.name}: a graph cannot return a module.")
+        piece.leaves[n], piece.dims[n] = Objects([leaf]), 0
+        return
     if not isinstance(leaf, Tensor):
         if not _is_number(leaf):
             raise ValueError(
                 f"{options.name}: {piece.name(n)} is {describe(leaf)}, which cannot be stacked. "
-                f"Return tensors, numbers, or containers of them. If it is the same for every "
-                f"example, set its entry in out_dims to None."
+                f"Return tensors, numbers, modules, or containers of them. If it is the same for "
+                f"every example, set its entry in out_dims to None."
             )
         leaf = piece.leaves[n] = torch.tensor(leaf)
     rank = leaf.ndim + 1
@@ -91,7 +102,7 @@ def detach(options: Options, piece: Piece, number: int, size: int) -> None:
     """Take the leaves out of a level, and put the examples where out_dims wants them."""
     leaves, take_out = piece.leaves, native.detach
     for n, (leaf, wanted) in enumerate(zip(leaves, piece.dims)):
-        if wanted is None and not isinstance(leaf, Tensor):
+        if not isinstance(leaf, Tensor):
             continue
         inner, dim = take_out(leaf, number)
         if type(leaf) is not Tensor and dim is not None and trees.is_subclass(leaf):

@@ -16,6 +16,10 @@ IN_GROUPS = "the examples take different paths, and are split into groups"
 _IN_CHUNKS = "the batch runs in chunks"
 
 
+class Items(tuple[Any, ...]):
+    """A mapped leaf from `each`, with an entry for every example."""
+
+
 class Selection:
     """A chunk of consecutive examples, or a group of some rows of a chunk."""
 
@@ -56,7 +60,7 @@ class Selection:
 
     def take(self, rows: Tensor) -> "Selection":
         """A group, holding copies of these rows. A tensor that is passed twice is copied once."""
-        copies: dict[tuple[int, int], Tensor] = {}
+        copies: dict[tuple[int, int], Any] = {}
         leaves = []
         for leaf, dim in zip(self.leaves, self.dims):
             if dim is not None and (id(leaf), dim) not in copies:
@@ -91,7 +95,9 @@ def unbind(leaf: Any, dim: int) -> Sequence[Tensor]:
 
 
 def _narrow(leaf: Any, dim: int, start: int, size: int) -> Any:
-    return leaf[start : start + size] if isinstance(leaf, tuple) else leaf.narrow(dim, start, size)
+    if isinstance(leaf, tuple):
+        return type(leaf)(leaf[start : start + size])
+    return leaf.narrow(dim, start, size)
 
 
 def _cut(leaf: Any, dim: int, sizes: Sequence[int]) -> Any:
@@ -102,7 +108,9 @@ def _cut(leaf: Any, dim: int, sizes: Sequence[int]) -> Any:
     return (_narrow(leaf, dim, start, size) for start, size in zip(starts, sizes))
 
 
-def _take(leaf: Any, dim: int, rows: Tensor) -> Tensor:
+def _take(leaf: Any, dim: int, rows: Tensor) -> Any:
+    if type(leaf) is Items:
+        return Items(map(leaf.__getitem__, as_list(rows)))
     if isinstance(leaf, tuple):
         return torch.stack([leaf[row] for row in as_list(rows)], dim)
     taken: Tensor = leaf.index_select(dim, rows.to(leaf.device))
@@ -126,7 +134,12 @@ def versions(values: Any) -> list[int]:
 
 def _version(value: object) -> int:
     if not isinstance(value, Tensor):
-        return 0 if type(value) in _SCALARS else sum(map(_version, trees.tensors_in(value)))
+        # Items are changed only once their run is done.
+        return (
+            0
+            if type(value) in _SCALARS or type(value) is Items
+            else sum(map(_version, trees.tensors_in(value)))
+        )
     try:
         return tensors.version(native.plain(value))
     except RuntimeError:  # a tensor made in inference mode has no counter

@@ -64,9 +64,7 @@ class Gate:
         result = self._choose(keys, args, kwargs)
         if copies is not None:
             copies.after_write()
-        if not level.run.written:
-            level.run.written = set()
-        level.run.written.update(map(native.storage_id, _targets(signature, args, kwargs)))
+        level.run.note_written(_targets(signature, args, kwargs))
         return result
 
     def _choose(self, keys: torch.DispatchKeySet, args: Args, kwargs: Kwargs) -> Any:

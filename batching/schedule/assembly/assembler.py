@@ -28,11 +28,13 @@ class Assembler:
         self.first: Piece | None = None
         self.first_row = 0
         self.columns: dict[int, _Column | Reduction] = {}
+        self.objects: dict[int, dict[int, Any]] = {}
 
     def add_all(self, results: list[tuple[Piece, Rows, int]]) -> None:
         """Empties the list as it goes, so that each piece is freed once it is placed."""
         piece, rows, count = results[0]
         as_it_is = self.options.reduce is None and self.options.ragged != "list"
+        as_it_is = as_it_is and outputs.Objects not in map(type, piece.leaves)
         if count == self.size and type(rows) is int and as_it_is:
             self.first = piece
             return
@@ -52,6 +54,11 @@ class Assembler:
             if dim is None:
                 continue
             leaf = piece.leaves[n]
+            if type(leaf) is outputs.Objects:
+                placed = self.objects.setdefault(n, {})
+                listed = range(rows, rows + len(leaf)) if isinstance(rows, int) else as_list(rows)
+                placed.update(zip(listed, leaf))
+                continue
             shape = leaf.shape[:dim] + leaf.shape[dim + 1 :]
             if n not in self.columns:
                 self._check_room(leaf, shape)
@@ -84,6 +91,8 @@ class Assembler:
         assert self.first is not None
         for n in list(self.columns):
             self.first.leaves[n] = self.columns.pop(n).result()
+        for n, placed in self.objects.items():
+            self.first.leaves[n] = [placed[row] for row in range(self.size)]
         return self.first.leaves
 
     def result(self, inputs: list[Any] | None = None) -> Any:
@@ -97,6 +106,10 @@ class Assembler:
     def unfinished(self) -> tuple[Piece, dict[int, torch.dtype]]:
         """The result as a piece of a larger batch. Sums stay unrounded, with their dtype noted."""
         assert self.first is not None
+        if self.objects:
+            raise ValueError(
+                f"{self.options.name}: a module cannot go to other ranks. Return its state_dict."
+            )
         piece, sums = self.first, {}
         piece.dims = list(piece.dims)
         for n, column in self.columns.items():

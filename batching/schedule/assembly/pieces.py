@@ -24,18 +24,25 @@ def conform(options: Options, first: Piece, first_row: int, piece: Piece, row: i
     piece.leaves = [piece.leaves[n] for n in order]
     piece.dims = [piece.dims[n] for n in order]
     for n, (ours, theirs) in enumerate(zip(first.leaves, piece.leaves)):
-        if first.dims[n] is not None and piece.dims[n] is not None:
+        is_alike = (type(ours) is outputs.Objects) == (type(theirs) is outputs.Objects)
+        if first.dims[n] is not None and piece.dims[n] is not None and is_alike:
             continue
         if first.dims[n] is None and piece.dims[n] is None and _equal(ours, theirs):
             continue
         if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
             raise outputs.mapped_under_none(options, first, n)
-        seen = ["a tensor" if isinstance(x, Tensor) else describe(x) for x in (ours, theirs)]
+        seen = list(map(_kind, (ours, theirs)))
         raise ValueError(
             f"{options.name}: {first.name(n)} is {seen[0]} for example {first_row} but {seen[1]} "
             f"for example {row}. Only tensors and numbers can differ between examples: return a "
             f"tensor from every branch."
         )
+
+
+def _kind(leaf: object) -> str:
+    if type(leaf) is outputs.Objects:
+        return "a module"
+    return "a tensor" if isinstance(leaf, Tensor) else describe(leaf)
 
 
 def _outline(piece: Piece) -> str:

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import torch
 
@@ -136,7 +137,8 @@ def _key(batch: Batch) -> tuple[Hashable, tuple[int, ...]]:
             tensors = trees.tensors_in(leaf)
             kind += [mark(leaf), *(tensor.shape for tensor in tensors if not tensor.is_nested)]
         elif isinstance(leaf, tuple):
-            kind.append(max(example.numel() for example in leaf).bit_length())
+            sizes = (sum(x.numel() for x in _tensors_of(example)) for example in leaf)
+            kind.append(max(sizes).bit_length())
         else:
             kind += (leaf.device, leaf.dtype, leaf.requires_grad, leaf.ndim, dim)
             lengths += leaf.shape[:dim] + leaf.shape[dim + 1 :]
@@ -145,6 +147,11 @@ def _key(batch: Batch) -> tuple[Hashable, tuple[int, ...]]:
         kind.append(level.size.bit_length())
         level = level.parent
     return tuple(kind), tuple(lengths)
+
+
+def _tensors_of(example: Any) -> Iterable[torch.Tensor]:
+    is_module = isinstance(example, torch.nn.Module)
+    return example.parameters() if is_module else trees.tensors_in(example)
 
 
 def _covering(

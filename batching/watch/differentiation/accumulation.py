@@ -18,7 +18,7 @@ from batching.core.internals import autograd, modes, native, patches
 from batching.core.levels import Level, Need, state
 from batching.rules.arguments import tensors_of
 from batching.watch.differentiation.ledger import ledger_of, refuse
-from batching.watch.differentiation.own_grads import own_grads_of
+from batching.watch.differentiation.own_grads import leaves_of, own_grads_of
 
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
@@ -115,6 +115,8 @@ def _access_grad(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) 
             return own.get(args[0])
         own.set(*args)
         return None
+    if leaves_of(level, args[0]):
+        _need_grad_level(level)
     plain = native.plain(args[0])
     # A run that is given up must not have cleared a gradient.
     if id(plain) in ledger.filled or func == _SET_GRAD or (ledger.filled and plain is not args[0]):

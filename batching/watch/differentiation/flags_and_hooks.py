@@ -11,7 +11,7 @@ from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, native
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
-from batching.watch.differentiation import accumulation
+from batching.watch.differentiation import accumulation, own_grads
 from batching.watch.refusals import PER_EXAMPLE
 
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
@@ -49,7 +49,7 @@ def _ask_autograd(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs)
     if func == _REQUIRES_GRAD:
         return True
     # An example of the caller's leaf is a view of it. One that the function made is a leaf itself.
-    if tensor.is_leaf and not _is_argument(tensor, level):
+    if (tensor.is_leaf and not _is_argument(tensor, level)) or own_grads.leaves_of(level, tensor):
         return True if func == _IS_LEAF else None
     if func == _GRAD_FN:
         cause = "the grad_fn of a mapped tensor is read, as by a module with backward hooks"
@@ -69,6 +69,11 @@ def _is_argument(tensor: Tensor, level: Level | None) -> bool:
 def _require_grad(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor | None:
     """Checkpointed models ask for this only to start the graph, which needs no grad level."""
     tensor, wanted = args[0], args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+    if own_grads.leaves_of(level, tensor):
+        if bool(wanted) != native.needs_grad(tensor):
+            cause = "the function freezes or unfreezes a tensor of an item of each"
+            levels.refuse(cause, "Do that before the call.", level=level)
+        return None if func == _SET_REQUIRES_GRAD else tensor
     if not (wanted and native.is_batched(tensor)) or autograd.count_derivatives():
         return NotImplemented
     plain = native.plain(tensor)

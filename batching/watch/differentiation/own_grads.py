@@ -31,6 +31,8 @@ class _Entry:
     # Whether it was asked for before it was filled or set, and what the function then got.
     is_peeked = False
     shown: Tensor | None = None
+    # Whether the leaf stands for one in each item of `each`.
+    is_member = False
 
     def __init__(self, parameter: Tensor | None) -> None:
         """`parameter` is the leaf from outside that all the examples share, if this is one."""
@@ -67,8 +69,27 @@ class OwnGrads:
             with native.without_modes():
                 is_shared = original is not None and not native.is_wrapped(original)
                 is_parameter = is_shared and original.is_leaf and original.requires_grad  # type: ignore[union-attr]
-            self.entries[id(leaf)] = leaf, _Entry(original if is_parameter else None)
+            self.entries[id(leaf)] = leaf, (entry := _Entry(original if is_parameter else None))
+            if original is not None and (column := leaves_of(self.level, original)):
+                entry.is_member, entry.value = True, self._stacked_grads(column)
         return self.entries[id(leaf)][1]
+
+    def _stacked_grads(self, leaves: Sequence[Tensor]) -> Tensor | None:
+        with native.without_modes(), native.without_transforms():
+            grads = [leaf.grad for leaf in leaves if leaf.grad is not None]
+            if any(map(autograd.has_gradient_hooks, leaves)) or 0 < len(grads) < len(leaves):
+                refuse(self.level, "only some items have a .grad, or one has a gradient hook")
+            stacked = torch.stack(grads) if grads else None
+        if stacked is None:
+            return None
+        return self.stand_in(native.attach(stacked, 0, self.level.number))
+
+    def held_by(self, tensor: Tensor) -> Tensor | None:
+        """Once the level has closed, the `.grad` of a leaf that the function made."""
+        for leaf, entry in self.entries.values():
+            if leaf is tensor or self.original(leaf) is tensor:
+                return entry.value
+        return None
 
     def note_use(self, func: TorchFunction, tensors: Iterable[Tensor]) -> None:
         """Call before an operator, with its arguments at the grad level."""
@@ -133,7 +154,8 @@ class OwnGrads:
     def _has_history(self, leaf: Tensor, entry: _Entry) -> bool:
         """Whether the gradient passes on through this tensor in the loop, where it is no leaf."""
         original = self.original(leaf)
-        return entry.parameter is None and original is not None and native.needs_grad(original)
+        is_leaf = entry.parameter is not None or entry.is_member
+        return not is_leaf and original is not None and native.needs_grad(original)
 
     def _owe(self, leaf: Tensor, grad: Tensor) -> None:
         original, number = self.original(leaf), self.level.number
@@ -150,6 +172,9 @@ class OwnGrads:
 
     def close(self) -> None:
         """Once the function has returned, leave in each parameter what the last example would."""
+        for leaf, entry in self.entries.values():
+            if entry.is_member and self.level.run.members is not None:
+                self.level.run.members.grads[id(native.plain(leaf))] = entry.value
         shared = [pair for pair in self.entries.values() if pair[1].parameter is not None]
         if any(id(entry.parameter) in self.ledger.filled for _, entry in shared):
             refuse(self.level, _CARRIED_OVER)
@@ -187,6 +212,11 @@ class OwnGrads:
                 target = parameter.grad
             if entry.value is not None and target is not None:
                 updates.advance((target, 0.0, entry.value))
+
+
+def leaves_of(level: Level, tensor: Tensor) -> Sequence[Tensor] | None:
+    """The leaves in the items of `each` for which a tensor stands."""
+    return None if level.run.members is None else level.run.members.leaves_of(tensor)
 
 
 def own_grads_of(level: Level) -> OwnGrads | None:
