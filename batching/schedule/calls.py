@@ -5,7 +5,7 @@ from typing import Any
 
 from batching.core.internals import native
 from batching.core.options import Options
-from batching.core.values import inputs
+from batching.core.values import inputs, trees
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection, unbind
 from batching.schedule import empty, steps
@@ -21,10 +21,13 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A checkpoint makes the call again, and expects the same tensors to be saved both times.
         plan = plan.blank()
     if not (plan.in_one_piece and batch.size and not batch.irregular):
-        return assemble(plan, batch).result(batch.leaves)
+        assembler = assemble(plan, batch)
+        trees.write_back(batch.tree)
+        return assembler.result(batch.leaves)
     schedule = steps.Schedule(plan, batch)
     results = schedule.run(batch)
     schedule.close()
+    trees.write_back(batch.tree)
     return result_of(plan, batch, results)
 
 

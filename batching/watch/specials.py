@@ -15,7 +15,7 @@ from batching.kernels import precision
 from batching.rules import counters, registry
 from batching.rules.aliasing import picks
 from batching.rules.arguments import tensors_of
-from batching.rules.operators import factors, ungated
+from batching.rules.operators import factors, optimisers, ungated
 from batching.watch import data_attribute, layouts
 from batching.watch.differentiation import flags_and_hooks
 from batching.watch.refusals import PER_EXAMPLE
@@ -141,7 +141,7 @@ def _show(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> str:
 
 
 def _add_in_place(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
-    return (factors.SPECIAL[func] if kwargs else counters.note_step)(level, func, args, kwargs)
+    return (factors.scaled if kwargs else counters.note_step)(level, func, args, kwargs)
 
 
 SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = {
@@ -164,6 +164,7 @@ SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = 
     Tensor.view_as: layouts.view,
     **dict.fromkeys(_STRIDERS, layouts.as_strided),
     **factors.SPECIAL,
+    **optimisers.SPECIAL,
     Tensor.add_: _add_in_place,
     Tensor.__float__: counters.note_read,
     **ungated.SPECIAL,

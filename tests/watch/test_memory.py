@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from tensordict import LazyStackedTensorDict, TensorDict
 from torch import nn
 
 from batching import FallbackError, vmap
@@ -165,3 +166,16 @@ def test_a_backward_pass_frees_its_graph(own_leaf):
     w.grad = None
     vmap(func, fallback="error")(x, retain=True)
     assert_same(w.grad, 2 * (x * (w * x).exp()).sum(0))
+
+
+def test_a_write_reaches_the_members_of_a_lazy_stack():
+    members = [TensorDict(a=torch.full((2,), float(n)), b=torch.ones(())) for n in range(3)]
+    stack = LazyStackedTensorDict(*members)
+    mapped = vmap(lambda entries: entries["a"].add_(entries["b"]).sum(), fallback="error")
+    assert mapped(stack).tolist() == [2, 4, 6]
+    assert [member["a"][0] for member in members] == [1, 2, 3]
+
+
+def test_one_tensordict_takes_out_dims_in_a_tuple():
+    entries = TensorDict(a=torch.randn(3, 2), batch_size=[3])
+    assert_same(vmap(lambda x: x.apply(torch.sin), (0,), (0,))(entries)["a"], entries["a"].sin())

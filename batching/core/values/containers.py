@@ -5,7 +5,7 @@ import dataclasses
 import sys
 from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -153,11 +153,25 @@ class TensorDict(Container):
         self.names = list(value.names)
         self.settings = getattr(value, "_non_tensordict", None)
         self.span = len(self.batch_size) + (shift > 0)
+        # A lazy stack has made its entries just now, as copies of its members'.
+        source = getattr(value, "_tensordict", value)
+        is_lazy = shift < 0 and isinstance(source, module.LazyStackedTensorDict)
+        self.source, self.copies = (source, entries) if is_lazy else (cast(Any, None), {})
         if dim is not None and -self.span <= dim < self.span:
             if shift > 0:
                 self.names.insert(dim % self.span, None)
             elif shift < 0:
                 del self.names[dim], self.batch_size[dim]
+
+    def write_back(self) -> None:
+        """After a call, pass on to a lazy stack what was written into the copies."""
+        for key, entry in self.copies.items():
+            if isinstance(entry, torch.Tensor) and not entry.is_meta:
+                now, before = native.plain(entry), native.plain(self.source.get(key))
+                with native.without_modes(), native.without_transforms():
+                    is_same = torch.allclose(now, before, 0, 0, equal_nan=True)
+                if not is_same:
+                    self.source.set_(key, entry)
 
     def outline(self) -> tuple[type, list[Any], object]:
         return self.kind, self.keys, set(self.shared)

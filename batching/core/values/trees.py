@@ -17,6 +17,7 @@ from batching.core.values.alignment import align as align
 from batching.core.values.containers import (
     Builtin,
     Container,
+    TensorDict,
     is_tensordict,
     keys_of,
     open_container,
@@ -169,6 +170,15 @@ def _build(tree: Tree | None, leaves: Iterator[Any]) -> Any:
     if tree.children is None:
         return tree.node.unflatten(list(itertools.islice(leaves, tree.node.num_leaves)))
     return tree.node.unflatten([_build(child, leaves) for child in tree.children])
+
+
+def write_back(tree: Tree | None) -> None:
+    """After a call, let each container whose leaves were copies have what was written into them."""
+    if tree is not None and "tensordict" in sys.modules:
+        for child in tree.children or ():
+            write_back(child)
+        if isinstance(tree.node, TensorDict):
+            tree.node.write_back()
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: object) -> Any:

@@ -1,6 +1,7 @@
-"""A mapped 0-d tensor as `alpha=` or `value=`, which PyTorch would ask for a Python number."""
+"""A mapped 0-d tensor as `alpha=`, `beta=` or `value=`, which PyTorch would ask for a number."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,42 +10,67 @@ from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import native
 from batching.core.levels import Level
 
-# By the name of an operator: the keyword of its factor, and the name of the operand that it scales.
-_SCALED = {"add": ("alpha", "other"), "sub": ("alpha", "other"), "subtract": ("alpha", "other")}
-_SCALED |= {"addcmul": ("value", "tensor1"), "addcdiv": ("value", "tensor1")}
-_FUNCTIONS = {
-    getattr(owner, name + suffix): names
+# By the name of an operator: the keyword of the factor on its second operand, and its operands.
+_SCALED: dict[str, Any] = dict.fromkeys(("add", "sub", "subtract"), ("alpha", ("other",)))
+_SCALED |= dict.fromkeys(("addcmul", "addcdiv"), ("value", ("tensor1", "tensor2")))
+_SCALED |= dict.fromkeys(("addbmm", "baddbmm"), ("alpha", ("batch1", "batch2")))
+_SCALED |= {"addmm": ("alpha", ("mat1", "mat2")), "addmv": ("alpha", ("mat", "vec"))}
+_SCALED |= {"addr": ("alpha", ("vec1", "vec2"))}
+_FUNCTIONS: dict[object, Any] = {
+    getattr(owner, name + suffix): (*names, bool(suffix))
     for name, names in _SCALED.items()
     for owner, suffix in ((torch, ""), (Tensor, ""), (Tensor, "_"))
 }
 _WIDE = torch.float32, torch.float64, torch.complex64, torch.complex128, torch.int64
+KEYWORDS = "alpha", "beta", "value"
 
 
-def _scaled(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
-    if not kwargs:
+def _is_factor(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0 and native.is_mapped(value)
+
+
+def scaled(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+    """The call with each factor multiplied into its operand."""
+    if not (kwargs and args and any(_is_factor(kwargs.get(key)) for key in KEYWORDS)):
         return NotImplemented
-    keyword, name = _FUNCTIONS[func]
-    factor = kwargs.get(keyword)
-    if not (isinstance(factor, Tensor) and factor.ndim == 0 and native.is_mapped(factor)):
+    keyword, names, in_place = _FUNCTIONS[func]
+    options = {key: x for key, x in kwargs.items() if key not in names}
+    first, operands = args[0], [*args[1:], *map(kwargs.get, names[len(args) - 1 :])]
+    factors = {key: options.pop(key) for key in (keyword, "beta") if _is_factor(options.get(key))}
+    if not _is_usual(first, operands, list(factors.values()), len(names)):
         return NotImplemented
-    options = {key: x for key, x in kwargs.items() if key not in (keyword, name)}
-    operand, others = (kwargs.get(name), args[1:]) if len(args) < 2 else (args[1], args[2:])
-    tensors = [x for x in (*args[:1], operand, *others, *options.values()) if isinstance(x, Tensor)]
-    if not args or not isinstance(operand, (Tensor, int, float)) or native.needs_grad(factor):
-        return NotImplemented
-    dtype = torch.result_type(args[0], operand)
-    # Mixed dtypes are left to PyTorch, and so are its errors.
-    if any(x.dtype != dtype for x in tensors) or not torch.can_cast(factor.dtype, dtype):
-        return NotImplemented
-    if factor.dtype == torch.bool or not (dtype in _WIDE or dtype.is_floating_point):
-        return NotImplemented
+    dtype = first.dtype
     # PyTorch computes in float32 for narrower floats, and rounds once.
     wide = dtype if dtype in _WIDE else torch.float32
-    operand = operand.to(wide) if isinstance(operand, Tensor) else operand
-    result = func(args[0], operand * factor.to(args[0].device, wide), *others, **options)
-    return result.to(dtype)
+    is_product = len(names) == 2 and keyword == "alpha"
+    if wide != dtype if is_product else "beta" in factors:
+        return NotImplemented
+    if (factor := factors.get(keyword)) is not None:
+        operand = operands[0].to(wide) if isinstance(operands[0], Tensor) else operands[0]
+        operands[0] = operand * factor.to(first.device, wide)
+    if (beta := factors.get("beta")) is not None:
+        # With a zero there, PyTorch does not read the tensor, which may hold NaN.
+        term = torch.where(beta == 0, 0, first * beta.to(first.device, wide))
+        first = first.copy_(term) if in_place else term
+    result = func(first, *operands, **options)
+    return result if "out" in options else result.to(dtype)
 
 
-SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], Tensor]] = dict.fromkeys(
-    _FUNCTIONS, _scaled
+def _is_usual(first: object, operands: list[Any], factors: list[Tensor], count: int) -> bool:
+    """Mixed dtypes are left to PyTorch, and so are its errors."""
+    if not isinstance(first, Tensor) or len(operands) != count:
+        return False
+    dtype = first.dtype
+    return (
+        (dtype in _WIDE or dtype.is_floating_point)
+        and all(isinstance(x, (Tensor, int, float)) for x in operands)
+        and all(x.dtype == dtype for x in operands if isinstance(x, Tensor))
+        and all(torch.result_type(first, x) == dtype for x in operands)
+        and all(x.dtype != torch.bool and torch.can_cast(x.dtype, dtype) for x in factors)
+        and not any(map(native.needs_grad, factors))
+    )
+
+
+SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], Any]] = dict.fromkeys(
+    _FUNCTIONS, scaled
 )
