@@ -1,23 +1,54 @@
 """`cond` and `while_loop`: control flow that divides the examples and joins them again."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from batching import rejoin
 from batching.control import subsets
 from batching.core import levels, questions
 from batching.core.errors import describe
 from batching.core.internals import dispatcher, native
 from batching.core.levels import Level
+from batching.core.outside import hidden
+from batching.core.outside.snapshot import Snapshot
+from batching.core.values import trees
 from batching.rejoin.groups.narrowing import Narrowing, narrowing_of
 from batching.rejoin.groups.rows import Rows
 from batching.rejoin.groups.union import Union
-from batching.rejoin.numbers.number import Number
-from batching.rejoin.numbers.operands import natural
 
 
+def _plain_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    return true_fn(*operands) if pred else false_fn(*operands)
+
+
+def _plain_while_loop(cond_fn: Any, body_fn: Any, carry: Any) -> Any:
+    if not isinstance(carry, (tuple, list)):
+        while cond_fn(carry):
+            carry = body_fn(carry)
+        return carry
+    carry = tuple(carry)
+    while cond_fn(*carry):
+        carry = _step(body_fn, *carry)
+    return carry
+
+
+@rejoin.transparent
+def _step(body_fn: Any, *values: Any) -> tuple[Any, ...]:
+    result = body_fn(*values)
+    result = tuple(result) if isinstance(result, (tuple, list)) else (result,)
+    if len(result) != len(values):
+        raise ValueError(
+            f"while_loop: body_fn returned {len(result)} values for a carry of {len(values)}. "
+            f"Return a tuple with the next value of each."
+        )
+    return result
+
+
+@rejoin.means(_plain_cond)
 def cond(
     pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()
 ) -> Any:
@@ -49,12 +80,13 @@ def cond(
         results = {}
         for rows in _parts(narrowing, verdict[1]):
             narrowing.enter(rows)
-            results[rows] = subsets.flatten(cond(pred, true_fn, false_fn, operands))
+            results[rows] = trees.flatten(cond(pred, true_fn, false_fn, operands))
         return _join("cond", narrowing, results)
 
-    return _narrowed(verdict[0], take_branches)
+    return _narrowed(verdict[0], take_branches, true_fn, false_fn, operands)
 
 
+@rejoin.means(_plain_while_loop)
 def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: Any) -> Any:
     """`while cond_fn(*carry): carry = body_fn(*carry)`, dropping each example once it is done.
 
@@ -74,17 +106,7 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: 
     _check_callable("while_loop", cond_fn=cond_fn, body_fn=body_fn)
     if not isinstance(carry, (tuple, list)):
         return while_loop(cond_fn, lambda value: (body_fn(value),), (carry,))[0]
-
-    def step(*values: Any) -> tuple[Any, ...]:
-        result = body_fn(*values)
-        result = tuple(result) if isinstance(result, (tuple, list)) else (result,)
-        if len(result) != len(values):
-            raise ValueError(
-                f"while_loop: body_fn returned {len(result)} values for a carry of {len(values)}. "
-                f"Return a tuple with the next value of each."
-            )
-        return result
-
+    step = functools.partial(_step, body_fn)
     values = tuple(carry)
     return _finish(cond_fn, step, cond_fn(*values), values)
 
@@ -118,19 +140,29 @@ def _finish(cond_fn: Any, step: Any, pred: object, carry: Any) -> Any:
                 waiting += [(part, *values) for part in _parts(narrowing, verdict[1])]
             else:
                 last = values[1] if verdict is False else _finish(cond_fn, step, *values)
-                results[rows] = subsets.flatten(last)
+                results[rows] = trees.flatten(last)
         return _join("while_loop", narrowing, results)
 
-    return _narrowed(level, finish_groups)
+    return _narrowed(level, finish_groups, cond_fn, step, carry)
 
 
-def _narrowed(level: Level, function: Callable[[Narrowing], Any]) -> Any:
-    """Make a call that may run parts of the level."""
+def _narrowed(level: Level, function: Callable[[Narrowing], Any], *given: object) -> Any:
+    """Make a call that runs parts of the level, none of which may change what the others see."""
     if (narrowing := narrowing_of(level)) is None:
-        return Narrowing(level).call(_narrowed, level, function)
+        return Narrowing(level).call_under(_narrowed, level, function, *given)
     rows = narrowing.rows
+    snapshot, generators = Snapshot(given), hidden.global_generators()
     try:
-        return function(narrowing)
+        if snapshot.streams:
+            narrowing.decline("a branch of cond or while_loop may use an iterator", "Use a list.")
+        result = function(narrowing)
+        narrowing.check_step()
+        narrowing.check_history(trees.tensors_in(result))
+        if snapshot.changes() or hidden.any_moved(*generators, *snapshot.hidden):
+            narrowing.decline(
+                "a branch of cond or while_loop changes an object", "Return the value."
+            )
+        return result
     except Exception as error:
         if narrowing.rows is not rows:
             # An `except` outside would catch it for the other rows too.
@@ -148,6 +180,14 @@ def _parts(narrowing: Narrowing, groups: list[Tensor]) -> list[Rows]:
 
 
 def _join(what: str, narrowing: Narrowing, results: dict[Rows, subsets.Flat]) -> Any:
+    for column in zip(*(leaves for leaves, _ in results.values())):
+        if (
+            len({getattr(x, "dtype", None) or type(x) for x in column}) > 1
+            and narrowing.level.run.scheduled
+        ):
+            narrowing.decline(
+                f"the examples get results of different types from {what}", "Give them one dtype."
+            )
     with native.without_modes():
         union = Union(narrowing, list(results))
         return subsets.join(what, narrowing.level, list(results.values()), union.copy)
@@ -155,7 +195,6 @@ def _join(what: str, narrowing: Narrowing, results: dict[Rows, subsets.Flat]) ->
 
 def _divide(what: str, pred: object) -> bool | tuple[Level, list[Tensor]]:
     """The answer of all examples, or the outermost level that disagrees and its groups of rows."""
-    pred = natural(pred) if type(pred) is Number else pred
     if not isinstance(pred, Tensor):
         if not isinstance(pred, (bool, int, float)) and not hasattr(pred, "dtype"):
             raise TypeError(f"{what} {describe(pred)}. Give a bool, or a tensor of one element.")

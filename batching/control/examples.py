@@ -85,12 +85,12 @@ class _Caller:
 
         try:
             level.run.suspended = True
-            results = loops.each_example(level, level.number, call)
+            results = _drawing_apart(level, lambda: loops.each_example(level, level.number, call))
         finally:
             level.run.suspended = False
         join = Join(level.number, level.size, list(range(level.size)))
         what = f"per_example({name_of(self.func)})"
-        return subsets.join(what, level, list(map(subsets.flatten, results)), lambda xs: join(*xs))
+        return subsets.join(what, level, list(map(trees.flatten, results)), lambda xs: join(*xs))
 
     def _call(self, args: Args, kwargs: Kwargs, count: int) -> Any:
         can_lift = count > 0 and native.only_vmaps_above(native.depth() - count)
@@ -102,6 +102,12 @@ class _Caller:
                     raise
         self.needs_no_level = True
         return loops.outside_levels(count, self.func, *args, **kwargs)
+
+
+def _drawing_apart(level: Level, call: Callable[[], list[Any]]) -> list[Any]:
+    """Here each example draws for itself from the generators of Python and NumPy."""
+    transaction = level.run.transaction
+    return call() if transaction is None else transaction.excusing_draws(call)  # type: ignore[no-any-return]
 
 
 class _Example(torch.overrides.TorchFunctionMode):

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from batching import rejoin
-from batching.core.errors import describe, name_of, table
+from batching.core.errors import describe, table
 from batching.core.values import trees
 
 
+@rejoin.transparent
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tuple[Any, Any]:
     """Run `carry, y = step(carry, x)` for each `x` along dim 0 of `xs`, and stack the `y`.
 
@@ -29,38 +30,43 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> tup
     >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
     (tensor(6), tensor([0, 1, 3]))
     """
-    name = f"scan({name_of(step)})"
-    leaves, tree = trees.flatten(xs, -1)
-    length = _length(name, leaves, tree)
-    if length == 0:
-        # One made-up step gives the shapes of the outputs.
-        leaves = [x.new_ones(1, *x.shape[1:]) if isinstance(x, Tensor) else x for x in leaves]
-    steps = max(length, 1)
-    columns = [x.unbind() if isinstance(x, Tensor) else [x] * steps for x in leaves]
-    carry, outputs, first = init, [], None
-    for n in range(steps):
-        result = rejoin.call_back(
-            step, carry, trees.unflatten(tree, [column[n] for column in columns])
-        )
+    name, items, length = _slices(getattr(step, "__name__", type(step).__name__), xs)
+    carry, outputs = init, []
+    for x in items:
+        result = step(carry, x)
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(
                 f"{name}: the step returned {describe(result)}. Return a pair, (carry, y), with "
                 f"None for y if there is no output."
             )
         carry = result[0]
-        found, shape = trees.flatten(result[1], 1)
-        first = shape if n == 0 else first
-        order = trees.align(first, shape)
-        if order is None:
+        outputs.append(rejoin.as_tensors(result[1]))
+    return carry if length else init, _stack_all(name, outputs, length)
+
+
+def _slices(step: str, xs: Any) -> tuple[str, list[Any], int]:
+    name = f"scan({step})"
+    leaves, tree = trees.flatten(xs, -1)
+    length = _length(name, leaves, tree)
+    if length == 0:
+        # One made-up step gives the shapes of the outputs.
+        leaves = [x.new_ones(1, *x.shape[1:]) if isinstance(x, Tensor) else x for x in leaves]
+    columns = [x.unbind() if isinstance(x, Tensor) else [x] * max(length, 1) for x in leaves]
+    return name, [trees.unflatten(tree, list(row)) for row in zip(*columns)], length
+
+
+def _stack_all(name: str, outputs: list[Any], length: int) -> Any:
+    first, rows = trees.flatten(outputs[0], 1)[1], []
+    for n, output in enumerate(outputs):
+        found, shape = trees.flatten(output, 1)
+        if (order := trees.align(first, shape)) is None:
             raise ValueError(
                 f"{name}: y has the leaves {trees.paths(first)} at step 0 but {trees.paths(shape)} "
                 f"at step {n}. Return the same structure from every step."
             )
-        outputs.append([found[slot] for slot in order])
-    stacked = [_stack(name, first, n, column) for n, column in enumerate(zip(*outputs))]
-    if length == 0:
-        return init, trees.unflatten(first, [y if y is None else y[:0] for y in stacked])
-    return carry, trees.unflatten(first, stacked)
+        rows.append([found[slot] for slot in order])
+    stacked = [_stack(name, first, n, column) for n, column in enumerate(zip(*rows))]
+    return trees.unflatten(first, [y if y is None or length else y[:0] for y in stacked])
 
 
 def _length(name: str, leaves: list[Any], tree: trees.Tree | None) -> int:

@@ -73,8 +73,16 @@ class Run:
     reenter: Callable[..., Any] | None = None
     # Whether parameters that a gradient function leaves out are detached.
     omits_graph = False
-    # Whether plain calls would have been faster, since its few examples kept parting.
-    suits_plain_calls = False
+    # How many PyTorch calls the watcher has seen, and the `Work` of an interpreted run.
+    calls = 0
+    work: Any = None
+    # The `Transaction` that it is part of, and the number of its first node in autograd's graph.
+    transaction: Any = None
+    first_node = 0
+    # Whether it has none since the function can change nothing but tensors.
+    is_quiet = False
+    # Whether a generator of Python's or NumPy's has been seeded by the operating system.
+    has_entropy = False
     # Whether `per_example` has stepped out of the level for now.
     suspended = False
     # In a loop, whether a random draw is on its way through.
@@ -310,6 +318,9 @@ class Retry(Signal):
 class Refusal(Signal):
     """The examples have to run one at a time."""
 
+    # Whether that is only because it is faster, which it may not be for a larger batch.
+    is_for_speed = False
+
 
 class OutsideWrite(Refusal):
     """An example was about to be written into a tensor that outlives the run."""
@@ -326,6 +337,8 @@ class Need(enum.Enum):
     ACTIVATIONS_IN_BRANCHES = enum.auto()
     # Functions from torch.compile that run as they were written, since it rejects mapped tensors.
     UNCOMPILED = enum.auto()
+    # A transaction, for a function that seemed to need none.
+    TRANSACTION = enum.auto()
     # A graph for parameters that are left out, for code that asks whether its input has one.
     WHOLE_GRAPH = enum.auto()
 

@@ -1,6 +1,7 @@
 """The commonest call, without a Batch or a Piece: dense tensors over dim 0, with nothing open.
 
-On small tensors those two would cost more than the work. The run is the ordinary one, and whatever
+On small tensors those two would cost more than the work, and so would a transaction, which the
+simplest functions do not need. The run is the ordinary one, and whatever
 it meets beyond a single mapped result is handed to the scheduler.
 """
 
@@ -23,6 +24,7 @@ from batching.core.internals.native import (
 )
 from batching.core.internals.tensors import version
 from batching.core.levels import Level, Retry, Run, opened_first, state
+from batching.core.outside.snapshot import is_quiet
 from batching.core.values import inputs
 from batching.rules.dispatch.loader import load
 from batching.schedule import calls, runner, steps
@@ -35,9 +37,12 @@ from batching.watch.watcher import Watcher
 @native.never_compiled
 def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     load()
+    func = plan.options.func
     if kwargs or not plan.is_plain or state.events is not None or state.only_loops:
         return calls.call(plan, args, kwargs)
     if depth() or count_modes() or count_dispatch_modes() or saved_tensor_hooks(False):
+        return calls.call(plan, args, kwargs)
+    if not is_quiet(func):
         return calls.call(plan, args, kwargs)
     leaves: list[Tensor] = []
     size, before = 0, []
@@ -61,8 +66,8 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     level, run, watcher = _new(Level), _new(Run), _new(Watcher)
     level.number, level.size, level.options, level.parent = 1, size, plan.options, None
     level.run, run.warned, run.inputs, watcher.level = run, plan.warned, args, level
-    run.scheduled = run.watched = True
-    func, result = plan.options.func, None
+    run.scheduled = run.watched = run.is_quiet = True
+    result = None
     # A built-in function has no Python around its work for the watcher to see, unless it fails.
     is_bare = type(func) is BuiltinFunctionType and func not in SPECIAL
     run.settings = None if is_bare else settings.current()

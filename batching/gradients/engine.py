@@ -31,6 +31,8 @@ class GradientCall(Batch):
     With `has_aux` the loss returns `(loss, aux)`, and the plan's `out_dims` must be 0.
     """
 
+    is_isolated = True
+
     def __init__(
         self, plan: Plan, batch: Batch, collector: Collector, has_aux: bool = False
     ) -> None:

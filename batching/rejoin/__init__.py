@@ -1,6 +1,6 @@
 """Python control flow on groups of examples, which part at a branch and meet again after it."""
 
 from batching.rejoin.entry import Interpreted as interpreted
-from batching.rejoin.entry import call_back
+from batching.rejoin.entry import as_tensors, call_back, means, transparent
 
-__all__ = ["call_back", "interpreted"]
+__all__ = ["as_tensors", "call_back", "interpreted", "means", "transparent"]

@@ -2,22 +2,24 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from batching.core import levels
+from batching.core import levels, objects
 from batching.core.annotations import TorchFunction
 from batching.core.internals import dispatcher, native
 from batching.core.levels import Level, Retry, Signal, state
 from batching.core.values import trees
-from batching.rejoin import nesting
-from batching.rejoin.interpreter import calls, objects, results
-from batching.rejoin.interpreter.context import Lessons
-from batching.rejoin.interpreter.iteration import Frame
-from batching.rejoin.interpreter.machine import Machine
-from batching.rejoin.interpreter.meetings import Group
-from batching.rejoin.syntax.program import ERROR, RESULT
+from batching.python import calls
+from batching.python.stepper import TOO_DEEP
+from batching.python.values import ATOMS, Number
+from batching.rejoin import natives, nesting, results
+from batching.rejoin.hints import Hints
+from batching.rejoin.interpreter import Interpreter
+from batching.rejoin.numbers import storage
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Interpreted:
@@ -25,7 +27,7 @@ class Interpreted:
 
     def __init__(self, func: Callable[..., Any]) -> None:
         self.func = func
-        self.lessons = Lessons()
+        self.hints = Hints()
         self.may_flatten = True
         self.flattened: nesting.Flattened | None = None
 
@@ -55,64 +57,96 @@ class Interpreted:
     def _interpret(self, level: Level, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if level.size == 1:
             return self.func(*args, **kwargs)
-        if self.lessons.is_paused(level.size):
+        if self.hints.is_paused(level.size):
             try:
                 return self.func(*args, **kwargs)
             except Signal as signal:
                 if signal.level is level and level.run.questions and type(signal) is not Retry:
-                    signal.cause += f", and {self.lessons.pause_reason}"
+                    signal.cause += f", and {self.hints.pause_reason}"
                 raise
-        machine = Machine(level, self.lessons)
+        machine = Interpreter(level, self.hints)
         holders = sys.getrefcount(machine.token)
         try:
-            result = machine.call(_run, machine, self.func, args, kwargs)
-        except RecursionError:
-            machine.give_up("the calls nest too deeply", "Use a loop in place of the recursion.")
+            result = machine.call_under(_run, machine, self.func, args, kwargs)
         except Exception as error:
             results.hide_interpreter(error)
             raise
         finally:
+            if isinstance(machine.ending, Signal) and machine.ending.level is level:
+                level.run.signal = machine.ending
+            level.run.work = machine.work()
             machine.release()
         if level.run.keeps_examples and sys.getrefcount(machine.token) > holders:
-            cause = "the backward pass may need a Python number that differs between them"
-            machine.give_up(cause, "Keep that value in a tensor.")
-        level.run.suits_plain_calls = machine.suits_plain_calls()
+            cause = "the backward pass may need a Python number that differs between the examples"
+            self.hints.start_pause(level.size, cause)
+            levels.retry(cause, "Keep that value in a tensor.", None, level=level)
+        self.hints.discoveries = 0
         return result
 
 
-def call_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call the user's function from our own code, so that its examples can rejoin inside it."""
-    machine = None if torch.compiler.is_compiling() else state.subset
-    # Inside `cond`, the rows that run are not a group of the machine's.
-    if type(machine) is not Machine or machine.rows is not machine.world.rows:
-        return function(*args, **kwargs)
-    frame = calls.call(machine, _call, function, args, kwargs)
-    return machine.call_for_native(frame) if type(frame) is Frame else frame
-
-
-def _run(
-    machine: Machine, func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _run(machine: Interpreter, func: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
     _own(machine, (args, kwargs))
-    result = calls.call(machine, _call, func, args, kwargs)
-    if type(result) is Frame:
-        groups = machine.invoke(result)
-    else:
-        groups = [Group(machine.world, [None] * (ERROR + 1), 0)]
-        groups[0].registers[RESULT] = result
+    try:
+        groups = machine.outcomes(func, args, kwargs)
+    except RecursionError:
+        machine.decline(*TOO_DEEP)
+    if machine.ending is not None:
+        raise machine.ending
     return results.collect(machine, groups)
 
 
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-def _own(machine: Machine, value: Any) -> None:
+def _own(machine: Interpreter, value: Any) -> None:
     """A container of mapped arguments was built for this run, as the loop builds one each time."""
-    if type(value) in objects.ATOMS:
+    if (
+        type(value) in ATOMS
+        or isinstance(value, torch.Tensor)
+        or id(value) in machine.natives.known
+    ):
         return
     if not any(native.level_of(x) == machine.number for x in trees.tensors_in(value)):
         return
     parts = objects.parts_of(machine.heap.add(value)) if not isinstance(value, tuple) else []
     for child in [x for part in parts for x in objects.read(part).values] if parts else value:
         _own(machine, child)
+
+
+def call_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the user's function from our own code, so that its examples can rejoin inside it."""
+    machine = None if torch.compiler.is_compiling() else state.subset
+    if type(machine) is not Interpreter:
+        return function(*args, **kwargs)
+    return machine.call_back(function, *args, **kwargs)
+
+
+def transparent(function: F) -> F:
+    """Mark a function of ours to be interpreted like the user's."""
+    natives.INTERPRETED.add(function)
+    return function
+
+
+def means(definition: Callable[..., Any]) -> Callable[[F], F]:
+    """Have a machine interpret this definition in place of the function that is decorated."""
+
+    def register(function: F) -> F:
+        calls.MODELS[function] = lambda machine, at, _, /, *args, **kwargs: machine.call(
+            at, definition, args, kwargs
+        )
+        return function
+
+    transparent(definition)
+    return register
+
+
+def as_tensors(value: Any) -> Any:
+    """The value, but for an interpreter's Numbers in it, which become what stacking would make them."""
+    return value
+
+
+def _as_tensors(machine: Any, at: Any, _: Any, value: Any) -> Any:
+    def replace(number: Number) -> Any:
+        return machine.call_torch(at, torch.tensor, (number,), {})
+
+    return storage.substitute(replace, value)
+
+
+calls.MODELS[as_tensors] = _as_tensors

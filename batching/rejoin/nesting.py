@@ -20,10 +20,10 @@ from batching.core.internals import modes, native
 from batching.core.levels import Level, state
 from batching.core.options import Options
 from batching.core.values import trees
-from batching.rejoin.groups import effects
 from batching.rejoin.groups.narrowing import Subset, restricted
 from batching.schedule import calls
 from batching.schedule.plan import Plan, Rejoin
+from batching.watch import effects
 
 
 class CannotFlatten(BaseException):

@@ -11,6 +11,7 @@ from batching.core.values.selections import Selection, unbind
 from batching.schedule import empty, steps
 from batching.schedule.assembly.assembler import Assembler
 from batching.schedule.chunking import chunks
+from batching.schedule.groups import Result
 from batching.schedule.plan import Plan
 
 
@@ -31,7 +32,7 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return result_of(plan, batch, results)
 
 
-def result_of(plan: Plan, batch: Batch, results: list[steps.Result]) -> Any:
+def result_of(plan: Plan, batch: Batch, results: list[Result]) -> Any:
     assembler = Assembler(plan.options, batch.size)
     assembler.add_all(results)
     return assembler.result(batch.leaves)

@@ -8,6 +8,7 @@ from torch import Tensor
 from batching.core.errors import add_note
 from batching.core.internals import native
 from batching.core.levels import OutsideWrite
+from batching.core.outside.transaction import Transaction
 from batching.core.values.inputs import Batch
 from batching.core.values.outputs import Objects, Piece
 from batching.core.values.selections import Selection
@@ -17,6 +18,17 @@ from batching.schedule.runner import Done
 
 
 def run(plan: Plan, batch: Batch) -> Piece:
+    transaction = Transaction(
+        [plan.options.func, batch.kwargs], batch.leaves, batch.dims, frozenset()
+    )
+    try:
+        return _shapes(plan, batch)
+    finally:
+        transaction.undo()
+        transaction.close()
+
+
+def _shapes(plan: Plan, batch: Batch) -> Piece:
     """Run on no examples if that works, else on a made-up one, else on fake tensors."""
     plan = trial.lenient(plan)
     attempts: list[Callable[[], Piece | None]] = [

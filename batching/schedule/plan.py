@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,9 +13,6 @@ from batching.core.levels import Retry, Signal
 from batching.core.options import Options
 from batching.core.values.inputs import Batch
 from batching.watch import sites
-
-if TYPE_CHECKING:
-    from batching.schedule.chunking.auto import Estimate
 
 # What led to the loop may lie in state that we cannot see, such as `model.training`.
 _CALLS_BEFORE_RETRY = 64
@@ -28,6 +25,15 @@ Reason = tuple[str, str, Place]
 Rejoin = Callable[[Callable[..., Any]], Callable[..., Any] | None]
 
 
+class PlainCalls(NamedTuple):
+    """Why the examples of a call run one at a time."""
+
+    reason: Reason
+    # If that is only the faster way, up to which size. For a small batch it is then no fallback.
+    most: int | None = None
+    is_silent: bool = False
+
+
 class Plan:
     # What each `Retry` has asked for.
     needs: frozenset[Hashable] = frozenset()
@@ -35,15 +41,18 @@ class Plan:
     tape = False
     rejoined: Callable[..., Any] | None = None
     has_tried_rejoining = False
-    # A small batch for which plain calls are the fastest way, and for how many more calls.
-    few: tuple[Hashable, int] = None, 0
+    # The outside state that the function has changed, and may never read.
+    suspects: frozenset[Hashable] = frozenset()
+    # Under isolation, that which it does read.
+    read: frozenset[Hashable] = frozenset()
 
     def __init__(self, options: Options, rejoin: Rejoin | None = None) -> None:
         self.options = options
         self.rejoin = rejoin
         self.warned: set[tuple[Place, str]] = set()
-        self.loops: dict[Hashable, tuple[Reason, int]] = {}
-        self.estimates: dict[Hashable, dict[tuple[int, ...], Estimate]] = {}
+        # By the signature of a call, also for how many more of them.
+        self.plain_calls: dict[Hashable, tuple[PlainCalls, int]] = {}
+        self.estimates: dict[Hashable, dict[tuple[int, ...], Any]] = {}
         self.outside_generators: dict[Hashable, Source] = {}
         # Whether a run of all the examples is the result as it stands.
         self.in_one_piece = (
@@ -90,33 +99,23 @@ class Plan:
         self.is_plain = self.is_plain and self.rejoined is None
         return self.rejoined is not None
 
-    def remember_loop(self, batch: Batch, reason: Reason) -> None:
-        if len(self.loops) > 64:
-            self.loops.clear()
+    def remember(self, batch: Batch, plain: PlainCalls) -> None:
+        if len(self.plain_calls) > 64:
+            self.plain_calls.clear()
         self.is_plain = False
-        self.loops[_signature(batch)] = reason, _CALLS_BEFORE_RETRY
+        calls = _CALLS_BEFORE_RETRY if plain.most is None else _PLAIN_CALLS_BEFORE_RETRY
+        self.plain_calls[_signature(batch)] = plain, calls
 
-    def remember_few(self, batch: Batch) -> bool:
-        """Have the next calls on just so many examples run as plain calls, if nothing forbids."""
-        options = self.options
-        if options.fallback == "error" or options.axis_name is not None or options.owner != "vmap":
-            return False
-        self.few = (batch.size, _signature(batch)), _PLAIN_CALLS_BEFORE_RETRY
-        return True
-
-    def recall_few(self, batch: Batch) -> bool:
-        key, calls = self.few
-        if not calls or native.depth() or key != (batch.size, _signature(batch)):
-            return False
-        self.few = key, calls - 1
-        return True
-
-    def recall_loop(self, batch: Batch) -> Reason | None:
-        key = _signature(batch)
-        reason, calls = self.loops.pop(key, (None, 0))
-        if reason is not None and calls > 1:
-            self.loops[key] = reason, calls - 1
-        return reason
+    def recall(self, batch: Batch) -> PlainCalls | None:
+        plain, calls = self.plain_calls.get(key := _signature(batch), (None, 0))
+        if plain is None or (
+            plain.most is not None and (batch.size > plain.most or native.depth())
+        ):
+            return None
+        self.plain_calls[key] = plain, calls - 1
+        if calls <= 1:
+            del self.plain_calls[key]
+        return plain
 
 
 def _signature(batch: Batch) -> Hashable:

@@ -17,8 +17,10 @@ from batching.core.internals.native import level_of, saved_tensor_hooks
 from batching.core.levels import Level, Need, Signal
 from batching.rules.arguments import tensors_of
 from batching.rules.operators import scalars
+from batching.watch import writes
 from batching.watch.differentiation import flags_and_hooks
 from batching.watch.differentiation.grad_level import GradLevel
+from batching.watch.effects import READERS
 from batching.watch.failures import Failures
 from batching.watch.sites import Sites
 from batching.watch.specials import SPECIAL
@@ -91,6 +93,10 @@ class Watcher(modes.Mode):
             return func(*args, **kwargs)
         level = self.level
         run = level.run
+        run.calls += 1
+        if func not in READERS or (kwargs and not writes.KEYWORDS.isdisjoint(kwargs)):
+            if not (self.is_over or native.depth() < level.number or dispatcher.inside_kernel()):
+                writes.before_call(level, func, args, kwargs)
         try:
             if (
                 run.copies is not None

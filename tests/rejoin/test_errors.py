@@ -223,5 +223,5 @@ def test_source_that_has_changed_since_the_import_is_not_used(tmp_path):
 
 
 def test_a_function_that_never_branches_is_never_read(monkeypatch):
-    monkeypatch.setattr("batching.rejoin.syntax.sources.find", fails)
+    monkeypatch.setattr("batching.python.syntax.sources.find", fails)
     assert_like_loop(lambda x, n: x * n if x.ndim else x, *examples())

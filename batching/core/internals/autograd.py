@@ -123,3 +123,8 @@ def is_library_operator(func: object) -> bool:
     if isinstance(func, torch._ops.OpOverloadPacket):
         return not func._qualified_op_name.startswith("aten::")
     return isinstance(func, torch._ops.OpOverload) and func.namespace != "aten"
+
+
+def gradient_hooks(tensor: Tensor) -> Any:
+    """The dict that `register_hook` fills, or None."""
+    return tensor._backward_hooks

@@ -37,6 +37,7 @@ class Message(enum.Enum):
         r"can access memory outside of `tensor`"
     )
     CAPTURED_WRITE = r"that would mutate a captured Tensor"
+    SAVED_WAS_CHANGED = r"has been modified by an inplace operation"
     OUT_OF_MEMORY = r"can't allocate memory|not enough memory|out of memory"
     FAKE_HAS_NO_DATA = r"not supported for tensor subclasses"
     META_HAS_NO_DATA = r"(?i)\bmeta tensor|\bmeta device|device meta\b"

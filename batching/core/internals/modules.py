@@ -33,3 +33,7 @@ def contents(model: nn.Module) -> tuple[list[nn.Module], dict[str, nn.Parameter]
             if child is not None:
                 pending.append((child, f"{prefix}{name}."))
     return list(found.values()), dict(parameters.values())
+
+
+# A recurrent module finds out by itself when these are out of date.
+CACHES = {"_flat_weights", "_flat_weight_refs"}

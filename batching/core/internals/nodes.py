@@ -1,5 +1,6 @@
 """Private facts about the nodes of an autograd graph."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,3 +19,19 @@ def number_of(node: Any) -> int:
 def zero_gradients(node: Any) -> list[Tensor]:
     """What the node takes in a backward pass, all zero."""
     return [torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in node._input_metadata]
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """It raises a RuntimeError if one of them has been freed, or changed in place."""
+    is_python = isinstance(node, torch.autograd.function.BackwardCFunction)
+    found = (
+        [node.saved_tensors] if is_python else [getattr(node, x) for x in _saved_names(type(node))]
+    )
+    return [
+        x for each in found for x in (each if type(each) is tuple else (each,)) if x is not None
+    ]

@@ -6,6 +6,7 @@ docs/architecture.md lists them. Outside our maps and Jacobians, each defers to 
 import contextlib
 import functools
 import inspect
+import random
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -143,6 +144,34 @@ class _SeemsDefined:
     @native.never_compiled
     def __get__(self, instance: object, owner: type) -> Any:
         return self.defined if self.when() and not torch.compiler.is_compiling() else self.undefined
+
+
+def is_diverted(function: object) -> bool:
+    return type(function) is types.FunctionType and "undiverted" in vars(function)
+
+
+def is_entry(code: types.CodeType) -> bool:
+    """Whether this is the code that a diverted function has been given."""
+    return "_choose" in code.co_varnames
+
+
+def notice_entropy(note: Callable[[], None]) -> None:
+    """Call `note` when a generator of Python's or NumPy's is seeded by the operating system."""
+    module: Any = random
+    read, seed = module._urandom, random.Random.seed
+
+    @functools.wraps(read)
+    def urandom(size: int, /) -> Any:
+        note()
+        return read(size)
+
+    @functools.wraps(seed)
+    def seeded(self: random.Random, a: Any = None, version: int = 2) -> None:
+        if a is None:
+            note()
+        seed(self, a, version)
+
+    module._urandom, module.Random.seed = urandom, seeded
 
 
 def install_kernel(name: str, key: str, kernel: Callable[..., Any]) -> Callable[[], None]:

@@ -36,6 +36,8 @@ class Batch(Selection):
     offset = 0
     # Whether max_memory covers what the call returns, or only its working memory.
     limits_results = True
+    # Whether each run is undone, so that no example sees what another has changed.
+    is_isolated = False
 
     def __init__(
         self, leaves: Any, dims: list[int | None], size: int, kwargs: dict[str, Any]

@@ -1,6 +1,6 @@
 """Linear maps across the examples of one level, applied from anywhere inside that level."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -125,6 +125,30 @@ class Join(Move):
 def _are_direct(number: int, tensors: Sequence[Tensor]) -> bool:
     """Whether the tensors have no wrapper around that of the level, and will get none."""
     return max(map(native.level_of, tensors)) <= number == native.depth()
+
+
+def order_of(tensor: Tensor) -> tuple[int, ...] | None:
+    """The dims of an example from the outermost in memory, unless they are in the usual order."""
+    if tensor.ndim < 2 or tensor.layout is not torch.strided or tensor.is_contiguous():
+        return None
+    strides = tensor.stride()
+    dims = [n for n, size in enumerate(tensor.shape) if size > 1 and strides[n]]
+    ordered = iter(sorted(dims, key=lambda n: -strides[n]))
+    order = tuple(next(ordered) if n in dims else n for n in range(len(strides)))
+    return None if order == tuple(range(len(order))) else order
+
+
+def is_dense(tensor: Tensor) -> bool:
+    order = order_of(tensor)
+    return (tensor if order is None else tensor.permute(order)).is_contiguous()
+
+
+def in_order(move: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Make a move whose result has the dims in memory as these tensors have."""
+    if (order := order_of(tensors[0])) is None:
+        return move(*tensors)
+    moved = move(*(x.permute(order) for x in tensors))
+    return moved.contiguous().permute([order.index(n) for n in range(len(order))])
 
 
 def take(tensor: Tensor, number: int, size: int, rows: Tensor) -> Tensor:

@@ -4,7 +4,9 @@ The mapped tensors that such code makes are simply shorter. A mode cuts down the
 reach an operator, by whatever road, and passes a write into one of them on to its rows.
 """
 
-from collections.abc import Callable, Hashable
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
@@ -15,19 +17,22 @@ from batching.core.annotations import Args, TorchFunction
 from batching.core.errors import FallbackError
 from batching.core.internals import dispatcher, modes, native
 from batching.core.levels import Level, Split, state
-from batching.rejoin.groups import effects, moves
+from batching.rejoin.groups import moves
 from batching.rejoin.groups.aliases import Aliases
-from batching.rejoin.groups.effects import Effect
-from batching.rejoin.groups.poles import Poles
+from batching.rejoin.groups.history import History
 from batching.rejoin.groups.rows import Rows
 from batching.rules import counters
 from batching.rules.arguments import tensors_of
 from batching.schedule.chunking import memory
+from batching.watch import effects
+from batching.watch.effects import Effect
 
 T = TypeVar("T")
 
-# Under this name a mapped tensor keeps its latest cut, so that the two die together.
-_CUT = "_batching_cut"
+_SHARED_WRITE = (
+    "a branch changes in place a tensor that all the examples share",
+    "Make that tensor inside the function.",
+)
 
 
 class Subset(Protocol):
@@ -49,14 +54,18 @@ class Narrowing(modes.Mode):
         self.all = self.rows = Rows(level.size, level.number)
         self.partial = level.partial
         self.aliases = Aliases()
-        self.poles = Poles()
-        # How many PyTorch calls there have been, and how many of them wrote into a tensor.
-        self.calls = self.writes = 0
+        # By the id of a tensor, its latest cut, which dies with it.
+        self.cuts: dict[int, tuple[object, Tensor, object]] = {}
+        self.history = History(level.run.first_node)
+        # By storage, the places of the joined tensors that lack the gaps which their parts have.
+        self.compacted: dict[int, Hashable] = {}
+        # Whether a branch has advanced a shared count, which only a norm layer can take back.
+        self.has_step = False
+        # How many PyTorch calls have written into a tensor.
+        self.writes = 0
         self.is_over = False
-        # Each Number holds it, so its count of references tells whether any is still alive.
-        self.token = object()
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
+    def call_under(self, function: Callable[..., T], *args: Any) -> T:
         try:
             try:
                 state.subset = self
@@ -71,6 +80,7 @@ class Narrowing(modes.Mode):
         state.subset, self.is_over = self.outer, True
         self.enter(self.all)
         self.aliases.close()
+        self.cuts.clear()
 
     def enter(self, rows: Rows) -> None:
         level, self.rows = self.level, rows
@@ -87,7 +97,7 @@ class Narrowing(modes.Mode):
             level.find_rows = lambda: rows.members
             level.full_size, level.partial = self.all.size, "only some examples take this branch"
 
-    def give_up(self, cause: str, cure: str) -> NoReturn:
+    def decline(self, cause: str, cure: str) -> NoReturn:
         """End the run, since the rows cannot go on together and give the loop's answer."""
         levels.refuse(cause, cure, level=self.level)
 
@@ -103,7 +113,7 @@ class Narrowing(modes.Mode):
     def keep_apart(self, places: set[Hashable]) -> NoReturn:
         """End the run, since what was joined at these places should have stayed apart."""
         cause = "a tensor is changed in place while a branch gives it another name"
-        self.give_up(cause, "Clone it first.")
+        self.decline(cause, "Clone it first.")
 
     def before_write(self, target: Tensor) -> None:
         if self.aliases.families and (places := self.aliases.places_of(target)):
@@ -120,7 +130,7 @@ class Narrowing(modes.Mode):
         if size is not None:
             if (home := rows.ancestor(size)) is None and not dispatcher.inside_kernel():
                 cause = "a tensor that was made in a branch gets out of it by an unknown road"
-                self.give_up(
+                self.decline(
                     cause, "Keep it in a variable, or in an object that the function made."
                 )
             return home
@@ -151,12 +161,12 @@ class Narrowing(modes.Mode):
         if (home := self.home(tensor, rows)) is None or home is rows:
             return tensor
         stamp = rows, self.writes, torch.is_grad_enabled()
-        known = vars(tensor).get(_CUT)
+        known = self.cuts.get(key := id(tensor))
         if known is not None and known[0] == stamp:
-            result: Tensor = known[1]
-            return result
+            return known[1]
         result = self._take(tensor, home, rows)
-        vars(tensor)[_CUT] = stamp, result
+        alive = known[2] if known else weakref.ref(tensor, functools.partial(self.cuts.pop, key))
+        self.cuts[key] = stamp, result, alive
         return result
 
     def _take(self, tensor: Tensor, home: Rows, rows: Rows) -> Tensor:
@@ -165,7 +175,9 @@ class Narrowing(modes.Mode):
                 index = rows.index_in(home)
             try:
                 self.prepare_move(tensor)
-                return moves.take(tensor, self.number, home.size, index)
+                return moves.in_order(
+                    lambda x: moves.take(x, self.number, home.size, index), tensor
+                )
             except RuntimeError as error:
                 self.fail_to_move(error)
 
@@ -174,7 +186,7 @@ class Narrowing(modes.Mode):
         if memory.ran_out(error) or isinstance(error, FallbackError):
             raise error
         reason = str(error).partition(". ")[0]
-        self.give_up(f"PyTorch cannot pick rows out of a tensor ({reason})", "Clone it first.")
+        self.decline(f"PyTorch cannot pick rows out of a tensor ({reason})", "Clone it first.")
 
     def prepare_move(self, tensor: Tensor, leaves_rows: bool = True) -> None:
         """Call before some rows of a tensor are read around the modes."""
@@ -183,15 +195,19 @@ class Narrowing(modes.Mode):
             if level.run.copies is not None:
                 level.run.copies.before_read([tensor])
             level = level.parent
-        if leaves_rows and torch.is_grad_enabled() and self.poles.precede(tensor):
-            self.give_up(
+        if leaves_rows and torch.is_grad_enabled() and self.history.has_pole(tensor):
+            self.decline(
                 "a value has no finite derivative for some examples, which a branch may not use",
                 "Compute it inside the branch that uses it.",
             )
 
     def handle(self, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Any:
-        self.calls += 1
         effect = effects.effect_of(func)
+        if self.has_step:
+            self.check_step(effect is Effect.NORMALISES)
+        if self.compacted and func in effects.MINDS_LAYOUT:
+            if (storage := native.storage_id(args[0])) in self.compacted:
+                self.keep_apart({self.compacted[storage]})
         if kwargs or (effect is not Effect.PURE and effect is not Effect.COMPUTES):
             if effect is Effect.VIEWS and args and isinstance(args[0], Tensor):
                 if self.rows is self.all or len(args) + len(kwargs) == 1:
@@ -200,18 +216,37 @@ class Narrowing(modes.Mode):
                 return self.proceed(func, (args[0], *rest), kwargs)
             if targets := effects.written(func, effect, args, kwargs):
                 return self._write(func, effect, targets, args, kwargs)
+        if effect is Effect.DIFFERENTIATES and not self._is_bystander():
+            return self.differentiate(args, kwargs)
         if self.rows is self.all:
             return self.proceed(func, args, kwargs)
         if effect is Effect.PURE and not kwargs and not self._is_bystander():
             return self.proceed(func, modes.substitute(self.cut, args), kwargs)
         if effect is Effect.SUBSCRIPTS and (view := self._view(*args)) is not None:
             return view
-        if effect is Effect.DIFFERENTIATES:
-            # The gradients have the rows of the inputs, which are therefore left as they are.
-            inputs = args[1]
-            args, kwargs = modes.substitute(self.cut, (args, kwargs))
-            return self.proceed(func, (args[0], inputs, *args[2:]), kwargs)
         return self._compute(func, args, kwargs)
+
+    def differentiate(self, args: Args, kwargs: dict[str, Any]) -> Any:
+        """The gradients have the rows of the inputs, which are therefore left as they are."""
+        self.check_history(tensors_of(args[:1]))
+        outputs, rest, kwargs = modes.substitute(self.cut, (args[0], args[2:], kwargs))
+        if self.rows is not self.all:  # the other rows may yet need the graph
+            kwargs = {**kwargs, "retain_graph": True}
+        return self.proceed(torch.autograd.grad, (outputs, args[1], *rest), kwargs)
+
+    def check_history(self, outputs: Iterable[Tensor]) -> None:
+        """Call before a backward pass from these tensors can begin."""
+        if self.history.has_partial_writes:
+            with native.without_modes():
+                is_spoilt = self.history.is_spoilt(outputs)
+            if is_spoilt:
+                cause = "a branch changes in place a tensor that a gradient of other examples needs"
+                self.decline(cause, "Clone it first.")
+
+    def check_step(self, is_taken_back: bool = False) -> None:
+        had_step, self.has_step = self.has_step, False
+        if had_step and not is_taken_back:
+            self.decline(*_SHARED_WRITE)
 
     def _is_bystander(self) -> bool:
         return self.is_over or native.depth() < self.number or dispatcher.inside_kernel()
@@ -236,7 +271,7 @@ class Narrowing(modes.Mode):
                 if result is short:
                     return tensor
                 if storage == native.storage_id(short):
-                    vars(tensor).pop(_CUT, None)
+                    self.cuts.pop(id(tensor), None)
                     with native.without_modes():
                         self.aliases.note((tensor, short), None)
         return result
@@ -306,9 +341,11 @@ class Narrowing(modes.Mode):
             if native.storage_id(target) in self.level.run.made:
                 levels.refuse_write(target, self.level)
             if func is Tensor.add_ and counters.is_step(args, kwargs):
+                self.has_step = True
                 return self.proceed(func, args, kwargs)
-            cause = "a branch changes in place a tensor that all the examples share"
-            self.give_up(cause, "Make that tensor inside the function.")
+            if "max_norm" in kwargs:  # a second time, it changes nothing
+                return self._compute(func, args, kwargs)
+            self.decline(*_SHARED_WRITE)
         if func is Tensor.__setitem__ and effects.picks_of(args[1]) == []:
             view = self._view(*args[:2])
             assert view is not None
@@ -317,21 +354,17 @@ class Narrowing(modes.Mode):
         wide = {id(x): (x, home) for x, home in homes if home and home is not self.rows}
         if wide and effect is Effect.ALTERS:
             cause = "a branch changes the shape or the hooks of a tensor from before it"
-            self.give_up(cause, "Use the call that is not in place, or move it out of the branch.")
+            self.decline(cause, "Use the call that is not in place, or move it out of the branch.")
         copies = {key: self._take(x, home, self.rows) for key, (x, home) in wide.items()}
         args, kwargs = modes.substitute(
             lambda x: copies[id(x)] if id(x) in copies else self.cut(x), (args, kwargs)
         )
         result = self.proceed(func, args, kwargs)
         for key, (target, home) in wide.items():
+            self.history.has_partial_writes = True
             self.proceed(Tensor.copy_, (target, self._put(target, home, copies[key])), {})
         originals = {id(copies[key]): target for key, (target, _) in wide.items()}
         return modes.substitute(lambda x: originals.get(id(x), x), result)
-
-
-def has_attributes(tensor: Tensor) -> bool:
-    """Whether code has stored something on the tensor, which a copy of it would lack."""
-    return len(vars(tensor)) > (_CUT in vars(tensor))
 
 
 def stand_in(tensor: Tensor, level: Level | None = None) -> Tensor:

@@ -33,8 +33,11 @@ class Union:
 
     def tensor(self, values: Sequence[Tensor], place: Hashable) -> Tensor:
         """One tensor that has each part's value in its rows. They have one shape and dtype."""
-        joined = self.copy(values)
-        self.narrowing.aliases.note((joined, *values), place)
+        joined, narrowing = self.copy(values), self.narrowing
+        narrowing.aliases.note((joined, *values), place)
+        if joined.ndim and not all(map(Tensor.is_contiguous, values)):
+            if not all(moves.is_dense(x) for x in values):
+                narrowing.compacted[native.storage_id(joined)] = place
         return joined
 
     def copy(self, values: Sequence[Tensor]) -> Tensor:
@@ -43,16 +46,16 @@ class Union:
             return first
         try:
             if torch.is_grad_enabled():
-                return self._copy(values)
+                return moves.in_order(self._copy, *values)
             # Under `no_grad` the values keep their history too.
             with torch.enable_grad():
-                return self._copy(values)
+                return moves.in_order(self._copy, *values)
         except RuntimeError as error:
             self.narrowing.fail_to_move(error)
 
-    def _copy(self, values: Sequence[Tensor]) -> Tensor:
+    def _copy(self, *given: Tensor) -> Tensor:
         narrowing, rows, number = self.narrowing, self.rows, self.narrowing.number
-        values = [narrowing.from_outside(stand_in(value)) for value in values]
+        values = [narrowing.from_outside(stand_in(value)) for value in given]
         # A value from before the parts were made has all the rows, and need not be cut first.
         base, covers = None, 0
         for value, part in zip(values, self.parts):

@@ -1,10 +1,11 @@
-"""Python's arithmetic on Numbers.
+"""Python's arithmetic on Numbers, bit for bit.
 
-A tensor operator does the work where it is sure to give Python's answer. Python itself decides the
-rest: division by zero, domain errors, ints beyond 64 bits, and functions that PyTorch lacks.
+A tensor operator does the work where IEEE 754 or the ints leave it no choice. Python itself does the
+rest, row by row: PyTorch's roots, powers and logarithms differ from the C library's in the last bit.
 """
 
-import math
+import array
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,196 +13,184 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core.annotations import AnyFunction
 from batching.core.internals import native
+from batching.python import numbers
+from batching.python.numbers import Entry, Guard
+from batching.python.syntax.program import At
+from batching.python.values import INT_LIMIT, Number, kind_of, throw
+from batching.rejoin.context import Context
 from batching.rejoin.groups.rows import Rows
-from batching.rejoin.numbers import operands
-from batching.rejoin.numbers.number import DTYPES, INT_LIMIT, Number, concrete, kind_of, magnitude
-
-Function = Callable[..., Any]
+from batching.rejoin.numbers import storage
+from batching.rejoin.numbers.storage import DTYPES, number_of, values_of
 
 # Up to here a float holds every int.
 _EXACT_LIMIT = 2**53
 _CHEAP_ROWS = 4096
 
-
-def _named(module: object, names: str) -> list[Function]:
-    return [getattr(module, name) for name in names.split()]
-
-
-_COMPARISONS = {*_named(operator, "eq ne lt le gt ge")}
-_BITWISE = {*_named(operator, "and_ or_ xor")}
-_RAISING = {*_named(operator, "pow lshift rshift")}
-_DIVISIONS = dict(
-    zip(_named(operator, "truediv floordiv mod"), _named(torch, "div floor_divide remainder"))
-)
+# These take a Python number in place of either operand, and the others need tensors.
+_OPERATORS = {
+    x: getattr(operator, f"__{x}__")
+    for x in [
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "add",
+        "sub",
+        "mul",
+        "neg",
+        "abs",
+        "and",
+        "or",
+        "xor",
+        "invert",
+    ]
+}
+_ON_ANY: dict[str, Callable[..., Tensor]] = {
+    **{
+        x: getattr(torch, x)
+        for x in ["isnan", "isinf", "isfinite", "copysign", "trunc", "floor", "ceil", "round"]
+    },
+    "same": lambda x: x,
+    "not": torch.logical_not,
+    "truediv": torch.div,
+    "min": lambda first, second: torch.where(second < first, second, first),
+    "max": lambda first, second: torch.where(second > first, second, first),
+}
+_ON_INTS = {x: getattr(operator, x) for x in ["floordiv", "mod", "pow", "lshift", "rshift"]}
 # From limits on the magnitude of int operands to one on that of the result.
-_GROWTH: dict[Function, Callable[..., int]] = {
-    **dict.fromkeys(_named(operator, "add sub"), operator.add),
-    **dict.fromkeys(_named(operator, "floordiv mod neg pos abs"), lambda *bounds: max(bounds)),
-    **dict.fromkeys(_BITWISE, lambda *bounds: 2 * max(bounds)),
-    operator.mul: operator.mul,
-    operator.invert: lambda bound: bound + 1,
-    operator.truediv: max,
-}
-_SAME_NAME = (
-    "exp expm1 log log2 log10 log1p sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh "
-    "atanh erf erfc atan2 hypot copysign fmod pow isnan isinf isfinite"
-)
-# These give floats or bools. A result that is not finite may be an error in Python.
-_ON_FLOATS: dict[Function, Function] = {
-    **dict(zip(_named(math, _SAME_NAME), _named(torch, _SAME_NAME))),
-    math.fabs: torch.abs,
-    operator.pow: torch.pow,
-}
-_BINARY = {*_named(math, "atan2 hypot copysign fmod pow"), operator.pow}
-_TO_INT: dict[Function, Function] = {
-    **dict(zip(_named(math, "floor ceil trunc"), _named(torch, "floor ceil trunc"))),
-    int: torch.trunc,
-    round: torch.round,
+_GROWTH: dict[str, Callable[..., int]] = {
+    **dict.fromkeys(("add", "sub"), operator.add),
+    **dict.fromkeys(("floordiv", "mod", "neg", "abs"), lambda *bounds: max(bounds)),
+    "mul": operator.mul,
+    "pow": lambda base, count: max(1, base) ** min(count, 64),
+    "lshift": lambda base, count: base << min(count, 64),
 }
 
 
-def compute(function: Function, *values: Any) -> Any:
-    """`function(*values)` for bools, ints and floats, of which at least one is a Number."""
-    kinds = list(map(kind_of, values))
-    numbers = [x for x in values if type(x) is Number]
-    narrowing = numbers[0].narrowing
-    if None in kinds or narrowing.is_over or {x.narrowing for x in numbers} != {narrowing}:
-        return function(*concrete(values))
-    rows = narrowing.rows
+def compute(context: Context, at: At, function: AnyFunction, values: Sequence[Any]) -> Any:
+    entry, rows = numbers.entry_for(function, list(map(kind_of, values))), context.rows
+    context.tally.leaves += 1
     with native.without_modes(), native.without_transforms():
-        # Computing for rows that do not run has no effect, and costs less than picking them out.
-        size = min([x.data.shape[0] for x in numbers])
-        wider = rows.ancestor(size) if size <= max(_CHEAP_ROWS, 4 * rows.size) else None
-        for each in (wider, rows) if wider not in (None, rows) else (rows,):
-            if (result := _with_tensors(function, values, kinds, each)) is not None:
-                return Number(result[0], narrowing, result[1])
-        columns = [x.values().tolist() if type(x) is Number else [x] * rows.size for x in values]
-    return _with_python(function, columns, narrowing)
+        if entry is not None and (primitive := _primitive(entry)) is not None:
+            # Computing for rows that do not run has no effect, and costs less than picking them out.
+            size = min([x.data.tensor.shape[0] for x in values if type(x) is Number])
+            wider = rows.ancestor(size) if size <= max(_CHEAP_ROWS, 4 * rows.size) else None
+            for each in (wider, rows) if wider not in (None, rows) else (rows,):
+                if (result := _with_tensors(context, entry, primitive, values, each)) is not None:
+                    return result
+        columns = [
+            values_of(context, x).tolist() if type(x) is Number else itertools.repeat(x)
+            for x in values
+        ]
+    return _with_python(context, at, function, values, columns)
+
+
+def _primitive(entry: Entry) -> Callable[..., Tensor] | None:
+    name = entry.primitive
+    return (
+        _OPERATORS.get(name)
+        or _ON_ANY.get(name)
+        or (_ON_INTS.get(name) if entry.operands is int else None)
+    )
 
 
 def _with_tensors(
-    function: Function, values: Sequence[Any], kinds: list[Any], rows: Rows
-) -> tuple[Tensor, int | None] | None:
-    """The result for these rows and a limit on its magnitude, unless Python's may differ."""
-    has_float = float in kinds
-    if function in _GROWTH or function in _COMPARISONS or function is min or function is max:
-        return _by_operator(function, values, kinds, rows)
-    if function is bool or function is float:
-        return _data(values[0], function, rows), None
-    if function in _TO_INT and len(values) == 1:
-        if not has_float:
-            return _data(values[0], int, rows), None
-        whole = _TO_INT[function](values[0].values(rows))
-        return (whole.long(), None) if whole.abs().max() < INT_LIMIT / 2 else None
-    if function in _RAISING and not has_float:
-        base, exponent = (_data(x, int, rows, as_tensor=True) for x in values)
-        least, most = map(int, exponent.aminmax())
-        if least < 0 or most > 62:
+    context: Context,
+    entry: Entry,
+    primitive: Callable[..., Tensor],
+    values: Sequence[Any],
+    rows: Rows,
+) -> Number | None:
+    """The result for these rows, unless a guard fails for one of them."""
+    kind, name, guards, bound = entry.operands, entry.primitive, entry.guards, None
+    dtype, operands = DTYPES[kind], []
+    for value in values:
+        if type(value) is Number:
+            data = values_of(context, value, rows)
+            operands.append(data if value.kind is kind else data.to(dtype))
+        elif name in _OPERATORS:
+            operands.append(kind(value))
+        else:
+            operands.append(torch.scalar_tensor(kind(value), dtype=dtype, device="cpu"))
+    if guards is not Guard.NONE:
+        last = operands[-1]
+        if Guard.DIVISOR in guards and not last.all():
             return None
-        bound = max(1, magnitude(base))
-        bound = bound if function is operator.rshift else function(bound, most)
-        return (function(base, exponent), bound) if bound < INT_LIMIT else None
-    if function in _ON_FLOATS and len(values) == 1 + (function in _BINARY):
-        result = _ON_FLOATS[function](*(_data(x, float, rows, as_tensor=True) for x in values))
-        return (result, None) if result.dtype == torch.bool or math.isfinite(result.sum()) else None
-    return None
-
-
-def _by_operator(
-    function: Function, values: Sequence[Any], kinds: list[Any], rows: Rows
-) -> tuple[Tensor, int | None] | None:
-    has_float, is_comparison, bound = float in kinds, function not in _GROWTH, None
-    kind: type = float if has_float or function is operator.truediv else int
-    if function in _BITWISE or function is operator.invert:
-        if has_float:
+        if Guard.COUNT in guards and not 0 <= last.min() <= last.max() <= 62:
             return None
-        kind = bool if kinds == [bool, bool] else int
-    if kind is int and not is_comparison:
-        if (bound := _bound(_GROWTH[function], values, INT_LIMIT, rows)) is None:
-            return None
-    elif kind is float and int in kinds and (is_comparison or not has_float):
-        ints = [x for x, each in zip(values, kinds) if each is int]
-        if _bound(lambda *bounds: max(bounds), ints, _EXACT_LIMIT, rows) is None:
-            return None
-    if function is min or function is max:
-        first, second = (_data(x, kinds[0], rows, as_tensor=True) for x in values)
-        is_better = second < first if function is min else second > first
-        return torch.where(is_better, second, first), None
-    if function not in _DIVISIONS:
-        return function(*[_data(x, kind, rows) for x in values]), bound
-    # A tensor's reflected division multiplies by a reciprocal, which rounds differently.
-    above, below = _data(values[0], kind, rows, as_tensor=True), _data(values[1], kind, rows)
-    has_no_zero = below.all() if isinstance(below, Tensor) else below
-    return (_DIVISIONS[function](above, below), bound) if has_no_zero else None
+        if Guard.EXACT in guards and (ints := [x for x in values if kind_of(x) is int]):
+            if _bound(context, _GROWTH["abs"], ints, _EXACT_LIMIT, rows) is None:
+                return None
+        if Guard.FITS in guards and kind is int:
+            if (bound := _bound(context, _GROWTH[name], values, INT_LIMIT, rows)) is None:
+                return None
+    result = primitive(*operands)
+    if kind is float and entry.result is int:
+        return number_of(context, result.long()) if result.abs().max() < INT_LIMIT / 2 else None
+    return number_of(context, result, bound)
 
 
-def _data(value: Any, kind: Any, rows: Rows, as_tensor: bool = False) -> Any:
-    if type(value) is Number:
-        data = value.values(rows)
-        return data if value.kind is kind else data.to(DTYPES[kind])
-    if as_tensor:
-        return torch.scalar_tensor(value, dtype=DTYPES[kind], device="cpu")
-    return kind(value)
-
-
-def _bound(growth: Callable[..., int], values: Sequence[Any], limit: int, rows: Rows) -> int | None:
+def _bound(
+    context: Context, growth: Any, values: Sequence[Any], limit: int, rows: Rows
+) -> int | None:
     """The limits that the operands carry may be far above their values."""
-    bound = growth(*[x.bound() if type(x) is Number else abs(x) for x in values])
+    bound: int = growth(*[storage.bound_of(x) if type(x) is Number else abs(x) for x in values])
     if bound >= limit:
-        bound = growth(
-            *(magnitude(x.values(rows)) if type(x) is Number else abs(x) for x in values)
-        )
+        found = (values_of(context, x, rows) if type(x) is Number else x for x in values)
+        bound = growth(*(storage.magnitude(x) if type(x) is Tensor else abs(x) for x in found))
     return bound if bound < limit else None
 
 
-def _with_python(function: Function, columns: list[list[Any]], narrowing: Any) -> Any:
+def _with_python(
+    context: Context, at: At, function: AnyFunction, values: Sequence[Any], columns: list[Any]
+) -> Any:
     results: list[Any] = []
-    for row in zip(*columns):
+    rows = map(function, *columns)
+    context.tally.references += 4 * context.rows.size * len(columns)
+    while len(results) < context.rows.size:
         try:
-            results.append(function(*row))
-        except (ArithmeticError, ValueError, TypeError) as error:
-            results.append(error)
-    # The rows part by what they get: numbers of one kind, one error, or one other value.
+            results.extend(rows)
+        except Exception as error:
+            results.append(error.with_traceback(None))
+    if (number := _packed(context, results)) is not None:
+        return number
+    first = results[0]
     sorts: dict[object, int] = {}
-    labels = [sorts.setdefault(kind_of(x) or repr(x), len(sorts)) for x in results]
+    labels = [sorts.setdefault(_sort_of(x), len(sorts)) for x in results]
+    storage.value_of(context, _packed(context, labels))
+    if isinstance(first, Exception):
+        at(throw, first)
+    if type(first) is tuple and _sort_of(first) is not None:
+        return tuple([_packed(context, list(column)) for column in zip(*results)])
+    if type(first) in (str, bytes, int, complex):
+        return first
+    given = [storage.value_of(context, x) if type(x) is Number else x for x in values]
+    return context.heap.adopt([at(function, *given)])
+
+
+def _sort_of(result: Any) -> object:
+    """The rows part by what they get: numbers of the same kinds, one error, or one other value."""
+    if (kind := kind_of(result)) is not None:
+        return kind
+    if type(result) is tuple:
+        return None if None in (kinds := tuple(map(kind_of, result))) else kinds
+    if type(result) is int:
+        return result
+    is_shown_whole = type(result) in (str, bytes, complex) or isinstance(result, Exception)
+    return repr(result) if is_shown_whole else None
+
+
+def _packed(context: Context, results: list[Any]) -> Any:
+    kind, *others = set(map(type, results))
+    if others or kind not in DTYPES:
+        return None
+    try:
+        items = array.array({bool: "b", int: "q", float: "d"}[kind], results)
+    except OverflowError:
+        return None
     with native.without_modes(), native.without_transforms():
-        sort = Number(torch.tensor(labels, device="cpu"), narrowing)
-    sort.value()
-    if isinstance(results[0], Exception):
-        raise results[0]
-    if (kind := kind_of(results[0])) is None:
-        return results[0]
-    with native.without_modes(), native.without_transforms():
-        return Number(torch.tensor(results, dtype=DTYPES[kind], device="cpu"), narrowing)
-
-
-def _method(function: Function, is_reflected: bool) -> Function:
-    def method(number: Number, *others: Any) -> Any:
-        values = (*others, number) if is_reflected else (number, *others)
-        if others and isinstance(others[0], Tensor):
-            return operands.combine(function, *values)
-        if others and not isinstance(others[0], (int, float)) and not hasattr(others[0], "dtype"):
-            # Its own method may take a Number. Otherwise it needs the value, as `[0] * n` does.
-            if not is_reflected and _is_written_in_python(others[0], function):
-                return NotImplemented
-            if function in (operator.eq, operator.ne) and not hasattr(others[0], "__abs__"):
-                return NotImplemented
-        return compute(function if len(values) < 3 else pow, *values)
-
-    return method
-
-
-def _is_written_in_python(value: object, function: Function) -> bool:
-    reflected = getattr(type(value), f"__r{function.__name__.strip('_')}__", None)
-    return hasattr(reflected, "__code__")
-
-
-_function: Any
-for _function in [*_COMPARISONS, *_named(operator, "neg pos abs invert"), round]:
-    setattr(Number, f"__{_function.__name__}__", _method(_function, False))
-for _function in [*_BITWISE, *_DIVISIONS, *_named(operator, "add sub mul pow lshift rshift")]:
-    setattr(Number, f"__{_function.__name__.strip('_')}__", _method(_function, False))
-    setattr(Number, f"__r{_function.__name__.strip('_')}__", _method(_function, True))
-Number.__divmod__ = lambda a, b: (a // b, a % b)  # type: ignore[operator]
-Number.__rdivmod__ = lambda b, a: (a // b, a % b)  # type: ignore[attr-defined]
+        return number_of(context, torch.frombuffer(items, dtype=DTYPES[kind]))

@@ -4,8 +4,8 @@ A Python number takes the dtype of the tensor that it meets, and so a Number bec
 of that dtype. A call that is not listed here gets a real value.
 """
 
+import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from batching.core.annotations import Args, TorchFunction
 from batching.core.internals import native
-from batching.rejoin.groups import effects
-from batching.rejoin.numbers.number import Number, concrete, kind_of, stacked, substitute
+from batching.python.values import Number, kind_of
+from batching.rejoin.context import Context
+from batching.rejoin.numbers.storage import stacked, substitute, value_of, values_of
 from batching.rules.arguments import tensors_of
+from batching.watch import effects
 
 Call = tuple[Any, Any, dict[str, Any]]
 
@@ -23,7 +25,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def _spellings(names: str) -> set[str]:
-    forms = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
+    forms = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__", "i{}")
     return {form.format(name) for name in names.split() for form in forms}
 
 
@@ -45,11 +47,11 @@ _MAKERS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
 _FULL = {"full": 1, "full_like": 1, "new_full": 2}
 
 
-def as_tensor(number: Number, dtype: torch.dtype, device: Any = None) -> Any:
+def as_tensor(context: Context, number: Number, dtype: torch.dtype, device: Any = None) -> Any:
     """The number as a mapped 0-d tensor, or its value where that dtype may not hold it."""
     with native.without_modes():
         with native.without_transforms():
-            data = number.values()
+            data = values_of(context, number)
             if not (
                 dtype.is_floating_point or dtype.is_complex or dtype in (data.dtype, torch.bool)
             ):
@@ -59,78 +61,88 @@ def as_tensor(number: Number, dtype: torch.dtype, device: Any = None) -> Any:
                     data = None  # type: ignore[assignment]
             data = data if data is None else data.to(device, dtype)
         if data is not None:
-            return native.attach(data, 0, number.narrowing.number)
-    return number.value()
+            return native.attach(data, 0, context.number)
+    return value_of(context, number)
 
 
-def natural(number: Number) -> Tensor:
+def natural(context: Context, number: Number) -> Tensor:
     """What `torch.tensor` makes of such a number."""
-    if number.narrowing.is_over:
-        return torch.tensor(number.value())
-    dtype = torch.get_default_dtype() if number.kind is float else number.data.dtype
+    dtype = torch.get_default_dtype() if number.kind is float else number.data.tensor.dtype
     with native.without_modes(), native.without_transforms():
-        return native.attach(number.values().to(dtype, copy=True), 0, number.narrowing.number)
+        return native.attach(values_of(context, number).to(dtype, copy=True), 0, context.number)
 
 
-def combine(function: Callable[..., Any], left: object, right: object) -> Any:
-    """A Python operator on a Number and a tensor, by way of the tensor's own method."""
-    if isinstance(left, Tensor):
-        return function(left, right)
-    swapped = {operator.lt: "gt", operator.le: "ge", operator.gt: "lt", operator.ge: "le"}
-    name = swapped.get(function, function.__name__.strip("_"))
-    return getattr(right, f"__{name}__" if name in _COMPARISONS else f"__r{name}__")(left)
+def _concrete(context: Context, value: object) -> Any:
+    return substitute(functools.partial(value_of, context), value)
 
 
-def lowered(func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Call:
+def lowered(context: Context, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Call:
     """A call that does the same, and has no Number among its arguments."""
-    name = getattr(func, "__name__", "") if effects.is_from_torch(func) else ""
+    name = getattr(func, "__name__", "")
+    if getattr(operator, name, None) is func:
+        name = f"__{name}__" if name.endswith("item") else name
+    elif not effects.is_from_torch(func):
+        name = ""
     if name in ("__getitem__", "__setitem__"):
-        args = (args[0], _key(args[1]), *args[2:])
+        args = (args[0], _key(context, args[1]), *args[2:])
     if name in _PROMOTING and all(type(x) is not Number for x in kwargs.values()):
-        return _promoted(func, name, args, kwargs)
+        return _promoted(context, func, name, args, kwargs)
     first = args[0] if args else None
     if name in _CLAMPS and isinstance(first, Tensor) and first.is_floating_point():
         # They take two numbers or two tensors.
         def limit(x: object) -> Any:
             if type(x) is Number:
-                return as_tensor(x, first.dtype, first.device)
+                return as_tensor(context, x, first.dtype, first.device)
             return first.new_full((), x) if isinstance(x, (int, float)) else x
 
         return func, tuple(map(limit, args)), {key: limit(x) for key, x in kwargs.items()}
     if name in _FILLS and len(args) > _FILLS[name] and isinstance(first, Tensor):
         *before, value = args[: _FILLS[name] + 1]
         if type(value) is Number:
-            args = (*before, as_tensor(value, first.dtype, first.device), *args[len(before) + 1 :])
+            args = (
+                *before,
+                as_tensor(context, value, first.dtype, first.device),
+                *args[len(before) + 1 :],
+            )
     slot = _MAKERS.get(name, _FULL.get(name))
     if slot is not None and len(args) > slot and not kwargs.get("requires_grad"):
-        return _made(func, name, slot, args, kwargs)
-    return func, concrete(tuple(args)), concrete(kwargs)
+        return _made(context, func, name, slot, args, kwargs)
+    return func, _concrete(context, tuple(args)), _concrete(context, kwargs)
 
 
-def _key(key: object) -> Any:
+def _key(context: Context, key: object) -> Any:
     def entry(x: object) -> Any:
-        return natural(x) if type(x) is Number and x.kind is int else concrete(x)
+        return natural(context, x) if type(x) is Number and x.kind is int else _concrete(context, x)
 
     return tuple(map(entry, key)) if type(key) is tuple else entry(key)
 
 
-def _promoted(func: TorchFunction, name: str, args: Args, kwargs: dict[str, Any]) -> Call:
+def _promoted(
+    context: Context, func: TorchFunction, name: str, args: Args, kwargs: dict[str, Any]
+) -> Call:
     skipped = name == "where" and func is not Tensor.where
     places = [0, 2] if func is Tensor.where else range(skipped, len(args))
     samples = [x.kind(1) if type(x) is Number else x for x in (args[n] for n in places)]
     like = next(tensors_of(args), None)
     if like is None or len(samples) < 2:
-        return func, concrete(tuple(args)), kwargs
+        return func, _concrete(context, tuple(args)), kwargs
     with native.without_modes():
         dtype, device = torch.result_type(samples[0], samples[-1]), like.device
     is_exact = not (dtype.is_floating_point or dtype.is_complex)
     if is_exact and name in _POWERS:  # a negative exponent is an error for a number only
-        return func, concrete(tuple(args)), kwargs
+        return func, _concrete(context, tuple(args)), kwargs
     if is_exact and name in _DIVISIONS and not kwargs.get("rounding_mode"):
         dtype = torch.get_default_dtype()
-    wide = torch.float32 if dtype in _HALVES and name in _SCALING else dtype
-    args = tuple([as_tensor(x, wide, device) if type(x) is Number else x for x in args])
-    if wide is dtype or name.startswith("__i") or (not name.endswith("__") and name.endswith("_")):
+    is_scaled = name in _SCALING and not (
+        "floor" in name and (type(args[0]) is Number or "rfloor" in name)
+    )
+    wide = torch.float32 if dtype in _HALVES and is_scaled else dtype
+    args = tuple([as_tensor(context, x, wide, device) if type(x) is Number else x for x in args])
+    if (
+        wide is dtype
+        or name.lstrip("_").startswith("i")
+        or (not name.endswith("__") and name.endswith("_"))
+    ):
         return func, args, kwargs
 
     def widened(*values: Any, **options: Any) -> Tensor:
@@ -142,27 +154,34 @@ def _promoted(func: TorchFunction, name: str, args: Args, kwargs: dict[str, Any]
     return widened, args, kwargs
 
 
-def _row(entries: object) -> Tensor | None:
+def _row(context: Context, entries: object) -> Tensor | None:
     """`torch.tensor(entries)` in one step, for a list of numbers of one kind and one level."""
     if type(entries) is not list or len(kinds := set(map(kind_of, entries))) != 1 or None in kinds:
         return None
-    if len(owners := {x.narrowing for x in entries if type(x) is Number}) != 1:
-        return None
     with native.without_modes(), native.without_transforms():
-        data = stacked(entries, narrowing := owners.pop())
+        data = stacked(context, entries)
         data = data.to(torch.get_default_dtype()) if data.is_floating_point() else data
-        return native.attach(data, 0, narrowing.number)
+        return native.attach(data, 0, context.number)
 
 
-def _made(func: TorchFunction, name: str, slot: int, args: Args, kwargs: dict[str, Any]) -> Call:
-    data, others = args[slot], concrete(tuple(args[:slot]))
+def _made(
+    context: Context, func: TorchFunction, name: str, slot: int, args: Args, kwargs: dict[str, Any]
+) -> Call:
+    data, others = args[slot], _concrete(context, tuple(args[:slot]))
     like = others[0] if others and isinstance(others[0], Tensor) else None
     dtype = kwargs.get("dtype") or (None if like is None else like.dtype)
     if type(data) is not Number and name in _FULL:
-        return func, concrete(tuple(args)), concrete(kwargs)
-    if name not in _FULL and like is None and not kwargs and (row := _row(data)) is not None:
+        return func, _concrete(context, tuple(args)), _concrete(context, kwargs)
+    if (
+        name not in _FULL
+        and like is None
+        and not kwargs
+        and (row := _row(context, data)) is not None
+    ):
         return Tensor.clone, (row,), {}
-    entries = substitute(lambda x: natural(x) if dtype is None else as_tensor(x, dtype), data)
+    entries = substitute(
+        lambda x: natural(context, x) if dtype is None else as_tensor(context, x, dtype), data
+    )
     if type(data) is not Number or not isinstance(entries, Tensor):
         return func, (*others, entries, *args[slot + 1 :]), kwargs
     blank = data.kind(0)

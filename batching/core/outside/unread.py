@@ -1,0 +1,171 @@
+"""Stand-ins that prove state to be written only: a count, a log, or a slot that is overwritten.
+
+One takes the place of the real object for a run, and notes what is added to it. Any other use ends
+the run, since the examples would then see what those before them have written.
+"""
+
+import operator
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+class Watched:
+    """A real object, and what has been added to its stand-in.
+
+    `note` gives the record of an entry for a log, and `on_read` ends the run.
+    """
+
+    def __init__(
+        self, real: Any, note: Callable[[Any], Any], on_read: Callable[["Watched"], object]
+    ) -> None:
+        self.real = real
+        self.note = note
+        self.on_read = on_read
+        # None once the stand-in is off duty. It then passes every use on, as it does other threads'.
+        self.thread: int | None = threading.get_ident()
+        # The records of a log, or the steps of a tensor. They are in a list of their own, where a
+        # map inside the function can put a stand-in in turn.
+        self.box: list[Any] = [[]]
+
+    @property
+    def is_on_duty(self) -> bool:
+        return self.thread == threading.get_ident()
+
+
+class Unread:
+    """Stands for the real object, plus `step` if that is a count."""
+
+    __slots__ = ("step", "watched")
+
+    def __init__(self, watched: Watched, step: float = 0) -> None:
+        object.__setattr__(self, "watched", watched)
+        object.__setattr__(self, "step", step)
+
+    @staticmethod
+    def walked_as(snapshot: object, value: "Unread", onward: list[Any]) -> None:
+        if watched_by(value).is_on_duty:
+            onward.append(watched_by(value).box)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("append", "extend", "add_") and _takes(self, name):
+            return vars(Unread)[name].__get__(self)
+        return getattr(read(self), name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(read(self))
+
+    def append(self, entry: object) -> None:
+        if not _takes(self, "append"):
+            return read(self).append(entry)  # type: ignore[no-any-return]
+        watched = watched_by(self)
+        watched.box[0].append(watched.note(entry))
+
+    def extend(self, entries: Any) -> None:
+        for entry in entries:
+            Unread.append(self, entry)
+
+    def add_(self, step: Any, **options: Any) -> Any:
+        if options or type(step) not in (int, float) or not _takes(self, "add_"):
+            return read(self).add_(step, **options)
+        watched_by(self).box[0].append(step)
+        return self
+
+    def __add__(self, step: Any) -> Any:
+        if type(step) in (int, float, bool) and _takes(self, "__float__"):
+            if not isinstance(real_of(self), Tensor):
+                return Unread(watched_by(self), step_of(self) + step)
+        return read(self) + step
+
+    def __iadd__(self, other: Any) -> Any:
+        if _takes(self, "extend"):
+            Unread.extend(self, other)
+            return self
+        if _takes(self, "add_"):
+            return Unread.add_(self, other)
+        return self + other if _takes(self, "__float__") else operator.iadd(read(self), other)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*_read_all(args), **{key: _read_all(x) for key, x in (kwargs or {}).items()})
+
+
+watched_by: Callable[[Unread], Watched] = vars(Unread)["watched"].__get__
+step_of: Callable[[Unread], float] = vars(Unread)["step"].__get__
+
+
+def real_of(value: Any) -> Any:
+    """Past the stand-ins of all the open maps."""
+    while type(value) is Unread:
+        value = watched_by(value).real
+    return value
+
+
+def _takes(stand_in: Unread, method: str) -> bool:
+    real = real_of(stand_in)
+    is_known = type(real) in (list, deque, int, float, Tensor)
+    return is_known and hasattr(real, method) and watched_by(stand_in).is_on_duty
+
+
+def read(stand_in: Unread) -> Any:
+    watched = watched_by(stand_in)
+    if watched.is_on_duty:
+        watched.on_read(watched)
+    return watched.real + step_of(stand_in) if step_of(stand_in) else watched.real
+
+
+def _read_all(value: Any) -> Any:
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(_read_all, value))
+    return read(value) if type(value) is Unread else value
+
+
+def _reading(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+    if is_reflected:
+        return lambda stand_in, other: function(other, read(stand_in))
+    return lambda stand_in, *args: function(read(stand_in), *args)
+
+
+_BINARY = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "lshift",
+    "rshift",
+    "and",
+    "or",
+    "xor",
+]
+_OTHERS = [
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "neg",
+    "pos",
+    "abs",
+    "invert",
+    "index",
+    "contains",
+    "getitem",
+    "setitem",
+    "delitem",
+]
+_BUILT_IN = bool, int, float, complex, str, repr, format, hash, len, iter, next, reversed, round
+for _name in (*_BINARY[1:], *_OTHERS):
+    setattr(Unread, f"__{_name}__", _reading(getattr(operator, f"__{_name}__")))
+for _name in _BINARY:
+    setattr(Unread, f"__r{_name}__", _reading(getattr(operator, f"__{_name}__"), True))
+for _function in (*_BUILT_IN, divmod, setattr, delattr):
+    setattr(Unread, f"__{_function.__name__}__", _reading(_function))  # type: ignore[arg-type]

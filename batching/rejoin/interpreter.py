@@ -1,0 +1,274 @@
+"""The machine that runs Python on groups of rows, with real tensors."""
+
+import functools
+import operator
+import types
+from collections.abc import Container, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core.annotations import AnyFunction, Args, Kwargs, TorchFunction
+from batching.core.internals import native
+from batching.core.levels import Level
+from batching.core.outside.unread import Unread
+from batching.python.machine import Fork, Group, JoinLeaves
+from batching.python.syntax.program import At, Program
+from batching.python.values import Number, kind_of
+from batching.rejoin import direct
+from batching.rejoin.context import Context, World
+from batching.rejoin.groups.narrowing import Narrowing
+from batching.rejoin.groups.union import Union
+from batching.rejoin.hints import Hints
+from batching.rejoin.joins import Joins
+from batching.rejoin.natives import Natives
+from batching.rejoin.numbers import arithmetic, operands, readings, storage
+from batching.rules.arguments import tensors_of
+from batching.watch import writes
+
+_FLAG = vars(Tensor.__base__)["requires_grad"]
+# Whether each of these sets the flag, or reads it.
+_ABOUT_FLAG: dict[object, bool] = {
+    **{getattr(Tensor, name).__get__: False for name in ("requires_grad", "grad_fn", "is_leaf")},
+    **dict.fromkeys((Tensor.requires_grad_, _FLAG.__set__), True),
+}
+# These ask autograd about a tensor itself, and not about its value.
+_ABOUT_NODE = {Tensor.retain_grad, Tensor.register_hook, Tensor.grad.__set__}  # type: ignore[union-attr]
+_ABOUT_NODE |= {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "is_leaf")}
+_MINDED = {*_ABOUT_FLAG, *_ABOUT_NODE, Tensor.backward, torch.autograd.backward}
+_DESCRIPTIONS = {"shape", "dtype", "device", "ndim"}
+# Python counts a mask of up to this length sooner than PyTorch does.
+_SHORT_MASK = 64
+# Groups that wait are joined early once their tensors have so many times the rows of the run.
+_MOST_COPIES = 8
+
+
+class Interpreter(Context):
+    def __init__(self, level: Level, hints: Hints) -> None:
+        super().__init__(level, hints)
+        self.joins = Joins(self)
+        self.natives = Natives(self)
+
+    # Code that has no model.
+
+    def runs_natively(self, function: types.FunctionType, args: Args, kwargs: Kwargs) -> bool:
+        return self.natives.is_wanted(function, args, kwargs)
+
+    def call_unknown(self, at: At, function: Any, args: Args, kwargs: Kwargs, why: str) -> Any:
+        return self.natives.unknown(at, function, args, kwargs, why)
+
+    def call_checked(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        return self.natives.checked(at, function, args, kwargs)
+
+    def call_back(self, function: AnyFunction, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_over or self.rows is not self.world.rows:  # as in a backward pass, or in `cond`
+            return function(*args, **kwargs)
+        self.natives.stored = None
+        result = super().call_back(function, *args, **kwargs)
+        if type(result) is Tensor:
+            return result
+        try:
+            return self.natives.settle(result, "it returns to code that is not interpreted")
+        finally:
+            self.passing = self.level.run.signal
+
+    def outside(self) -> tuple[Container[int], list[object]]:
+        return self.natives.outside()
+
+    def store(self, part: object, key: object, value: object) -> None:
+        if type(value) is not Unread or not self.level.run.transaction.absorb(part, key, value):
+            self.heap.put(part, key, value)
+
+    # Tensors.
+
+    def call_torch(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        result = None
+        if function in direct.OPERATORS or function in direct.PURE:
+            result = direct.call(self, at, function, args, kwargs)
+        elif function is operator.getitem:
+            result = direct.view(self, at, *args)
+        elif function is len or (function is getattr and args[1] in _DESCRIPTIONS):
+            with native.without_modes():
+                return at(function, *args)
+        elif function is Tensor.tolist and (result := readings.read_list(self, *args)) is not None:
+            return result if type(result) is Number else _added(self, result)
+        if result is not None:
+            return result
+        if self.has_numbers and (
+            storage.holds_number(args) or (kwargs and storage.holds_number(kwargs))
+        ):
+            function, args, kwargs = operands.lowered(self, function, args, kwargs)
+        drawn = self.level.draws
+        before = self.writes, drawn and drawn.count
+        try:
+            result = at(function, *args, **kwargs)
+        except BaseException:
+            if before != (self.writes, drawn and drawn.count):
+                self.passing = self.level.run.signal
+            raise
+        return self.heap.add(result) if type(result) is list else result
+
+    def handle(self, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Any:
+        with native.without_modes():
+            self.count_call(args)
+        if func in _MINDED:
+            self._mind_autograd(func, args, kwargs)
+        return Narrowing.handle(self, func, args, kwargs)
+
+    def _mind_autograd(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
+        joins = self.joins
+        if func in _ABOUT_NODE or func not in _ABOUT_FLAG:
+            asked = args[:1] if func in _ABOUT_NODE else tensors_of([kwargs.get("inputs")])
+            asked = [x for x in asked if x in joins.parts]
+            if func in _ABOUT_FLAG:  # whether it is a leaf, which the copy is not
+                with native.without_modes():
+                    asked = [x for x in asked if any(map(_is_leaf, joins.originals(x)))]
+            if places := {joins.parts[x].place for x in asked}:
+                self.keep_apart(places, only_under_grad=True)
+        if func not in _ABOUT_FLAG:
+            return self.check_history(() if func in _ABOUT_NODE else tensors_of(args[:1]))
+        # One flag serves all the rows of a tensor, which is wrong only once it is read.
+        if _ABOUT_FLAG[func]:
+            joins.has_mixed_grad |= self.home(args[0], self.rows) not in (None, self.rows)
+        elif joins.has_mixed_grad:
+            cause = "the function asks if a tensor requires grad, and only some examples' does"
+            if self.hints.minds_grad:
+                self.decline(cause, "Ask before the branch.")
+            self.hints.minds_grad = True
+            self.retry(cause)
+
+    def differentiate(self, args: Args, kwargs: dict[str, Any]) -> Any:
+        joins, inputs = self.joins, args[1]
+        if not (joins.places and all(isinstance(x, Tensor) for x in inputs)):
+            return super().differentiate(args, kwargs)
+        originals = list({id(x): x for each in inputs for x in joins.originals(each)}.values())
+        options = {**kwargs, "allow_unused": True, "materialize_grads": False}
+        found = super().differentiate((args[0], tuple(originals), *args[2:]), options)
+        with native.without_modes():
+            known = dict(zip(map(id, originals), found))
+            grads = [joins.gradient(x, known) for x in inputs]
+        if kwargs.get("materialize_grads"):
+            blank = functools.partial(
+                torch.zeros_like, requires_grad=bool(kwargs.get("create_graph"))
+            )
+            return tuple(blank(x) if grad is None else grad for x, grad in zip(inputs, grads))
+        if not kwargs.get("allow_unused") and any(grad is None for grad in grads):
+            self.decline("a gradient is taken with respect to a tensor that was not used")
+        # A row of zeros may be one for which the loop has no gradient at all.
+        if kwargs.get("allow_unused") and native.depth() == self.number + 1 and self.below.grad:  # type: ignore[union-attr]
+            for grad in (x for x in grads if x is not None and x.numel()):
+                if (
+                    self.truth(self.at, self.handle(Tensor.any, (grad,), {}), may_part=False)
+                    is not True
+                ):
+                    self.keep_apart(set(joins.places), only_under_grad=True)
+        return tuple(grads)
+
+    def before_write(self, target: Tensor) -> None:
+        is_mapped = native.is_mapped_at(target, self.number)
+        if is_mapped and native.needs_grad(target) and writes.is_argument(self.level, target):
+            # No undoing takes it out of the history. Smaller groups get copies of their rows.
+            with native.without_modes(), native.without_transforms():
+                half = self.all.part(torch.arange(self.all.size // 2, self.all.size, device="cpu"))
+            self.end_in_groups([half], "an argument is changed in place", "Clone it first.")
+        super().before_write(target)
+
+    def items_of(self, at: At, tensor: Tensor) -> Any:
+        return at(Tensor.unbind, tensor) if tensor.ndim else at(iter, tensor)
+
+    def identify(self, tensor: Tensor, other: Tensor | None = None) -> None:
+        places = self.aliases.places_of(tensor) if self.aliases.families else None
+        if places and (other is None or places is self.aliases.places_of(other)):
+            self.keep_apart(places)
+
+    # Numbers.
+
+    def compute(self, at: At, function: AnyFunction, values: Args) -> Any:
+        return arithmetic.compute(self, at, function, values)
+
+    def as_number(self, at: At, tensor: Tensor, kind: type | None) -> Any:
+        if (number := readings.read(self, tensor, kind is bool)) is None:
+            return at(kind or Tensor.item, tensor)
+        self.count_call()
+        return number if kind in (None, number.kind) else self.compute(at, kind, (number,))
+
+    def value_of(self, number: Number) -> Any:
+        return storage.value_of(self, number)
+
+    def item_at(self, at: At, items: Any, index: Any) -> Any:
+        if (
+            type(index) is Number
+            and index.kind is not float
+            and len(kinds := set(map(kind_of, items))) == 1
+        ):
+            if None not in kinds and (found := readings.look_up(self, items, index)) is not None:
+                return found
+        return at(operator.getitem, items, self.value_of(index) if type(index) is Number else index)
+
+    def truth(self, at: At, value: Number | Tensor, may_part: bool = True) -> bool | Fork:
+        with native.without_modes():
+            mask, size = readings.truth(self, value), self.rows.size
+            if mask is not None:
+                with native.without_transforms():
+                    count = sum(mask.tolist()) if size <= _SHORT_MASK else int(mask.count_nonzero())
+                    if count in (0, size) or not may_part:
+                        return count == size
+                    # The function may yet write into the tensor that it has tested.
+                    mask = mask if type(value) is Number else mask.clone()
+        if mask is None:
+            return bool(at(bool, value))
+        return Fork(
+            *self.part(self.rows.sides(mask, count), "the examples take both sides of a branch")
+        )
+
+    # Groups that meet.
+
+    def meet(self, program: Program, groups: list[Group]) -> list[Group]:
+        self.save()
+        self.tally.groups += len(groups)
+        with native.without_modes():
+            return super().meet(program, groups)
+
+    def wait(self, program: Program, group: Group, others: list[Group]) -> None:
+        """A group keeps the tensors of all the rows that ran with it, until it is joined."""
+        others.append(group)
+        if len(others) % _MOST_COPIES == 0:
+            worlds = [x.world for x in others if not x.world.is_compact]
+            if (
+                sum((x.rows.parent or x.rows).size for x in worlds)
+                > _MOST_COPIES // 2 * self.all.size
+            ):
+                others[:] = self.meet(program, others.copy())
+                for each in others:
+                    each.world.is_compact = True
+
+    def form_of_world(self, world: World) -> Hashable:
+        if not world.random:
+            return world.settings or self.settings
+        with native.without_transforms():
+            states = [(key, bytes(state.tolist())) for key, (_, state) in world.random.items()]
+        return world.settings or self.settings, *states
+
+    def form_of_tensor(self, tensor: Tensor, place: Hashable) -> Hashable:
+        return self.joins.form_of(tensor, place)
+
+    def may_copy(self, place: Hashable) -> bool:
+        return place not in self.hints.apart
+
+    def unite(self, worlds: Sequence[World]) -> tuple[World, JoinLeaves]:
+        union = Union(self, [world.rows for world in worlds])
+        return World(union.rows, worlds[0].version, worlds[0]), functools.partial(
+            self.joins.leaf, union
+        )
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    return next((x.is_leaf for x in native.layers(tensor) if x.requires_grad), True)
+
+
+def _added(interpreter: Interpreter, items: list[Any]) -> list[Any]:
+    for item in items:
+        if type(item) is list:
+            _added(interpreter, item)
+    return interpreter.heap.add(items)

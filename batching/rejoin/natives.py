@@ -1,0 +1,232 @@
+"""Calls of code that is not interpreted.
+
+It may do anything only while all the examples are together, and it can reach no stand-in. Our own
+functions and a few of PyTorch's may also run for one group, since a snapshot can check them.
+"""
+
+import inspect
+import math
+import sys
+import traceback
+import types
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import objects
+from batching.core.annotations import Args, Kwargs
+from batching.core.errors import name_of
+from batching.core.internals import modes, native, patches
+from batching.core.objects import State
+from batching.core.outside import hidden, unread
+from batching.core.outside.code import Origin, origin_of
+from batching.core.outside.snapshot import Snapshot
+from batching.core.values.selections import versions
+from batching.python import plain
+from batching.python.heap import reachable
+from batching.python.syntax.program import At, Program, is_at
+from batching.python.syntax.statements import program_of
+from batching.python.values import ATOMS, Generator, Number, Span
+from batching.rejoin import results
+from batching.rejoin.context import Context
+
+_STAND_INS = {Number, Span, Generator}
+# Past this many objects, interpreting a function costs less than looking through its arguments.
+_MOST_OBJECTS = 48
+# After so many runs that each found one more function that branches, all are interpreted.
+_MOST_DISCOVERIES = 3
+_CURE = "Move that call out of the branch."
+
+# The functions of ours that are interpreted like the user's.
+INTERPRETED: set[object] = set()
+
+
+class Natives:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        transaction = context.level.run.transaction
+        self.snapshot: Snapshot | None = transaction and transaction.snapshot
+        self.known: Container[int] = () if self.snapshot is None else self.snapshot.found
+        # What native code has put into outside objects. None while that is not known.
+        self.stored: list[object] | None = []
+
+    def outside(self) -> tuple[Container[int], list[object]]:
+        if self.stored is None:
+            changes = [] if self.snapshot is None else self.snapshot.changes()
+            self.stored = [x for change in changes for column in change.after for x in column]
+            self.context.tally.references += 0 if self.snapshot is None else self.snapshot.size
+        return self.known, self.stored
+
+    def _reach(self, values: list[Any], most: float = math.inf) -> dict[int, Any]:
+        heap = self.context.heap
+        found = reachable(
+            values + heap.left_outside(self.known) if heap.foreign else values, self.known, most
+        )
+        self.context.tally.references += 10 * len(found)
+        return found
+
+    def is_wanted(self, function: types.FunctionType, args: Args, kwargs: Kwargs) -> bool:
+        context, code = self.context, function.__code__
+        origin, hints = origin_of(code.co_filename), context.hints
+        if origin is Origin.OURS or patches.is_diverted(function):
+            return function not in INTERPRETED
+        if context.heap.is_apart or hints.is_thorough or hints.discoveries >= _MOST_DISCOVERIES:
+            return False
+        # An iterator that native code has made could not be read in a branch.
+        if (
+            code in hints.branching
+            or code.co_flags & inspect.CO_GENERATOR
+            or code.co_name == "__iter__"
+        ):
+            return False
+        if len(context.stack) == 1 and origin is Origin.USER:
+            return False
+        found = self._reach([function, *args, *kwargs.values()], _MOST_OBJECTS)
+        if len(found) > _MOST_OBJECTS or not _STAND_INS.isdisjoint(map(type, found.values())):
+            return False
+        context.has_skipped = True
+        return True
+
+    def unknown(self, at: At, function: Any, args: Args, kwargs: Kwargs, why: str) -> Any:
+        context = self.context
+        if type(function) is types.FunctionType:
+            if function.__globals__ is vars(unread):
+                given = [results.exported(context, x) for x in args[1:]]
+                return at(function, args[0], *given, **kwargs)
+            if origin_of(function.__code__.co_filename) is Origin.OURS or patches.is_diverted(
+                function
+            ):
+                return self.checked(at, function, args, kwargs)
+            if not why:
+                return self._call(at, function, args, kwargs)
+        if patches.is_apply(function):
+            return self.checked(at, function, args, kwargs)
+        if context.heap.is_apart and not context.is_unwinding:
+            context.decline(why.replace("it ", "a branch ", 1), _CURE)
+        return self._call(at, *self.settle((function, args, kwargs), why))
+
+    def checked(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        context, name = self.context, name_of(function)
+        function, args, kwargs = self.settle((function, args, kwargs), f"it calls {name}")
+        if not context.heap.is_apart or context.is_unwinding:
+            return self._call(at, function, args, kwargs)
+        snapshot, generators = Snapshot([function, args, kwargs]), hidden.global_generators()
+        context.tally.references += snapshot.size + 300
+        if snapshot.streams:
+            context.decline(f"a branch calls {name}, which may use an iterator", _CURE)
+        given = [
+            x for x in (*args, *kwargs.values()) if id(x) in context.heap.made and not callable(x)
+        ]
+        holders = list(map(sys.getrefcount, given))
+        result = (
+            self._script(at, function, args, kwargs)
+            if _is_script(function)
+            else self._call(at, function, args, kwargs)
+        )
+        for n, count in enumerate(map(sys.getrefcount, given)):
+            if count > holders[n]:  # it is kept, as for a backward pass
+                if not context.heap.is_private(given[n]):
+                    context.decline(f"a branch gives {name} an object that it keeps", "Copy it.")
+                plain.pin(context, given[n])
+        changes = (x for x in snapshot.changes() if not context.heap.is_private(x.part))
+        moved = [x for x in (*generators, *snapshot.hidden) if x.mark() != x.before]
+        transaction = context.level.run.transaction
+        is_excused = transaction is not None and transaction.has_drawn_apart
+        if any(changes) or any(not (x.is_generator and is_excused) for x in moved):
+            context.decline(f"a branch calls {name}, which changes an object out of sight", _CURE)
+        return result
+
+    def _script(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """TorchScript reaches PyTorch below the modes, so it gets its rows from us."""
+        context, cuts = self.context, []
+
+        def cut(tensor: Tensor) -> Tensor:
+            if (short := context.cut(tensor)) is not tensor:
+                cuts.append(native.plain(short))
+            return short
+
+        args, kwargs = modes.substitute(cut, (args, kwargs))
+        before, result = versions(cuts), self._call(at, function, args, kwargs)
+        if versions(cuts) != before:
+            context.decline(
+                "TorchScript in a branch changes a tensor from before it", "Clone it first."
+            )
+        return result
+
+    def settle(self, value: Any, why: str) -> Any:
+        """Put Python's own values in place of all the Numbers that code could reach from here."""
+        context = self.context
+        found = list(self._reach([value]).values())
+        if _STAND_INS.isdisjoint(map(type, found)):
+            return value
+        if context.is_unwinding:
+            return value
+        for each in found:
+            if type(each) is Number:
+                context.value_of(each)
+        for part in (*found, *(x.part for x in context.heap.foreign.values())):
+            if type(part) is not Generator and any(x is part for x in objects.parts_of(part)):
+                keys, values = objects.read(part)
+                if not objects.are_identical(new := self._settled(values), values):
+                    context.heap.change(part)
+                    objects.write(part, State(keys, new))
+        value = self._settled(value)
+        if not _STAND_INS.isdisjoint(map(type, self._reach([value]).values())):
+            context.decline(
+                f"{why}, and could get at an iterator or a number that is interpreted", _CURE
+            )
+        return value
+
+    def _settled(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Number or kind is Span:
+            return plain.settled(self.context, value)
+        if issubclass(kind, tuple) and kind not in ATOMS and not kind.__dictoffset__:
+            items = [self._settled(x) for x in tuple.__iter__(value)]
+            if not objects.are_identical(items, tuple(tuple.__iter__(value))):
+                return tuple.__new__(kind, items)
+        return value
+
+    def _call(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        context, run = self.context, self.context.level.run
+        asked, self.stored = run.questions, None
+        try:
+            result = context.heap.adopt([at(function, *args, **kwargs)])
+        except BaseException as error:
+            if (signal := run.signal) is not None and signal is not context.passing:
+                self._learn(signal, error.__traceback__ if run.questions > asked else None)
+            raise
+        finally:
+            self.stored = None
+        if run.signal is not None:  # the code has swallowed it
+            context.passing = run.signal
+            raise run.signal
+        return result
+
+    def _learn(self, signal: Any, trace: types.TracebackType | None) -> None:
+        """Note the functions that lead to a disagreement, so that the next run interprets them."""
+        context, hints = self.context, self.context.hints
+        frames = [frame for frame, _ in traceback.walk_tb(trace)][1:]
+        known, obstacle = len(hints.branching), ""
+        for frame in (x for x in frames if not is_at(x)):
+            code = frame.f_code
+            if origin_of(code.co_filename) is Origin.OURS or patches.is_entry(code):
+                if code.co_name == "__torch_function__":
+                    break
+            elif isinstance(program := program_of(code, frame.f_globals), Program):
+                hints.branching.add(code)
+            else:
+                obstacle = obstacle or f"{code.co_name} {program}"
+        if len(hints.branching) > known:
+            hints.discoveries += 1
+            context.retry(signal.cause, place=signal.place)
+        context.passing = signal
+        if trace is not None:
+            obstacle = obstacle or "library code that is not interpreted calls that line"
+            signal.cause += f", and the examples cannot rejoin, since {obstacle}"
+
+
+def _is_script(function: object) -> bool:
+    return isinstance(function, (torch.ScriptFunction, torch.ScriptMethod))

@@ -1,0 +1,86 @@
+"""Writes in place to tensors that outlive a run. Each is noted, so that it can be undone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.core import levels
+from batching.core.annotations import Args, Kwargs, TorchFunction
+from batching.core.internals import modes, native
+from batching.core.levels import Level, Need
+from batching.rules.arguments import tensors_of
+from batching.watch import effects
+from batching.watch.effects import Effect
+
+_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
+_SETS_FLAG = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+KEYWORDS = frozenset(("out", "inplace", "max_norm"))
+
+
+def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
+    effect, run = effects.effect_of(func), level.run
+    # Statistics and gradients move only once the run is known to count.
+    if effect is Effect.NORMALISES or func == _SET_GRAD:
+        return
+    targets = args[:1] if func in _SETS_FLAG else effects.written(func, effect, args, kwargs)
+    with native.without_modes():
+        for target in targets:
+            if native.storage_id(target) in run.made:
+                continue
+            is_mapped = native.is_mapped_at(target, level.number)
+            if is_mapped and not is_argument(level, target):
+                continue
+            if run.is_quiet:
+                cause = "the function changes in place a tensor that it has not made"
+                levels.retry(cause, "", Need.TRANSACTION, level=level)
+            if run.transaction is not None:
+                has_history = effect is not Effect.VIEWS and records_history(args, kwargs)
+                _note(level, target, is_mapped, has_history, is_repeatable="max_norm" in kwargs)
+
+
+def records_history(args: Args, kwargs: Kwargs) -> bool:
+    return torch.is_grad_enabled() and any(
+        map(native.needs_grad, tensors_of((*args, *kwargs.values())))
+    )
+
+
+def is_argument(level: Level, tensor: Tensor) -> bool:
+    """Whether it has the memory of one of the caller's own mapped tensors."""
+    return native.storage_id(tensor) in map(native.storage_id, tensors_of(level.run.inputs))
+
+
+def _note(
+    level: Level, target: Tensor, is_mapped: bool, has_history: bool, is_repeatable: bool
+) -> None:
+    transaction = level.run.transaction
+    is_shared = transaction.is_shared(target)
+    if is_shared and is_mapped:
+        cause = "an example is changed in place, and a tensor that all share has the same memory"
+        levels.refuse(cause, "Clone the example first.", level=level)
+    if is_repeatable:  # shortening the rows of an embedding, which a second time changes nothing
+        return transaction.journal.note(target, False) if is_shared else None
+    if is_shared and has_history:
+        cause = "a tensor that all the examples share is changed in place under autograd"
+        levels.refuse(cause, "Make that tensor inside the function.", level=level)
+    if is_shared or (is_mapped and not has_history):
+        transaction.journal.note(target, is_shared)
+
+
+class Guard(modes.Mode):
+    """For plain calls: tells of each tensor that is about to be written, or with None of a `.grad`."""
+
+    def __init__(self, before_write: Callable[[Tensor | None], None]) -> None:
+        self.before_write = before_write
+
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+        if func in (Tensor.backward, torch.autograd.backward, _SET_GRAD):
+            self.before_write(None)
+        elif (effect := effects.effect_of(func)) is not Effect.NORMALISES or kwargs.get(
+            "training", True
+        ):
+            with native.without_modes():
+                for target in effects.written(func, effect, args, kwargs):
+                    self.before_write(target)
+        return func(*args, **kwargs)
