@@ -9,9 +9,12 @@ import functools
 import operator
 import types
 from collections import OrderedDict, deque
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 CONTAINERS = (list, dict, set, deque)
 TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
@@ -20,6 +23,11 @@ ATOMS = frozenset(
     {bool, int, float, complex, str, bytes, range, type(None), type(...), type(NotImplemented)}
     | {torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format, types.CodeType}
 )
+
+
+def by_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Remember the results for the latest classes."""
+    return functools.lru_cache(512)(function)
 
 
 class _Absence(enum.Enum):
@@ -53,7 +61,7 @@ def attributes_of(value: object) -> dict[str, Any] | None:
     return found if type(found) is dict else None
 
 
-@functools.lru_cache(512)
+@by_class
 def slots_of(kind: Any) -> tuple[Any, ...]:
     """The descriptors of the slots that classes written in Python have declared."""
     owners = (base for base in kind.__mro__ if "__slots__" in vars(base))
@@ -61,7 +69,7 @@ def slots_of(kind: Any) -> tuple[Any, ...]:
     return tuple(x for x in found if type(x) is types.MemberDescriptorType)
 
 
-@functools.lru_cache(512)
+@by_class
 def base_of(kind: Any) -> Any:
     """The built-in class whose methods reach the items, whatever a subclass does with them."""
     bases = OrderedDict, *CONTAINERS, types.CellType, type, object

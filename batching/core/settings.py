@@ -12,14 +12,15 @@ from batching.core.internals.dispatcher import any_autocast
 _DEVICES = "cpu", "cuda", "mps", "xpu"
 
 # Grad mode, the default dtype, and by device the dtype of autocast where it is on.
-Settings = tuple[bool, torch.dtype, dict[str, torch.dtype] | None]
+Settings = tuple[bool, torch.dtype, tuple[tuple[str, torch.dtype], ...] | None]
 
 
 def current() -> Settings:
     if not any_autocast():
         return is_grad_enabled(), get_default_dtype(), None
     devices = filter(torch.is_autocast_enabled, _DEVICES)
-    return is_grad_enabled(), get_default_dtype(), {x: torch.get_autocast_dtype(x) for x in devices}
+    dtypes = tuple((x, torch.get_autocast_dtype(x)) for x in devices)
+    return is_grad_enabled(), get_default_dtype(), dtypes
 
 
 def restore(settings: Settings) -> None:
@@ -29,8 +30,8 @@ def restore(settings: Settings) -> None:
     torch.set_grad_enabled(with_grad)
     torch.set_default_dtype(dtype)
     for device in _DEVICES:
-        torch.set_autocast_enabled(device, device in (autocast or ()))
-    for device, dtype in (autocast or {}).items():
+        torch.set_autocast_enabled(device, device in dict(autocast or ()))
+    for device, dtype in autocast or ():
         torch.set_autocast_dtype(device, dtype)
 
 

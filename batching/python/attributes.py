@@ -64,9 +64,13 @@ def load(machine: Machine, at: At, owner: Any, name: str) -> Any:
         return at(getattr, owner, name)
     if kind is Number or kind is Span or kind is Generator:
         return _of_stand_in(machine, at, owner, name)
-    if issubclass(kind, types.ModuleType) and name in vars(owner) and lookup(kind, name) is MISSING:
-        if type(lookup(kind, "__getattribute__")) is types.WrapperDescriptorType:
-            return vars(owner)[name]
+    if (
+        issubclass(kind, types.ModuleType)
+        and name in vars(owner)
+        and lookup(kind, name) is MISSING
+        and type(lookup(kind, "__getattribute__")) is types.WrapperDescriptorType
+    ):
+        return vars(owner)[name]
     getter, fallback = lookup(kind, "__getattribute__"), lookup(kind, "__getattr__")
     if getter in _GETTERS:
         found = lookup(kind, name)
@@ -206,7 +210,7 @@ def _set(machine: Machine, at: At, setter: Any, owner: Any, name: str, value: An
         return machine.call(at, protocols.without_result, (method, found, owner, *given), {})
     if kind in TENSORS:
         machine.identify(owner)
-    part = owner if issubclass(kind, type) else objects.attributes_of(owner)
+    part: Any = owner if issubclass(kind, type) else objects.attributes_of(owner)
     if part is None or _is_data_descriptor(type(found)):
         return at(setter, owner, name, *given)  # it fails
     if part is owner and (name.startswith("__") or classes.native_base(owner) is owner):
@@ -271,6 +275,7 @@ def _setattr(machine: Machine, at: At, function: Any, owner: Any, name: Any, /, 
 
 
 _CACHED = type(functools.lru_cache(len))
+_DESCRIPTORS: Any = *_METHODS, *_FIELDS, property, classmethod, staticmethod, _CACHED
 _WRITABLE = property, types.MemberDescriptorType, types.GetSetDescriptorType
 MODELS: dict[Any, Any] = {
     **dict.fromkeys((getattr, hasattr), _getattr),
@@ -281,10 +286,7 @@ MODELS: dict[Any, Any] = {
     lookup(super, "__getattribute__"): _of_super,
     lookup(types.ModuleType, "__getattribute__"): _of_module,
     lookup(types.MethodType, "__getattribute__"): _of_method,
-    **{
-        lookup(x, "__get__"): _get
-        for x in (*_METHODS, *_FIELDS, property, classmethod, staticmethod, _CACHED)
-    },
+    **{lookup(x, "__get__"): _get for x in _DESCRIPTORS},
     **{lookup(x, name): _set_by for x in _WRITABLE for name in ("__set__", "__delete__")},
 }
 MODELS.pop(MISSING, None)

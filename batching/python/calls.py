@@ -66,17 +66,21 @@ def _unbound(method: Any) -> Any:
         return None
     for base in type(owner).__mro__:
         found = base.__dict__.get(method.__name__)
-        if type(found) is types.MethodDescriptorType or type(found) is types.WrapperDescriptorType:
-            if found.__get__(owner) == method:
-                return found
+        if (
+            type(found) is types.MethodDescriptorType or type(found) is types.WrapperDescriptorType
+        ) and found.__get__(owner) == method:
+            return found
     return None
 
 
 def _instance(machine: Machine, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
     method = lookup(type_of(function), "__call__")
-    if method is callers.MODULE_CALL and callers.only_forwards(function):
-        if type(forward := lookup(type(function), "forward")) is types.FunctionType:
-            return call(machine, at, forward, (function, *args), kwargs)
+    if (
+        method is callers.MODULE_CALL
+        and callers.only_forwards(function)
+        and type(forward := lookup(type(function), "forward")) is types.FunctionType
+    ):
+        return call(machine, at, forward, (function, *args), kwargs)
     if type(method) is types.FunctionType or method in MODELS:
         return call(machine, at, method, (function, *args), kwargs)
     if method is MISSING or type(method) in classes.NATIVE:

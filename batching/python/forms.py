@@ -36,7 +36,7 @@ class Column:
         self.values = values
         # The variable as `(program, register)`, the name of the attribute, or "an item".
         self.place = place
-        # For tuples and slices, the columns of the items that differ. For other objects, their parts.
+        # For tuples and slices, the columns of the items that differ. For others, their parts.
         self.items: dict[int, Column] | None = None
         self.openings: list[Opening] | None = None
 
@@ -98,7 +98,7 @@ def _items(value: Any) -> Any:
     return (value.start, value.stop, value.step) if type(value) is slice else tuple.__iter__(value)
 
 
-def _form_of_key(key: Any) -> Hashable:
+def _form_of_key(key: Any) -> Any:
     kind = type(key)
     if kind is tuple:
         return tuple(map(_form_of_key, key))
@@ -230,7 +230,7 @@ class Match:
             self.unread += column.openings
         return column
 
-    def _form(self, value: Any, place: Hashable, seen: dict[int, int]) -> Hashable:
+    def _form(self, value: Any, place: Hashable, seen: dict[int, int]) -> Any:
         kind = type(value)
         if kind in TENSORS:
             return self.machine.form_of_tensor(value, place)
@@ -269,7 +269,7 @@ class Match:
         return joined
 
     def rebuilt(self, world: Any, join_leaves: JoinLeaves) -> Group:
-        """The first group with joined leaves, in a world that runs and shows that group's objects."""
+        """The first group with joined leaves, in a world that shows that group's objects."""
         self.done = {id(x): join_leaves(x.values, x.place) for x in self.leaves}
         # By id, the older objects whose place another has taken.
         self.replaced: dict[int, Hashable] = {}

@@ -248,7 +248,7 @@ def reachable(
     It stops once it has more than `most`.
     """
     found: dict[int, Any] = {}
-    layer = list(roots)
+    layer: list[Any] = list(roots)
     while layer and len(found) <= most:
         kinds = set(map(type, layer)) - ATOMS - TENSORS
         fresh = {id(x): x for x in layer if type(x) in kinds} if kinds else {}

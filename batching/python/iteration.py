@@ -105,7 +105,7 @@ def items_now(machine: Machine, at: At, items: Any) -> Any:
 
 
 def for_loop(machine: Machine, at: At, function: Any, *args: Any) -> Any:
-    """A call whose result only a loop reads, which then needs no iterator of `zip` or `enumerate`."""
+    """A call whose result only a loop reads, so that `zip` and `enumerate` need no iterator."""
     sources = args if function is zip else args[:1]
     if (function is zip or (function is enumerate and len(args) <= 2)) and all(
         type(x) in SEQUENCES or type(x) in TENSORS or type(x) is Span for x in sources
@@ -141,7 +141,7 @@ def fetch(machine: Machine, at: At, source: Any, index: Any) -> Any:
 
 def _listed(machine: Machine, source: Listing, index: int) -> Any:
     owner, entries, view = source
-    base = frozenset if isinstance(owner, frozenset) else objects.base_of(type(owner))
+    base: Any = frozenset if isinstance(owner, frozenset) else objects.base_of(type(owner))
     is_same = base.__len__(owner) == len(entries)
     if is_same and entries and base is not frozenset:
         entry = entries[min(index, len(entries) - 1)]
@@ -222,9 +222,12 @@ def returned(machine: Machine, at: At, source: Any) -> Any:
     """What an iterator has returned that has just ended."""
     if type(source) is Generator:
         return source.state[1]
-    if type(source) not in _SOURCES and type(source) not in TENSORS:
-        if type(source) is types.GeneratorType or classes.in_python(type(source), "__next__"):
-            machine.decline("the value with which an iterator ends is not known")
+    if (
+        type(source) not in _SOURCES
+        and type(source) not in TENSORS
+        and (type(source) is types.GeneratorType or classes.in_python(type(source), "__next__"))
+    ):
+        machine.decline("the value with which an iterator ends is not known")
     return None
 
 

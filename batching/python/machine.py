@@ -49,7 +49,7 @@ class Activation:
 
 
 class Fork(NamedTuple):
-    """The worlds of the examples for which a condition holds, and of those for which it does not."""
+    """The worlds of the examples for which a condition holds, and of the others."""
 
     yes: Any
     no: Any

@@ -227,9 +227,12 @@ def _subscript(machine: Machine, at: At, function: AnyFunction, owner: Any, /, *
             raise Uncovered
         return machine.call_torch(at, function, (owner, *args), {})
     if (method := lookup(type_of(owner), f"__{function.__name__}__")) is MISSING:
-        if function is operator.getitem and issubclass(kind, type):
-            if type(found := lookup(owner, "__class_getitem__")) is classmethod:
-                return machine.call(at, found.__func__, (owner, *args), {})
+        if (
+            function is operator.getitem
+            and issubclass(kind, type)
+            and type(found := lookup(owner, "__class_getitem__")) is classmethod
+        ):
+            return machine.call(at, found.__func__, (owner, *args), {})
         return plain.pure(machine, at, function, owner, *args)
     if kind is Span or kind in ATOMS:
         key = plain.as_int(machine, at, args[0])

@@ -38,7 +38,7 @@ def returned(items: Any) -> tuple[Any, ...]:
     raise NotImplementedError
 
 
-# Iterators. One that gets `source` is given what a loop reads, so it fails as early as the original.
+# Iterators. A `source` is what a loop reads.
 
 
 def item_of_span(start: Any, stop: Any, step: int, index: Any) -> Any:
@@ -285,7 +285,7 @@ def index(items: Any, wanted: Any) -> Any:
     for n, item in enumerate(items):
         if same(item, wanted):
             return n
-    return [].index(None) if type(items) is list else ().index(None)
+    return items[:0].index(None)  # it raises
 
 
 def occurrences(items: Any, wanted: Any) -> Any:

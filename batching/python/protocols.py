@@ -110,9 +110,11 @@ def is_any(function: Any, value: Any, kinds: Any) -> bool:
 
 def construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     made = kind.__new__(kind, *args, **kwargs)
-    if classes.is_subclass(type(made), kind):
-        if bound(lookup(type(made), "__init__"), made)(*args, **kwargs) is not None:
-            raise TypeError(f"{kind.__name__}.__init__ returns a value")
+    if (
+        classes.is_subclass(type(made), kind)
+        and bound(lookup(type(made), "__init__"), made)(*args, **kwargs) is not None
+    ):
+        raise TypeError(f"{kind.__name__}.__init__ returns a value")
     return made
 
 

@@ -196,7 +196,7 @@ class Context(Narrowing, Stepper):
         # Chunk after chunk of examples that each run alone is a loop, however small the chunks.
         is_loop = self.partial is not None and len(indices) == self.all.size > 4
         if is_loop or len(indices) > max(cost.SMALL, self.all.size / 6):
-            self.give_way(f"{signal.cause}, and gets too many answers", signal.cure)
+            self.give_way(f"{cost.TOO_MANY_PATHS}: {signal.cause}", signal.cure)
         with native.without_modes():
             return self.part(list(map(self.rows.part, indices)), signal.cause)
 

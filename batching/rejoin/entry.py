@@ -10,6 +10,7 @@ from batching.core import levels, objects
 from batching.core.annotations import TorchFunction
 from batching.core.internals import dispatcher, native
 from batching.core.levels import Level, Retry, Signal, state
+from batching.core.outside.unread import Unread
 from batching.core.values import trees
 from batching.python import calls
 from batching.python.stepper import TOO_DEEP
@@ -85,7 +86,8 @@ class Interpreted:
 
 
 def _run(machine: Interpreter, func: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
-    _own(machine, (args, kwargs))
+    for value in (*args, *kwargs.values()):
+        _own(machine, value)
     try:
         groups = machine.outcomes(func, args, kwargs)
     except RecursionError:
@@ -98,7 +100,7 @@ def _run(machine: Interpreter, func: TorchFunction, args: Any, kwargs: dict[str,
 def _own(machine: Interpreter, value: Any) -> None:
     """A container of mapped arguments was built for this run, as the loop builds one each time."""
     if (
-        type(value) in ATOMS
+        type(value) in (*ATOMS, Unread)
         or isinstance(value, torch.Tensor)
         or id(value) in machine.natives.known
     ):
@@ -138,7 +140,7 @@ def means(definition: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def as_tensors(value: Any) -> Any:
-    """The value, but for an interpreter's Numbers in it, which become what stacking would make them."""
+    """The value, but an interpreter's Numbers in it become tensors."""
     return value
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batching.core.annotations import AnyFunction, Args, Kwargs, TorchFunction
 from batching.core.internals import native
-from batching.core.levels import Level
+from batching.core.levels import Level, Need
 from batching.core.outside.unread import Unread
 from batching.python.machine import Fork, Group, JoinLeaves
 from batching.python.syntax.program import At, Program
@@ -77,13 +77,14 @@ class Interpreter(Context):
         return self.natives.outside()
 
     def store(self, part: object, key: object, value: object) -> None:
-        if type(value) is not Unread or not self.level.run.transaction.absorb(part, key, value):
+        hiding = self.level.run.transaction.hiding if type(value) is Unread else None
+        if hiding is None or not hiding.absorb(part, key, value):
             self.heap.put(part, key, value)
 
     # Tensors.
 
     def call_torch(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        result = None
+        result: Any = None
         if function in direct.OPERATORS or function in direct.PURE:
             result = direct.call(self, at, function, args, kwargs)
         elif function is operator.getitem:
@@ -156,7 +157,11 @@ class Interpreter(Context):
         if not kwargs.get("allow_unused") and any(grad is None for grad in grads):
             self.decline("a gradient is taken with respect to a tensor that was not used")
         # A row of zeros may be one for which the loop has no gradient at all.
-        if kwargs.get("allow_unused") and native.depth() == self.number + 1 and self.below.grad:  # type: ignore[union-attr]
+        if (
+            kwargs.get("allow_unused")
+            and native.depth() == self.number + 1
+            and Need.GRAD_LEVEL in self.level.run.needs
+        ):
             for grad in (x for x in grads if x is not None and x.numel()):
                 if (
                     self.truth(self.at, self.handle(Tensor.any, (grad,), {}), may_part=False)
@@ -190,7 +195,7 @@ class Interpreter(Context):
     def as_number(self, at: At, tensor: Tensor, kind: type | None) -> Any:
         if (number := readings.read(self, tensor, kind is bool)) is None:
             return at(kind or Tensor.item, tensor)
-        self.count_call()
+        self.tally.leaves += 1
         return number if kind in (None, number.kind) else self.compute(at, kind, (number,))
 
     def value_of(self, number: Number) -> Any:
@@ -201,9 +206,10 @@ class Interpreter(Context):
             type(index) is Number
             and index.kind is not float
             and len(kinds := set(map(kind_of, items))) == 1
+            and None not in kinds
+            and (found := readings.look_up(self, items, index)) is not None
         ):
-            if None not in kinds and (found := readings.look_up(self, items, index)) is not None:
-                return found
+            return found
         return at(operator.getitem, items, self.value_of(index) if type(index) is Number else index)
 
     def truth(self, at: At, value: Number | Tensor, may_part: bool = True) -> bool | Fork:

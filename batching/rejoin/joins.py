@@ -1,4 +1,4 @@
-"""The leaves of the interpreter's join: tensors and numbers, each put together from groups' rows."""
+"""The leaves of the interpreter's join: tensors and numbers, put together from groups' rows."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple

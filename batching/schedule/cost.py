@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 from batching.core.levels import Level
 
 # A PyTorch call on small tensors, vectorised and plain, and reading one element of a weight.
-_CALL, _PLAIN_CALL, _ELEMENT = 9, 2.5, 0.0003
+_CALL, _PLAIN_CALL, _ELEMENT = 14, 1.7, 0.0003
 # A run with its level and its result, and a round of the loop.
-_RUN, _ROUND = 100, 4
+_RUN, _ROUND = 150, 2
 # An instruction, interpreted and plain.
-_STEP, _PLAIN_STEP = 1.2, 0.025
+_STEP, _PLAIN_STEP = 1.5, 0.01
 # A group that parts or meets, a tensor or number that is joined or computed, and a reference.
-_GROUP, _LEAF, _REFERENCE = 15, 15, 0.06
+_GROUP, _LEAF, _REFERENCE = 25, 20, 0.06
 # A launch on an accelerator takes the host so much longer than a small call on a CPU.
 _LAUNCH = 3
 
@@ -24,9 +24,11 @@ _FREE_RUNS, _FREE_RUNS_IN_A_CHUNK = 64, 6
 _SHARE, _TRIFLE = 0.2, 150
 # A run gives up at so many times the loop's cost, past a fixed allowance. Under fallback="error"
 # the alternative is to fail, so it goes on for longer.
-_PATIENCE = {False: (2, 10_000), True: (10, 300_000)}
+_PATIENCE = {False: (3, 100_000), True: (10, 1_000_000)}
 # Up to this size a batch is small, and plain calls are no fallback where they are faster.
 SMALL = 64
+
+TOO_MANY_PATHS = "the examples take too many different paths"
 
 
 class Work(NamedTuple):
@@ -114,7 +116,7 @@ class Budget:
 
         Without a parting we do not know how heavy the operators are, so it takes a clear loss.
         """
-        times = 1 + _SHARE if self.has_parted or size == 1 else _CALL / _PLAIN_CALL
+        times = 1 + _SHARE if self.has_parted or size == 1 else _CALL / _PLAIN_CALL / 2
         return self.spent > times * self.saved + _TRIFLE
 
 

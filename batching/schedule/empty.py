@@ -25,7 +25,6 @@ def run(plan: Plan, batch: Batch) -> Piece:
         return _shapes(plan, batch)
     finally:
         transaction.undo()
-        transaction.close()
 
 
 def _shapes(plan: Plan, batch: Batch) -> Piece:

@@ -14,7 +14,8 @@ from batching.core.draws import Draw, Draws, tape_for
 from batching.core.errors import FallbackError, Place, user_place
 from batching.core.internals import modes, native
 from batching.core.levels import Level, Refusal, Retry, Signal, Split, Update, state
-from batching.core.outside.transaction import Transaction, Verdict
+from batching.core.outside.transaction import Transaction
+from batching.core.outside.verdicts import Verdict
 from batching.core.seeding import Probes, SeedDetector
 from batching.core.values.inputs import Batch, overrides_functions
 from batching.core.values.outputs import Piece
@@ -39,7 +40,7 @@ class CarriesOver(BaseException):
 
 
 class Call:
-    """What the chunks of one call share: a budget, and under "same" the random state to start from."""
+    """What the chunks of one call share: a budget, and under "same" a random state."""
 
     # Whether something may have happened that must not happen twice.
     has_effects = False
@@ -115,7 +116,7 @@ class Groups:
         if (transaction := self.transaction) is not None:
             if self.looped and self.results and not self.batch.is_isolated:
                 self._loop_the_rest(transaction)
-            transaction.close(native.depth() + 1)
+            transaction.commit()
         for effect in self.effects:
             effect()
         if self.looped:
@@ -197,7 +198,7 @@ class Groups:
         if not transaction.minds(verdict):
             return None
         level.run.signal = ABANDONED
-        if self.batch.is_isolated and not verdict.may_settle:
+        if self.batch.is_isolated and not verdict.may_settle and self.chunk.size > 1:
             return Refusal(level, verdict.cause, verdict.cure, verdict.place)
         self._undo(level, transaction)
         arguments.forbid_changes(self.batch, changes, level)
@@ -316,7 +317,7 @@ class Groups:
     def _stopped_paying(self) -> Reason:
         assert self.call.last_reason is not None
         cause, cure, place = self.call.last_reason
-        return f"the examples take too many different paths: {cause}", cure, place
+        return f"{cost.TOO_MANY_PATHS}: {cause}", cure, place
 
     def _send_to_loop(self, groups: list[_Group], reason: Reason) -> None:
         level = runner.new_level(self.plan, sum(group.size for group in groups))

@@ -9,6 +9,7 @@ from torch import Tensor
 from batching.core import levels, seeding, settings
 from batching.core.internals import native
 from batching.core.levels import Level, Need, Refusal, Retry, Signal, state
+from batching.core.outside.unread import Unread
 from batching.core.values import outputs, trees
 from batching.core.values.inputs import Batch, overrides_functions
 from batching.core.values.outputs import Piece
@@ -40,7 +41,7 @@ def new_level(plan: Plan, size: int) -> Level:
 def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Outcome:
     number, attach, dims, given = level.number, native.attach, selection.dims, selection.leaves
     if selection.rows is None:
-        level.run.inputs = given
+        level.run.inputs = [x for x in given if type(x) is not Unread]
     if Need.OWN_VIEWS in level.run.needs:
         given = [
             x if dim is None or type(x) is Items else x.view_as(x) for x, dim in zip(given, dims)

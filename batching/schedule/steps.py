@@ -4,7 +4,8 @@ from batching.core import fallbacks
 from batching.core.errors import user_place
 from batching.core.levels import Level, state
 from batching.core.outside.records import Inseparable
-from batching.core.outside.transaction import CURE, Transaction, Verdict
+from batching.core.outside.transaction import Transaction
+from batching.core.outside.verdicts import CURE, Verdict
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection
 from batching.schedule import cost, runner
@@ -23,6 +24,7 @@ class Schedule(Call):
         self.prefixes = list(_PREFIXES)
         # What has been hidden from the function, and turned out to be read.
         self.read = plan.read
+        self.has_suspects = False
 
     def run(self, chunk: Selection) -> list[Result]:
         results: list[Result] = []
@@ -49,6 +51,7 @@ class Schedule(Call):
         transaction = groups.transaction = Transaction(roots, chunk.leaves, chunk.dims, suspects)
         try:
             transaction.is_isolated, transaction.tried = batch.is_isolated, self.read | suspects
+            transaction.open()
             self.budget.start_chunk(chunk.size, transaction.snapshot.size)
             groups.start()
             return groups.finish()
@@ -60,15 +63,14 @@ class Schedule(Call):
             transaction.undo()
             raise
         except BaseException:
-            if transaction.is_open:
-                transaction.abort()
+            transaction.abort()
             raise
         finally:
             transaction.close()
             chunk.leaves = given
 
     def _prefix(self, verdict: Verdict, chunk: Selection) -> int:
-        """How many examples to run as plain calls before the next attempt, which may be the loop."""
+        """How many examples to run as plain calls before the next attempt."""
         plan, hidden = self.plan, self.plan.suspects
         level = runner.new_level(plan, chunk.size)
         suspects = verdict.suspects
@@ -90,10 +92,8 @@ class Schedule(Call):
         self.loop_always(PlainCalls((verdict.cause, verdict.cure, verdict.place or user_place())))
         return 0
 
-    has_suspects = False
-
     def resume(self, level: Level, outcome: Outcome, changes: Changes) -> list[Result]:
-        """Go on from a first run of the whole batch, which the caller has made without a transaction."""
+        """Go on from a first run of the whole batch, made without a transaction."""
         groups = Groups(self, self.batch)
         self.budget.start_chunk(self.batch.size, 0)
         groups.act(groups.whole, level, outcome, changes)

@@ -40,7 +40,8 @@ _NAMES = {
     Effect.PURE: _PURE,
     Effect.VIEWS: (
         "__get__ __len__ __hash__ __iter__ size dim ndimension numel nelement stride element_size "
-        "contiguous is_contiguous is_floating_point is_complex get_device detach requires_grad_ t transpose "
+        "contiguous is_contiguous is_floating_point is_complex get_device detach requires_grad_ "
+        "t transpose "
         "swapaxes swapdims permute movedim moveaxis adjoint view reshape flatten unflatten ravel "
         "squeeze unsqueeze expand broadcast_to narrow select diagonal unfold unbind chunk split "
         "split_with_sizes tensor_split view_as reshape_as expand_as view_as_real view_as_complex"

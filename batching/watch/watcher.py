@@ -94,9 +94,10 @@ class Watcher(modes.Mode):
         level = self.level
         run = level.run
         run.calls += 1
-        if func not in READERS or (kwargs and not writes.KEYWORDS.isdisjoint(kwargs)):
-            if not (self.is_over or native.depth() < level.number or dispatcher.inside_kernel()):
-                writes.before_call(level, func, args, kwargs)
+        if (func not in READERS or (kwargs and not writes.KEYWORDS.isdisjoint(kwargs))) and not (
+            self.is_over or native.depth() < level.number or dispatcher.inside_kernel()
+        ):
+            writes.before_call(level, func, args, kwargs)
         try:
             if (
                 run.copies is not None

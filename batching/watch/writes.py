@@ -59,17 +59,16 @@ def _note(
     if is_shared and is_mapped:
         cause = "an example is changed in place, and a tensor that all share has the same memory"
         levels.refuse(cause, "Clone the example first.", level=level)
-    if is_repeatable:  # shortening the rows of an embedding, which a second time changes nothing
-        return transaction.journal.note(target, False) if is_shared else None
-    if is_shared and has_history:
+    if is_shared and has_history and not is_repeatable:
         cause = "a tensor that all the examples share is changed in place under autograd"
         levels.refuse(cause, "Make that tensor inside the function.", level=level)
     if is_shared or (is_mapped and not has_history):
-        transaction.journal.note(target, is_shared)
+        # Shortening the rows of an embedding a second time changes nothing.
+        transaction.journal.note(target, is_shared and not is_repeatable)
 
 
 class Guard(modes.Mode):
-    """For plain calls: tells of each tensor that is about to be written, or with None of a `.grad`."""
+    """In plain calls, tells of each tensor before it is written, and with None of a `.grad`."""
 
     def __init__(self, before_write: Callable[[Tensor | None], None]) -> None:
         self.before_write = before_write

@@ -233,13 +233,13 @@ def test_under_derivatives():
 
 
 def test_a_function_that_changes_its_mind():
-    calls = []
+    is_first = True
 
     def block(u):
-        calls.append(1)
-        return u.sin() if len(calls) == 1 or u[0] > 0 else u.cos()
+        return u.sin() if is_first or u[0] > 0 else u.cos()
 
     ys = vmap(lambda x: checkpoint(block, x, use_reentrant=False))(problem()[1])
+    is_first = False
     with pytest.raises(RuntimeError, match="when a checkpoint ran again"):
         ys.sum().backward()
 

@@ -368,14 +368,13 @@ def test_an_example_kept_from_another_map_is_refused(size, use):
         vmap(lambda x: use(x, kept[0]))(torch.ones(size))
 
 
-def test_an_output_leaked_from_an_inner_map_is_refused():
+def test_what_an_inner_map_has_logged_is_the_loops():
     def f(rows):
         kept = []
         vmap(lambda x: kept.append(x + 1) or x)(rows)
         return kept[0]
 
-    with pytest.raises(ValueError, match=r"vmap\(f\): output .*leaked from another map"):
-        vmap(f)(torch.ones(2, 2))
+    assert vmap(f)(torch.tensor([[1, 2], [3, 4]])).tolist() == [2, 4]
 
 
 def test_the_oracle_itself():

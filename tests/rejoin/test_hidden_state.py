@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from batching import vmap
+from batching import explain, vmap
 from tests.oracle import assert_like_loop, assert_same, loop
 from tests.rejoin.checks import assert_rejoins, collector, examples, name
 
@@ -40,12 +40,12 @@ FIELD = Field()
 
 @rejoins
 def a_module_from_outside(x, n):
-    before, FIELD.rates, FIELD.sign = FIELD.calls, None, torch.ones(())
+    FIELD.sign = torch.ones(())
     while x.abs().sum() > 1:
         x = x + FIELD(x) * (1 if x[0] > 0 else 0.5)
     if n > 3:
         FIELD.sign = -FIELD.sign
-    return x * (FIELD.calls - before) * FIELD.sign
+    return x * FIELD.sign
 
 
 @rejoins
@@ -60,7 +60,7 @@ def asks_what_requires_grad(x, n):
     return x * y.requires_grad
 
 
-@rejoins
+@splits
 def the_exception_being_handled(x, n):
     try:
         try:
@@ -74,7 +74,7 @@ def the_exception_being_handled(x, n):
     return x
 
 
-@rejoins
+@splits
 def a_weak_reference(x, n):
     a, b = Field.__new__(Field), functools.partial(abs)
     reference = weakref.ref(a)
@@ -144,14 +144,14 @@ def a_file_in_memory(x, n):
     return x * len(file.getvalue())
 
 
-@splits
+@rejoins
 def a_layout_that_only_some_have(x, n):
     matrix = x[:4].view(2, 2) * 1
     matrix = matrix.t() if n > 3 else matrix
     return x[:4] if n > 3 else matrix.view(-1)
 
 
-@splits
+@rejoins
 def grad_mode_without_a_block(x, n):
     if n > 3:
         torch.set_grad_enabled(False)
@@ -201,6 +201,7 @@ def test_rejoining(f):
 @pytest.mark.parametrize("f", SPLITTING, ids=name)
 def test_splitting(f):
     assert_like_loop(f, *examples(grad=True))
+    assert explain(vmap(f), *examples(grad=True)).step == "split"
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this release has no tracer")

@@ -6,7 +6,7 @@ import torch
 from batching import explain, psum, vmap
 from tests.oracle import assert_same, loop
 
-WIDE = torch.zeros(200, 200)
+WIDE = torch.zeros(2000, 2000)
 
 
 def collatz(n, extra=lambda n: 0):
@@ -65,7 +65,7 @@ def test_plain_calls_stack_numbers_and_tuples_as_a_run_does(pack):
         (lambda n: collatz(n, lambda n: psum(n, "b")), 8, {"axis_name": "b"}),
         (lambda n: collatz(n, lambda n: torch.rand(()) > 2), 8, {"randomness": "different"}),
         (lambda n: collatz(n, lambda n: (WIDE * n).sum()), 8, {}),
-        (lambda n: n if n > 23 else -n, 8, {}),
+        (lambda n: n if n > 23 else -n, 60, {}),
     ],
     ids=["a larger batch", "forbidden", "collective", "draws", "heavy work", "one branch"],
 )

@@ -106,9 +106,19 @@ def test_an_argument_is_never_changed_twice(then, context):
 
     with context():
         xs = torch.tensor([0.0, 2.0])
-        with pytest.raises(RuntimeError, match=r"state\['x'\] was changed in place.*[Cc]lone"):
-            vmap(f, fallback="allow")({"x": xs})
-    assert xs.tolist() == [-1, 1]
+        got = vmap(f, fallback="allow")({"x": xs})
+    assert xs.tolist() == [-1, 1] and got.tolist() == [1, 1]
+
+
+def test_a_change_that_autograd_has_recorded_is_not_made_twice():
+    def f(state):
+        state["x"].mul_(2)
+        return state["x"] if state["x"] > 0 else -state["x"]
+
+    xs = torch.tensor([-1.0, 2.0], requires_grad=True) * 1
+    with pytest.raises(RuntimeError, match=r"state\['x'\] was changed in place.*[Cc]lone"):
+        vmap(f)({"x": xs})
+    assert xs.tolist() == [-2, 4]
 
 
 def test_a_shared_argument_is_never_changed_twice():
@@ -116,8 +126,8 @@ def test_a_shared_argument_is_never_changed_twice():
         count += 1
         return x if x > 0 else -x
 
-    with pytest.raises(RuntimeError, match="count was changed in place"):
-        vmap(f)(torch.tensor([1.0, -1.0]), count=torch.zeros(()))
+    count = torch.zeros(())
+    assert vmap(f)(torch.tensor([1.0, -1.0]), count=count).tolist() == [1, 1] and count == 1
 
 
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])

@@ -197,7 +197,7 @@ def test_a_loop_for_one_setting_is_not_remembered_for_another():
         lambda x, slow: x * (x.numpy().item() if slow else 2), (0, None), fallback="allow"
     )
     mapped(torch.randn(3), True)
-    assert mapped.__batching_plan__.loops
+    assert mapped.__batching_plan__.plain_calls
     calls = []
     mapped.__batching_plan__.options.func = lambda x, slow: calls.append(0) or x
     mapped(torch.randn(3), False)

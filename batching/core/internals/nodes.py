@@ -22,7 +22,7 @@ def zero_gradients(node: Any) -> list[Tensor]:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
@@ -30,7 +30,9 @@ def saved_by(node: Any) -> list[Tensor]:
     """It raises a RuntimeError if one of them has been freed, or changed in place."""
     is_python = isinstance(node, torch.autograd.function.BackwardCFunction)
     found = (
-        [node.saved_tensors] if is_python else [getattr(node, x) for x in _saved_names(type(node))]
+        [node.saved_tensors]
+        if is_python
+        else [getattr(node, x) for x in _saved_names(node.__class__)]
     )
     return [
         x for each in found for x in (each if type(each) is tuple else (each,)) if x is not None

@@ -1,5 +1,6 @@
-"""What examples leave behind in an outside object, turned into what each of them would have left."""
+"""What examples leave behind in an outside object, as each of them would have left it."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ def _examples(leaf: object, number: int, size: int) -> Sequence[Any] | None:
 
 
 def separate(record: Record, number: int, only_last: bool = False) -> list[Any] | None:
-    """The value for each of its rows, or None if that is one for all. Call it once the level is closed."""
+    """The value for each of its rows, or None if that is one for all. The level is closed."""
     if not is_mapped(record.value, number):
         return None
     leaves, tree = trees.flatten(record.value)
@@ -92,3 +93,12 @@ def last(records: list[Record], number: int) -> Any:
         raise Inseparable
     record = max(records, key=lambda each: max(each.rows))
     return record.value if (found := separate(record, number, True)) is None else found[0]
+
+
+def first(records: list[Record], number: int) -> list[Any]:
+    """One entry for each record of a log, where it has one."""
+    entries = []
+    for record in records:
+        with contextlib.suppress(Inseparable):
+            entries += (separate(record, number) or [record.value])[:1]
+    return entries

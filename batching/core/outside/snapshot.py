@@ -260,8 +260,8 @@ class Snapshot:
     def accept(self, part: Any, key: Any, value: object) -> None:
         """Take a new value in one slot for the old one."""
         for parts, copies in (self.dicts, self.dict_copies), (self.lists, self.list_copies):
-            for copy in compress(copies, map(is_, parts, repeat(part))):  # type: ignore[call-overload]
-                copy[key] = value
+            for copy in compress(copies, map(is_, parts, repeat(part))):
+                objects.put(copy, key, value)
         for table in self.others, self.named:
             for n, (other, (keys, values)) in enumerate(table):
                 if other is part and (key in keys or not keys):
@@ -341,13 +341,17 @@ def _choose_reader(kind: Any, origin: Origin) -> Reader:
         return _nothing
     if issubclass(kind, _WRAPPERS):
         return Snapshot._wrapper
+    if str(kind.__module__).startswith(("torch._", "torch.library")) and not issubclass(
+        kind, torch.nn.Module
+    ):
+        return Snapshot._ours  # operators and the like
     if issubclass(kind, objects.CONTAINERS) or objects.slots_of(kind):
         return Snapshot._holder
     return Snapshot._instance
 
 
 def is_quiet(function: Any) -> bool:
-    """Whether calling it can change nothing but tensors. It is quick, and knows the simplest cases."""
+    """A quick test, for the simplest cases, of whether a call can change nothing but tensors."""
     if type(function) is not types.FunctionType:
         return id(function) in _quiet or _is_operator(function)
     named = code.mentions(function.__code__)
@@ -357,9 +361,12 @@ def is_quiet(function: Any) -> bool:
     if function.__closure__:
         values = chain(values, gc.get_referents(*function.__closure__))  # type: ignore[assignment]
     for value in values:
-        if id(value) not in _quiet and (kind := type(value)) not in ATOMS:
-            if not ((kind in objects.TENSORS and not value.__dict__) or _is_operator(value)):
-                return False
+        if (
+            id(value) not in _quiet
+            and (kind := type(value)) not in ATOMS
+            and not ((kind in objects.TENSORS and not value.__dict__) or _is_operator(value))
+        ):
+            return False
     return True
 
 

@@ -25,11 +25,15 @@ class Watched:
         self.real = real
         self.note = note
         self.on_read = on_read
-        # None once the stand-in is off duty. It then passes every use on, as it does other threads'.
+        # Off duty and for other threads, the stand-in passes every use on.
         self.thread: int | None = threading.get_ident()
         # The records of a log, or the steps of a tensor. They are in a list of their own, where a
         # map inside the function can put a stand-in in turn.
         self.box: list[Any] = [[]]
+
+    def retire(self) -> None:
+        self.thread = None
+        del self.note, self.on_read
 
     @property
     def is_on_duty(self) -> bool:
@@ -53,11 +57,9 @@ class Unread:
     def __getattribute__(self, name: str) -> Any:
         if name in ("append", "extend", "add_") and _takes(self, name):
             return vars(Unread)[name].__get__(self)
-        return getattr(read(self), name)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
-        return type(read(self))
+        # The class is the same for every example, and with it the names of the attributes.
+        found = getattr(real_of(self), name)
+        return found if name == "__class__" else getattr(read(self), name)
 
     def append(self, entry: object) -> None:
         if not _takes(self, "append"):
@@ -76,9 +78,12 @@ class Unread:
         return self
 
     def __add__(self, step: Any) -> Any:
-        if type(step) in (int, float, bool) and _takes(self, "__float__"):
-            if not isinstance(real_of(self), Tensor):
-                return Unread(watched_by(self), step_of(self) + step)
+        if (
+            type(step) in (int, float, bool)
+            and _takes(self, "__float__")
+            and not isinstance(real_of(self), Tensor)
+        ):
+            return Unread(watched_by(self), step_of(self) + step)
         return read(self) + step
 
     def __iadd__(self, other: Any) -> Any:

@@ -11,6 +11,7 @@ from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 from batching.core.objects import MISSING
+from batching.core.outside import unread
 from batching.python import classes, iteration, numbers, plain, prelude, protocols
 from batching.python.attributes import call_special
 from batching.python.classes import lookup
@@ -86,7 +87,7 @@ def _holds(machine: Machine, at: At, function: Any, /, *args: Any, **kwargs: Any
 def _type(machine: Machine, at: At, _: Any, value: Any, /, *others: Any, **kwargs: Any) -> Any:
     if others or kwargs:
         raise Uncovered
-    return type_of(value)
+    return type_of(unread.real_of(value))
 
 
 @_for(callable)
@@ -99,7 +100,7 @@ def _is_instance(machine: Machine, at: At, function: Any, value: Any, kind: Any,
     if function is isinstance and type_of(value) is kind:
         return True
     if type(kind) is tuple or type(kind) is types.UnionType:
-        kinds = kind if type(kind) is tuple else kind.__args__
+        kinds: Any = getattr(kind, "__args__", kind)
         if {type}.issuperset(map(type, kinds)) and function is isinstance:
             return _has_class(machine, at, type.__instancecheck__, kinds, value)
         return machine.call(at, protocols.is_any, (function, value, kinds), {})
@@ -113,7 +114,7 @@ def _is_instance(machine: Machine, at: At, function: Any, value: Any, kind: Any,
 
 @_for(type.__instancecheck__, abc.ABCMeta.__instancecheck__)
 def _has_class(machine: Machine, at: At, method: Any, kind: Any, value: Any, /) -> Any:
-    own = type_of(value)
+    own = type_of(unread.real_of(value))
     if lookup(own, "__class__") is not vars(object)["__class__"]:
         raise Uncovered
     if method is abc.ABCMeta.__instancecheck__:
@@ -270,9 +271,13 @@ _ON_INTS = math.gcd, math.lcm, math.comb, math.perm, math.factorial, math.isqrt
 
 @_for(*(x for x in vars(math).values() if type(x) is types.BuiltinFunctionType), round)
 def _mathematics(machine: Machine, at: At, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if function in (round, math.floor, math.ceil, math.trunc) and args and not kwargs:
-        if method := classes.in_python(type_of(args[0]), f"__{function.__name__}__"):
-            return call_special(machine, at, method, *args)
+    if (
+        function in (round, math.floor, math.ceil, math.trunc)
+        and args
+        and not kwargs
+        and (method := classes.in_python(type_of(args[0]), f"__{function.__name__}__"))
+    ):
+        return call_special(machine, at, method, *args)
     if function in _ON_INTS:
         args = tuple([plain.as_int(machine, at, x) for x in args])
     elif function not in (round, math.trunc, math.ldexp, math.dist, getattr(math, "sumprod", None)):

@@ -207,7 +207,7 @@ def _through_proxy(machine: Machine, at: At, method: Any, proxy: Any, /, *args: 
 
 
 def _check_base(method: Any, owner: Any) -> None:
-    """The methods of `dict` do not keep the order of an OrderedDict, whose own call a subclass's."""
+    """Those of `dict` miss the order of an OrderedDict, whose own methods call a subclass's."""
     if isinstance(owner, OrderedDict):
         is_overridden = any(
             classes.in_python(type(owner), f"__{x}item__") for x in ("get", "set", "del")
@@ -239,9 +239,12 @@ def _changes_key(
     _check_base(method, owner)
     keys, kw = [plain.as_key(machine, key) for key in args[:1]], plain.settled(machine, kw)
     rest = args[1:] if method.__name__ == "pop" else plain.settled(machine, args[1:])
-    if keys and method.__name__ in ("add", "discard", "pop"):
-        if at(method.__objclass__.__contains__, owner, *keys) == (method is set.add):
-            return at(method, owner, *keys, *rest, **kw)  # it changes nothing
+    if (
+        keys
+        and method.__name__ in ("add", "discard", "pop")
+        and at(method.__objclass__.__contains__, owner, *keys) == (method is set.add)
+    ):
+        return at(method, owner, *keys, *rest, **kw)  # it changes nothing
     machine.heap.change(owner)
     return at(method, owner, *keys, *rest, **kw)
 
@@ -277,9 +280,12 @@ def _update(machine: Machine, at: At, method: Any, owner: Any, /, *args: Any, **
 def _of_sets(machine: Machine, at: At, method: Any, owner: Any, /, *others: Any) -> Any:
     name, given = method.__name__, []
     for other in others:
-        if name.startswith("__") and name != "__init__":
-            if not issubclass(type_of(other), (set, frozenset)):
-                return NotImplemented
+        if (
+            name.startswith("__")
+            and name != "__init__"
+            and not issubclass(type_of(other), (set, frozenset))
+        ):
+            return NotImplemented
         if (found := keys_of(machine, at, other)) is None:
             return machine.call(
                 at, prelude.all_drained, (types.MethodType(method, owner), others, (), {}), {}

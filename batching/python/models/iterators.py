@@ -73,8 +73,8 @@ def _enumerate(machine: Machine, at: At, _: Any, /, iterable: Any, start: Any = 
 def _reversed(machine: Machine, at: At, _: Any, items: Any, /) -> Any:
     kind = type(items)
     if kind is Span and items.step == 1:
-        bounds = (machine.call(at, operator.sub, (x, 1), {}) for x in (items.stop, items.start))
-        return iteration.iterator_over(machine, at, type(iter(range(0))), Span(*bounds, -1))
+        start, stop = (machine.call(at, operator.sub, (x, 1), {}) for x in items[1::-1])
+        return iteration.iterator_over(machine, at, type(iter(range(0))), Span(start, stop, -1))
     if kind is Span or kind is range:
         items = plain.settled(machine, items)
         return iteration.iterator_over(machine, at, type(reversed(items)), items[::-1])
@@ -219,9 +219,12 @@ def _sorted(machine: Machine, at: At, _: Any, items: Any, /, **kwargs: Any) -> A
 
 @_for(prelude.order)
 def _order(machine: Machine, at: At, function: Any, ranks: Any, reverse: Any) -> Any:
-    if ranks and TENSORS.issuperset(map(type, ranks)):
-        if len({machine.call_torch(at, getattr, (x, "dtype"), {}) for x in ranks}) == 1:
-            ranks = [machine.as_number(at, x, None) for x in ranks]
+    if (
+        ranks
+        and TENSORS.issuperset(map(type, ranks))
+        and len({machine.call_torch(at, getattr, (x, "dtype"), {}) for x in ranks}) == 1
+    ):
+        ranks = [machine.as_number(at, x, None) for x in ranks]
     try:
         return plain.pure(machine, at, function, ranks, reverse)
     except Uncovered:

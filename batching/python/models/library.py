@@ -64,9 +64,12 @@ def _writes_out(machine: Machine, at: At, function: Any, /, *args: Any, **kwargs
     first = int(
         type(function) is types.FunctionType or (bool(args) and isinstance(args[0], Warning))
     )
-    if first and isinstance(args[0], logging.Logger):
-        if not args[0].isEnabledFor(logging.getLevelName(function.__name__.upper())):
-            return None
+    if (
+        first
+        and isinstance(args[0], logging.Logger)
+        and not args[0].isEnabledFor(logging.getLevelName(function.__name__.upper()))
+    ):
+        return None
     options = {key: x if key == "file" else plain.settled(machine, x) for key, x in kwargs.items()}
     shown = [x if type(x) in TENSORS else plain.settled(machine, x) for x in args[first:]]
     shown = [

@@ -136,9 +136,9 @@ class Expressions(Builder):
             case ast.Yield(item):
                 return self.pause(self.value(item))
             case ast.YieldFrom(items):
-                source = self.emit("iterate", self.value(items))
-                self.loop(source, lambda item, _: self.pause(item, delegates=True))
-                return self.emit("returned", source)
+                inner = self.emit("iterate", self.value(items))
+                self.loop(inner, lambda item, _: self.pause(item, delegates=True))
+                return self.emit("returned", inner)
             case ast.Lambda(arguments):
                 return self.function(node, *self.defaults(arguments))
             case ast.JoinedStr(parts):
@@ -211,7 +211,7 @@ class Expressions(Builder):
                 self.branch(self.value(node), if_true, if_false)
         self.node = outer
 
-    def loop(self, source: int, body: Callable[[int, Label], None]) -> None:
+    def loop(self, source: int, body: Callable[[int, Label], object]) -> None:
         """Emit `body(item, next)` for each item. It may jump to `next`."""
         head, step, again, done = Label(), Label(), Label(), Label()
         index = self.emit("move", self.constant(0))

@@ -205,9 +205,12 @@ class Narrowing(modes.Mode):
         effect = effects.effect_of(func)
         if self.has_step:
             self.check_step(effect is Effect.NORMALISES)
-        if self.compacted and func in effects.MINDS_LAYOUT:
-            if (storage := native.storage_id(args[0])) in self.compacted:
-                self.keep_apart({self.compacted[storage]})
+        if (
+            self.compacted
+            and func in effects.MINDS_LAYOUT
+            and (storage := native.storage_id(args[0])) in self.compacted
+        ):
+            self.keep_apart({self.compacted[storage]})
         if kwargs or (effect is not Effect.PURE and effect is not Effect.COMPUTES):
             if effect is Effect.VIEWS and args and isinstance(args[0], Tensor):
                 if self.rows is self.all or len(args) + len(kwargs) == 1:

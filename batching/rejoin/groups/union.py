@@ -35,9 +35,12 @@ class Union:
         """One tensor that has each part's value in its rows. They have one shape and dtype."""
         joined, narrowing = self.copy(values), self.narrowing
         narrowing.aliases.note((joined, *values), place)
-        if joined.ndim and not all(map(Tensor.is_contiguous, values)):
-            if not all(moves.is_dense(x) for x in values):
-                narrowing.compacted[native.storage_id(joined)] = place
+        if (
+            joined.ndim
+            and not all(map(Tensor.is_contiguous, values))
+            and not all(moves.is_dense(x) for x in values)
+        ):
+            narrowing.compacted[native.storage_id(joined)] = place
         return joined
 
     def copy(self, values: Sequence[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """Python's arithmetic on Numbers, bit for bit.
 
-A tensor operator does the work where IEEE 754 or the ints leave it no choice. Python itself does the
-rest, row by row: PyTorch's roots, powers and logarithms differ from the C library's in the last bit.
+A tensor operator does the work where IEEE 754 or the ints leave it no choice. Python does the rest,
+row by row: PyTorch's roots, powers and logarithms differ from the C library's in the last bit.
 """
 
 import array
@@ -76,7 +76,7 @@ def compute(context: Context, at: At, function: AnyFunction, values: Sequence[An
     context.tally.leaves += 1
     with native.without_modes(), native.without_transforms():
         if entry is not None and (primitive := _primitive(entry)) is not None:
-            # Computing for rows that do not run has no effect, and costs less than picking them out.
+            # Computing for rows that do not run has no effect, and is cheaper than a cut.
             size = min([x.data.tensor.shape[0] for x in values if type(x) is Number])
             wider = rows.ancestor(size) if size <= max(_CHEAP_ROWS, 4 * rows.size) else None
             for each in (wider, rows) if wider not in (None, rows) else (rows,):
@@ -122,12 +122,18 @@ def _with_tensors(
             return None
         if Guard.COUNT in guards and not 0 <= last.min() <= last.max() <= 62:
             return None
-        if Guard.EXACT in guards and (ints := [x for x in values if kind_of(x) is int]):
-            if _bound(context, _GROWTH["abs"], ints, _EXACT_LIMIT, rows) is None:
-                return None
-        if Guard.FITS in guards and kind is int:
-            if (bound := _bound(context, _GROWTH[name], values, INT_LIMIT, rows)) is None:
-                return None
+        if (
+            Guard.EXACT in guards
+            and (ints := [x for x in values if kind_of(x) is int])
+            and _bound(context, _GROWTH["abs"], ints, _EXACT_LIMIT, rows) is None
+        ):
+            return None
+        if (
+            Guard.FITS in guards
+            and kind is int
+            and (bound := _bound(context, _GROWTH[name], values, INT_LIMIT, rows)) is None
+        ):
+            return None
     result = primitive(*operands)
     if kind is float and entry.result is int:
         return number_of(context, result.long()) if result.abs().max() < INT_LIMIT / 2 else None
@@ -161,7 +167,8 @@ def _with_python(
     first = results[0]
     sorts: dict[object, int] = {}
     labels = [sorts.setdefault(_sort_of(x), len(sorts)) for x in results]
-    storage.value_of(context, _packed(context, labels))
+    is_shown = type(first) is str and float in map(kind_of, values)
+    storage.value_of(context, _packed(context, labels), float if is_shown else int)
     if isinstance(first, Exception):
         at(throw, first)
     if type(first) is tuple and _sort_of(first) is not None:

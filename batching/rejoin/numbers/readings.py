@@ -64,7 +64,7 @@ def truth(context: Context, value: Any) -> Tensor | None:
         return values_of(context, number).to(torch.bool)
 
 
-def read_list(context: Context, tensor: Tensor) -> object:
+def read_list(context: Context, tensor: Tensor) -> Any:
     """`tensor.tolist()`, or None."""
 
     def nest(data: Tensor) -> object:

@@ -69,15 +69,19 @@ def bound_of(number: Number) -> int:
     return data.bound
 
 
-def value_of(context: Context, number: Number) -> Any:
-    """The Python value on which the rows that run now agree."""
+def value_of(context: Context, number: Number, asked: type | None = None) -> Any:
+    """The Python value on which the rows that run now agree. It stands for one of kind `asked`."""
+    asked = asked or number.kind
     with native.without_modes():
         with native.without_transforms():
             values = values_of(context, number)
             bits = values.view(torch.int64) if number.kind is float else values
             if torch.equal(bits, bits[:1].expand_as(bits)):
                 return values[0].item()
-        cause = f"Python needs the value of a mapped {number.kind.__name__}"
+            is_loop = asked is float and len(bits.unique()) == context.all.size
+        cause = f"Python needs the value of a mapped {asked.__name__}"
+        if is_loop:
+            context.give_way(cause, _CURE)
         questions.agree(native.attach(bits, 0, context.number), cause, _CURE)
     raise AssertionError
 
