@@ -64,7 +64,11 @@ def test_plain_calls_stack_numbers_and_tuples_as_a_run_does(pack):
         (collatz, 8, {"fallback": "error"}),
         (lambda n: collatz(n, lambda n: psum(n, "b")), 8, {"axis_name": "b"}),
         (lambda n: collatz(n, lambda n: torch.rand(()) > 2), 8, {"randomness": "different"}),
-        (lambda n: collatz(n, lambda n: (WIDE * n).sum()), 8, {}),
+        (
+            lambda n: collatz(n, lambda n: sum((WIDE @ (WIDE[0] * n)).sum() for _ in range(9))),
+            8,
+            {},
+        ),
         (lambda n: n if n > 23 else -n, 60, {}),
     ],
     ids=["a larger batch", "forbidden", "collective", "draws", "heavy work", "one branch"],
