@@ -62,7 +62,7 @@ def user_place(traceback: TracebackType | None = None) -> Place:
         lines.append(Place(traceback.tb_frame.f_code.co_filename, traceback.tb_lineno))
         traceback = traceback.tb_next
     for place in reversed(lines):
-        if _is_users(place.file):
+        if is_users(place.file):
             return place
     frame = _user_frame()
     return Place(frame.f_code.co_filename, frame.f_lineno) if frame else Place("<unknown>", 0)
@@ -70,12 +70,12 @@ def user_place(traceback: TracebackType | None = None) -> Place:
 
 def _user_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not file.startswith(_LIBRARY_FOLDERS) and not file.endswith("contextlib.py")
 
 

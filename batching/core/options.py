@@ -37,6 +37,7 @@ class Options:
         progress: bool = False,
         axis_name: str | None = None,
         owner: str = "vmap",
+        compile: bool | str = "auto",
     ) -> None:
         self.func = func
         self.in_dims = in_dims
@@ -52,6 +53,7 @@ class Options:
         self.progress = progress
         self.axis_name = axis_name
         self.owner = owner
+        self.compile = compile
 
     @property
     def name(self) -> str:
@@ -96,6 +98,12 @@ class Options:
             )
         if not (self.axis_name is None or isinstance(self.axis_name, str)):
             raise ValueError(f"{self.name}: axis_name is {self.axis_name!r}. Give a string.")
+        if not (
+            isinstance(self.compile, bool) or (type(self.compile), self.compile) == (str, "auto")
+        ):
+            raise ValueError(
+                f'{self.name}: compile is {self.compile!r}. Give "auto", True or False.'
+            )
         if not isinstance(self.progress, bool):
             raise ValueError(f"{self.name}: progress is {self.progress!r}. Give True or False.")
 

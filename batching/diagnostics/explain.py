@@ -12,6 +12,7 @@ from batching.entry import shortcut
 from batching.entry.transform import Mapped, plan_of
 
 _STEPS = {
+    "compiled": "the whole function ran as one kernel, with an example in each SIMD lane",
     "direct": "every example ran at once, with nothing to slow it down",
     "watched": "every example ran at once, after a run that showed what they need",
     "rejoined": "the examples parted at branches and met again after them, in one run",
@@ -19,6 +20,8 @@ _STEPS = {
     "loop": "examples ran one at a time",
 }
 _HEADINGS = {
+    "uncompiled": "not compiled",
+    "left": "left the kernel",
     "watched": "run again",
     "rejoined": "rejoined",
     "few": "small batch",
@@ -30,7 +33,7 @@ _HEADINGS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """One reason for leaving the fastest way. `kind` is a step, operator or few."""
+    """A reason for a slower way. `kind` is a step, operator, few, uncompiled or left."""
 
     kind: str
     function: str
@@ -42,7 +45,7 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`step` is the slowest that was needed: direct, watched, rejoined, split or loop."""
+    """`step` is the slowest that was needed: compiled, direct, watched, rejoined, split or loop."""
 
     function: str
     step: str
@@ -94,11 +97,17 @@ def explain(mapped_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     finally:
         state.events = outer
     name = plan.options.name
-    counts = Counter(event[:5] for event in events if event.kind != "run")
+    counts = Counter(event[:5] for event in events if event.kind not in ("run", "compiled"))
     findings = [Finding(*key, count) for key, count in counts.items()]  # type: ignore[call-arg]
     kinds = {finding.kind for finding in findings}
     step = next(
         (kind for kind in ("loop", "split", "rejoined", "watched") if kind in kinds), "direct"
     )
-    runs = [event.examples for event in events if event.kind == "run" and event.function == name]
+    if any(event.kind == "compiled" and event.function == name for event in events):
+        step = "compiled"
+    runs = [
+        event.examples
+        for event in events
+        if event.kind in ("run", "compiled") and event.function == name
+    ]
     return Report(name, step, runs, findings)

@@ -36,7 +36,6 @@ from batching.watch.watcher import Watcher
 
 @native.never_compiled
 def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    load()
     func = plan.options.func
     if kwargs or not plan.is_plain or state.events is not None or state.only_loops:
         return calls.call(plan, args, kwargs)
@@ -60,8 +59,9 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             leaves.append(attach(arg, 0, 1))
     except (IndexError, RuntimeError):  # a scalar, a nested tensor, or one from inference mode
         size = 0
-    if not size:
+    if not size or size >= plan.compiled_from:
         return calls.call(plan, args, kwargs)
+    load()
     # Their constructors would take a tenth of the call.
     level, run, watcher = _new(Level), _new(Run), _new(Watcher)
     level.number, level.size, level.options, level.parent = 1, size, plan.options, None

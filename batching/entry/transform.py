@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, o
 from torch.compiler import is_compiling
 
 from batching import rejoin
-from batching.core import pickles
+from batching.core import objects, pickles
 from batching.core.errors import name_of
 from batching.core.options import Options
+from batching.core.values.inputs import Batch
 from batching.entry import shortcut, tracing
 from batching.schedule.plan import Plan
 
@@ -29,13 +30,32 @@ Reduce = Literal["sum", "mean", "max", "min"]
 _DECORATOR: Any = object()
 
 
+def _compiled(plan: Plan, batch: Batch) -> Any:
+    from batching.compiler import entry  # most programs never need it
+
+    return entry.call(plan, batch)
+
+
+def _may_map(func: Any) -> bool:
+    """Whether it is a mapped function, or has one or `vmap` at hand."""
+    if type(func) is not types.FunctionType:
+        return type(func) is Mapped
+    found = [func.__globals__.get(name) for name in func.__code__.co_names]
+    found += [objects.get(cell, None) for cell in func.__closure__ or ()]
+    if "vmap" in func.__code__.co_names:
+        found += [vars(x).get("vmap") for x in found if type(x) is types.ModuleType]
+    return any(x is vmap or type(x) is Mapped for x in found)
+
+
 class Mapped:
     """A function of a batch. It binds as a method and pickles, like the function it wraps."""
 
     def __init__(self, options: Options) -> None:
-        self.__batching_plan__ = Plan(options, rejoin.interpreted)
+        self.__batching_plan__ = Plan(options, rejoin.interpreted, _compiled)
         if not is_compiling():
             functools.update_wrapper(self, options.func, updated=())
+            if options.compile == "auto" and _may_map(options.func):
+                self.__batching_plan__.compiled_from = 1  # the inner examples count too
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         # Looking at `func` ties the compiled frame to it. Else one mapped function that breaks the
@@ -92,6 +112,7 @@ class _Keywords(TypedDict, total=False):
     max_memory: int | str | None
     progress: bool
     axis_name: str | None
+    compile: bool | Literal["auto"]
 
 
 @overload
@@ -130,6 +151,7 @@ def vmap(
     max_memory: int | str | None = None,
     progress: bool = False,
     axis_name: str | None = None,
+    compile: bool | Literal["auto"] = "auto",
 ) -> Any:
     """Turn a function of one example into a function of a batch.
 
@@ -154,6 +176,9 @@ def vmap(
         max_memory: The limit for "auto" chunks and their output: bytes, or text such as "2 GiB".
         progress: Show a tqdm bar that advances with each chunk.
         axis_name: A name for `psum` and the other collectives to refer to.
+        compile: Whether to make one kernel of the whole function. "auto" does where it pays: for
+            small examples with branches or long loops, from 1,000 on. True does at any size, or
+            raises an error that says why it cannot.
 
     >>> import torch
     >>> from batching import vmap
@@ -180,8 +205,12 @@ def vmap(
             max_memory,
             progress,
             axis_name,
+            compile=compile,
         )
         options.check()
         return Mapped(options)
 
     return decorate if func is _DECORATOR else decorate(func)
+
+
+vars(vmap)["__batching_makes_maps__"] = True

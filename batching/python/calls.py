@@ -40,7 +40,7 @@ def call(machine: Machine, at: At, function: Any, args: Args, kwargs: Kwargs) ->
     kind = type(function)
     if kind is types.MethodType:
         return call(machine, at, function.__func__, (function.__self__, *args), kwargs)
-    if kind in _BOUND and (method := _unbound(function)) is not None:
+    if kind in _BOUND and (method := unbound(function)) is not None:
         function, args, kind = method, (function.__self__, *args), type(method)
     if kind in _KEYED:
         model = MODELS.get(function) or tensors.model_of(function) or library.model_of(function)
@@ -59,7 +59,7 @@ def call(machine: Machine, at: At, function: Any, args: Args, kwargs: Kwargs) ->
     return machine.call_unknown(at, function, args, kwargs, why)
 
 
-def _unbound(method: Any) -> Any:
+def unbound(method: Any) -> Any:
     """The descriptor that has given a method in C. None for a function, or a method of a class."""
     owner = method.__self__
     if owner is None or type(owner) is types.ModuleType:

@@ -4,11 +4,12 @@ import types
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from batching.core import objects
+from batching.core.internals.hollow import Staged
 from batching.python.syntax.program import Label, Mark, Pause, Program
 
 INT_LIMIT = 2**63
 
-TENSORS: set[type] = {*objects.TENSORS}
+TENSORS: set[type] = {*objects.TENSORS, Staged}
 ATOMS: set[type] = {*objects.ATOMS, Mark, Label, Pause}
 
 

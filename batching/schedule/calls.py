@@ -8,6 +8,7 @@ from batching.core.options import Options
 from batching.core.values import inputs, trees
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection, unbind
+from batching.rules.dispatch.loader import load
 from batching.schedule import empty, steps
 from batching.schedule.assembly.assembler import Assembler
 from batching.schedule.chunking import chunks
@@ -16,8 +17,11 @@ from batching.schedule.plan import Plan
 
 
 def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The rules must have been loaded."""
     batch = inputs.read(plan.options, args, kwargs)
+    compiled = plan.compiled if batch.size >= plan.compiled_from else None
+    if compiled is not None and (result := compiled(plan, batch)) is not NotImplemented:
+        return result
+    load()
     if native.saved_tensor_hooks(False) is not None:
         # A checkpoint makes the call again, and expects the same tensors to be saved both times.
         plan = plan.blank()

@@ -77,6 +77,11 @@ class Loop:
         except Exception as error:
             row = rows[min(len(results) - done, len(rows) - 1)]
             index = self.batch.offset + self.chunk.start + row
+            index = (
+                index
+                if self.batch.numbers is None
+                else int(self.batch.numbers[row + self.chunk.start])
+            )
             add_note(error, f"{options.name}: raised for example {index}.")
             raise
 

@@ -1,7 +1,8 @@
 """What a mapped function remembers between calls, so that it pays for discovery once."""
 
+import math
 from collections.abc import Callable, Hashable
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,11 @@ _PLAIN_CALLS_BEFORE_RETRY = 1024
 Reason = tuple[str, str, Place]
 # From a function to one that does the same, but lets its examples part and meet again in one run.
 Rejoin = Callable[[Callable[..., Any]], Callable[..., Any] | None]
+
+# The result of a call by way of a kernel, or NotImplemented.
+Compiled = Callable[["Plan", Batch], Any]
+# By the option `compile`, from how many examples on a kernel is asked for.
+COMPILED_FROM: dict[bool | str, float] = {True: 1, "auto": 1000, False: math.inf}
 
 
 class PlainCalls(NamedTuple):
@@ -46,9 +52,14 @@ class Plan:
     # Under isolation, that which it does read.
     read: frozenset[Hashable] = frozenset()
 
-    def __init__(self, options: Options, rejoin: Rejoin | None = None) -> None:
+    def __init__(
+        self, options: Options, rejoin: Rejoin | None = None, compiled: Compiled | None = None
+    ) -> None:
         self.options = options
-        self.rejoin = rejoin
+        self.rejoin, self.compiled = rejoin, compiled
+        # A built-in function has no branch.
+        is_plain = options.compile == "auto" and type(options.func) is BuiltinFunctionType
+        self.compiled_from = COMPILED_FROM[bool(compiled) and not is_plain and options.compile]
         self.warned: set[tuple[Place, str]] = set()
         # By the signature of a call, also for how many more of them.
         self.plain_calls: dict[Hashable, tuple[PlainCalls, int]] = {}
@@ -77,8 +88,8 @@ class Plan:
 
     def blank(self, options: Options | None = None) -> "Plan":
         """A plan for the same function that has learned nothing, but repeats no warning."""
-        plan = Plan(options or self.options, self.rejoin)
-        plan.warned = self.warned
+        plan = Plan(options or self.options, self.rejoin, self.compiled)
+        plan.warned, plan.compiled_from = self.warned, self.compiled_from
         return plan
 
     def learn(self, signal: Signal) -> bool:

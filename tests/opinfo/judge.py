@@ -12,7 +12,8 @@ from batching import FallbackError, vmap
 from tests.opinfo.samples import is_inexact, vary, weighted_sum
 from tests.oracle import OperatorCount
 
-STATUSES = ("skipped", "rejected", "vectorised", "looped", "error", "wrong", "crash")  # worst last
+# The worst is last.
+STATUSES = ("skipped", "rejected", "vectorised", "declined", "looped", "error", "wrong", "crash")
 _UNINITIALISED = re.compile(r"(new_)?empty|resize_")
 _BAD_INDEX = re.compile(
     r"out.of.(bounds|range)|invalid max index|(outside the|valid) range|Expected idx"
@@ -49,6 +50,9 @@ def verdicts(op, case):
         try:
             got = _evaluate(case, _mapped(case, randomness, "error"), inputs)
         except FallbackError as error:
+            if case.compiled:
+                yield "declined", re.sub(r"^.*?, but | at \S+:\d+\..*", "", str(error), flags=re.S)
+                return
             verdict = "looped", re.sub(r"^[^ ]*: | at \S+:\d+, so .*", "", str(error), flags=re.S)
             got = _evaluate(case, _mapped(case, randomness, "allow"), inputs)
     except Exception as error:
@@ -124,7 +128,8 @@ def _loop(case):
 def _mapped(case, randomness, fallback):
     function = case.function
     for dims in reversed(case.dims):
-        function = vmap(function, dims, randomness=randomness, fallback=fallback)
+        options = {"randomness": randomness, "fallback": fallback, "compile": case.compiled}
+        function = vmap(function, dims, **options)
     return function
 
 

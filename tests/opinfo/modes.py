@@ -34,6 +34,8 @@ class Case:
     # Whether to count the operators that it dispatches, too.
     counted: bool = False
     autocast: bool = False
+    # Whether it has to become a kernel.
+    compiled: bool = False
     note: str = ""
 
     @property
@@ -264,6 +266,18 @@ def scaling(sample, rng):
     return _cases(sample, rng, sample.forward, sizes=(2,), counted=True)[::2]
 
 
+def compiled(cases):
+    """Some of another mode's cases, since each takes a compilation."""
+
+    def fewer(sample, rng):
+        found = cases(sample, rng)
+        return [
+            replace(x, compiled=True) for x in found[:1] + rng.sample(found[1:], len(found) > 1)
+        ]
+
+    return fewer
+
+
 @dataclass
 class Mode:
     cases: Callable
@@ -300,4 +314,10 @@ MODES = {
     "dtypes": Mode(forward, "bool, integer, complex and float64 inputs", any_dtype=True),
     "autocast": Mode(autocast, "autocast to bfloat16"),
     "scaling": Mode(scaling, "no more operators dispatched for 16 examples than for 4"),
+    "compiled": Mode(compiled(forward), "`compile=True`"),
+    "compiled_dtypes": Mode(compiled(forward), "`compile=True` on other dtypes", any_dtype=True),
+    "compiled_inplace": Mode(compiled(inplace), "`compile=True`, in place", "inplace_variant"),
+    "compiled_backward": Mode(
+        compiled(backward), "autograd through a kernel", "supports_autograd", True
+    ),
 }

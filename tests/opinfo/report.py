@@ -23,7 +23,8 @@ error, wrong answer or crash. `pytest tests/opinfo` runs a slice of it.
 An entry counts under its worst case. It is *looped* if an operator or the whole function ran one
 example at a time, which gives the right answer and a `FallbackWarning`. It is *skipped* if the mode
 has no case for it, or the loop itself cannot run or stack any of them. It is *rejected* if in every
-case the loop raises and `vmap` raises for the same cause.
+case the loop raises and `vmap` raises for the same cause. It is *declined* if `compile=True`
+makes no kernel of it, so that by default it runs another way.
 """
 
 

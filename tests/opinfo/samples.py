@@ -18,6 +18,7 @@ def is_inexact(tensor):
 class Sample:
     def __init__(self, op, sample):
         self.op = op
+        self.is_sign_free = bool(_SIGN_FREE.match(op.name))
         self.finish = sample.output_process_fn_grad
         self.leaves, self.spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         self.slots = [
@@ -38,7 +39,7 @@ class Sample:
     def outputs(self, result):
         leaves = [x for x in pytree.tree_leaves(result) if x is not None]
         leaves = [x if torch.is_tensor(x) else torch.tensor(x) for x in leaves]
-        return [x.abs() for x in leaves] if _SIGN_FREE.match(self.op.name) else leaves
+        return [x.abs() for x in leaves] if self.is_sign_free else leaves
 
     def forward(self, *tensors):
         return self.outputs(self.call(*tensors))

@@ -8,7 +8,8 @@ from tests.opinfo.modes import MODES
 from tests.processes import run_python
 
 EVERY = 12
-PARTS = [list(MODES)[n::3] for n in range(3)]
+COMPILED = [name for name in MODES if name.startswith("compiled")]
+PARTS = [[name for name in MODES if name not in COMPILED][n::3] for n in range(3)]
 
 
 @pytest.mark.parametrize("modes", PARTS, ids="-".join)
@@ -17,11 +18,19 @@ def test_slice(modes, device):
     # In a process of its own, since it forks, and since importing OpInfo changes global flags.
     options = ["--mode", *modes, "--every", str(EVERY), "--samples", "2", "--seed", "1"]
     done = run_python("-m", "tests.opinfo.sweep", "--device", device, *options)
-    counts = r"^(\w+): .* rejected=(\d+) vectorised=(\d+) looped=(\d+)"
+    counts = r"^(\w+): .* rejected=(\d+) vectorised=(\d+) declined=0 looped=(\d+)"
     totals = re.findall(counts, done.stdout, re.M)
     assert [mode for mode, *_ in totals] == modes
     for _, rejected, vectorised, looped in totals:
         assert int(looped) <= 2 < int(rejected) + int(vectorised), done.stdout
+
+
+def test_kernels():
+    options = ["--mode", *COMPILED, "--every", "40", "--samples", "1", "--seed", "1"]
+    done = run_python("-m", "tests.opinfo.sweep", *options)
+    counts = re.findall(r"^\w+: .* vectorised=(\d+) declined=(\d+)", done.stdout, re.M)
+    assert len(counts) == len(COMPILED)
+    assert all(int(compiled) > int(declined) for compiled, declined in counts), done.stdout
 
 
 def test_derivatives():

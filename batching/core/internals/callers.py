@@ -85,6 +85,11 @@ def only_forwards(module: Any) -> bool:
     )
 
 
+def registries(attributes: dict[str, Any]) -> list[dict[str, Any]]:
+    """The parameters, the buffers and the children, from the attributes of a module."""
+    return [attributes.get(table, {}) for table in ("_parameters", "_buffers", "_modules")]
+
+
 def registered(attributes: dict[str, Any], name: str, default: object) -> Any:
     """A parameter, a buffer or a child, from the attributes of a module."""
     for table in "_parameters", "_buffers", "_modules":

@@ -34,6 +34,8 @@ class Batch(Selection):
     has_subclasses = False
     # Where this is one rank's share, the examples that come before it.
     offset = 0
+    # Where these are some examples of another batch, the number of each in that one.
+    numbers: Tensor | None = None
     # Whether max_memory covers what the call returns, or only its working memory.
     limits_results = True
     # Whether each run is undone, so that no example sees what another has changed.

@@ -139,7 +139,7 @@ def _construct(machine: Machine, at: At, _: Any, kind: Any, /, *args: Any, **kwa
     return machine.call(at, protocols.construct, (kind, *args), kwargs)
 
 
-_BLANK = object, list, dict, set, deque, defaultdict, OrderedDict, types.SimpleNamespace
+_BLANK = object, list, dict, set, deque, defaultdict, OrderedDict, types.SimpleNamespace, property
 
 
 @_for(*(kind.__new__ for kind in _BLANK))
@@ -154,6 +154,15 @@ def _new_tuple(machine: Machine, at: At, new: Any, kind: Any, items: Any = (), /
     if (found := iteration.items_now(machine, at, items)) is None:
         return machine.call(at, prelude.drained, (new, (kind,), items, (), kw), {})
     return machine.heap.adopt([at(new, kind, found, **kw)])
+
+
+@_for(property.__init__)
+def _fill_property(
+    machine: Machine, at: At, method: Any, owner: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not machine.heap.is_private(owner):
+        raise Uncovered
+    return at(method, owner, *args, **kwargs)
 
 
 @_for(types.SimpleNamespace.__init__)

@@ -160,6 +160,12 @@ MODELS: dict[Any, Any] = {
     contextvars.ContextVar.reset: leaves,
 }
 
+# Each call of one of these has an effect, or an answer, of its own.
+UNREPEATABLE = {
+    *(print, warnings.warn, *_LOGGERS, time.time, time.perf_counter, time.monotonic),
+    *(weakref.ref.__call__, contextvars.ContextVar.set, contextvars.ContextVar.reset),
+}
+
 
 def _of_numpy(machine: Machine, at: At, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An array never changes while groups are apart, since no model changes one."""

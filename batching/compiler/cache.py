@@ -1,0 +1,136 @@
+"""The kernels that have been compiled, and the functions that have none."""
+
+import functools
+import threading
+import types
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from batching.compiler.arrays import dense_strides
+from batching.compiler.ir.graph import EXAMPLE, Unsupported
+from batching.compiler.ir.values import INT, constant
+from batching.compiler.program import Program
+from batching.compiler.reads import Reads
+from batching.compiler.staging import whole
+from batching.compiler.staging.state import Declined, Limits, is_laid_out
+from batching.core.options import Options
+from batching.core.values.inputs import Batch
+from batching.schedule.plan import COMPILED_FROM
+
+_MOST_FUNCTIONS, _MOST_VARIANTS = 64, 8
+# After so many stagings in a row that have given no kernel, "auto" asks only for `explain`.
+_MOST_FAILURES = 8
+_FORCED = Limits(size=30_000, product=1 << 22, in_loop=1 << 18, work=1 << 18)
+_AUTOMATIC = Limits(size=4_000, product=1 << 10, in_loop=1 << 9, work=1 << 15)
+_EXAMPLES = {"error": None, "same": constant(0, INT), "different": EXAMPLE}
+
+NO_NEED = Declined("it has too few examples, or no branch and no long loop")
+
+# Values of the IR are shared between graphs, so one thread compiles at a time.
+lock = threading.RLock()
+
+
+class Variant(NamedTuple):
+    reads: Reads
+    paths: list[Hashable]
+    outcome: Program | Declined
+
+
+class Entry:
+    """Those of one function on one kind of examples, the latest first."""
+
+    def __init__(self, code: object) -> None:
+        self.code = code
+        self.variants: list[Variant] = []
+        # The paths of the ints that have changed, and are no constants since.
+        self.moving: set[Hashable] = set()
+        self.failures = 0
+
+
+_entries: OrderedDict[Hashable, Entry] = OrderedDict()
+
+
+def _code_of(func: Any) -> object:
+    """What a function that is made anew for each call has in common with the one before."""
+    while type(func) in (functools.partial, types.MethodType):
+        func = func.func if type(func) is functools.partial else func.__func__
+    if (plan := getattr(func, "__dict__", {}).get("__batching_plan__")) is not None:
+        return _code_of(plan.options.func)
+    return func.__code__ if type(func) is types.FunctionType else type(func)
+
+
+def _example(leaf: torch.Tensor, dim: int) -> Hashable:
+    if not dim and leaf.is_contiguous():
+        return leaf.dtype, leaf.shape[1:], leaf.requires_grad
+    shape, strides = (x[:dim] + x[dim + 1 :] for x in (leaf.shape, leaf.stride()))
+    dense = dense_strides(shape, strides)
+    return leaf.dtype, shape, leaf.requires_grad, dense, is_laid_out(shape, strides, dense)
+
+
+def find(options: Options, batch: Batch, is_thorough: bool) -> tuple[Program | Declined, list[Any]]:
+    """With a program come the values that it reads."""
+    code = _code_of(options.func)
+    examples = [
+        dim if dim is None else _example(x, dim) for x, dim in zip(batch.leaves, batch.dims)
+    ]
+    placing = options.out_dims if type(options.out_dims) is int else repr(options.out_dims)
+    key = (
+        *(id(code), options.compile, options.randomness, placing, options.reduce is None),
+        options.compile is True or min(batch.size, COMPILED_FROM["auto"]),
+        *(torch.is_grad_enabled(), torch.get_default_dtype(), *examples),
+    )
+    call = options.func, *batch.call(_as_given, batch.leaves)
+    entry, changed = _entries.get(key), list[Hashable]()
+    for variant in entry.variants if entry else ():
+        values = variant.reads.again(call, batch.leaves)
+        if not isinstance(values, int):
+            return variant.outcome, values
+        if values > 0 and variant.reads.steps[values - 1].is_of_int:
+            changed.append(variant.paths[values])
+    if entry and entry.failures >= _MOST_FAILURES and not (is_thorough or options.compile is True):
+        return entry.variants[0].outcome, []
+    with lock:
+        entry = _entries[key] = entry or Entry(code)
+        _entries.move_to_end(key)
+        if len(_entries) > _MOST_FUNCTIONS:
+            _entries.popitem(last=False)
+        entry.moving.update(changed)
+        variant = _compile(options, batch, call, entry.moving)
+        entry.variants = [variant, *entry.variants[: _MOST_VARIANTS - 1]]
+        entry.failures = entry.failures + 1 if isinstance(variant.outcome, Declined) else 0
+    values = variant.reads.again(call, batch.leaves)
+    if type(values) is not list and isinstance(variant.outcome, Program):
+        return Declined("what the function reads keeps changing"), []
+    return variant.outcome, values if type(values) is list else []
+
+
+def _as_given(*args: Any, **kwargs: Any) -> Any:
+    return args, kwargs
+
+
+def _compile(options: Options, batch: Batch, call: Any, moving: set[Hashable]) -> Variant:
+    leaves = enumerate(zip(batch.leaves, batch.dims))
+    mapped = {id(x): (n, x.detach().select(dim, 0)) for n, (x, dim) in leaves if dim is not None}
+    is_forced = options.compile is True
+    limits = _FORCED if is_forced else _AUTOMATIC
+    found, paths, staged = whole.stage(
+        options, call, mapped, limits, _EXAMPLES[options.randomness], moving
+    )
+    if isinstance(staged, Declined):
+        return Variant(found, paths, staged)
+    is_enough = batch.size * staged.inner_examples >= COMPILED_FROM["auto"]
+    if not is_forced and not (staged.has_control_flow and is_enough):
+        return Variant(found, paths, NO_NEED)
+    if not is_forced and not staged.has_loop and staged.largest > limits.in_loop:
+        return Variant(
+            found,
+            paths,
+            Declined("its tensors are of a size for which PyTorch's own kernels are better"),
+        )
+    try:
+        return Variant(found, paths, Program(staged, found))
+    except Unsupported as reason:
+        return Variant(found, paths, Declined(str(reason)))

@@ -1,0 +1,1 @@
+"""What one example computes, as a graph of blocks of scalar operations. It names no processor."""

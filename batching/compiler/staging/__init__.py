@@ -1,0 +1,1 @@
+"""Staging: the function is interpreted once, on tensors without data, and leaves a graph behind."""
