@@ -5,12 +5,12 @@ differently make different numbers of those, and would wait for each other for e
 """
 
 import contextlib
+import functools
 import gc
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from batching.core.internals import patches, wrappers
+from batching.core.internals import modules, patches, wrappers
 from batching.core.values import trees
 
 
@@ -30,9 +30,9 @@ def is_sharded(tensor: Tensor) -> bool:
 def _wrappers_in(model: nn.Module) -> tuple[list[DistributedDataParallel], list[Any]]:
     if not (dist.is_available() and dist.is_initialized()):
         return [], []
-    modules = list(model.modules())
-    replicas = [module for module in modules if isinstance(module, DistributedDataParallel)]
-    return replicas, list(filter(wrappers.is_fully_sharded, modules))
+    found = list(model.modules())
+    replicas = [module for module in found if isinstance(module, DistributedDataParallel)]
+    return replicas, list(filter(wrappers.is_fully_sharded, found))
 
 
 class Replicas:
@@ -98,9 +98,9 @@ def unwrapped(owner: str, model: nn.Module) -> Iterator[dict[str, Tensor]]:
             module.unshard()
             stack.enter_context(patches.quiet_shards(module))
             if (dtype := wrappers.input_dtype(module)) is not None:
-                _convert_inputs(stack, module, partial(_cast, dtype))
+                stack.enter_context(modules.hooked(module, before=_input_mover(dtype)))
             if (dtype := wrappers.output_dtype(module)) is not None:
-                stack.enter_context(module.register_forward_hook(partial(_cast_output, dtype)))
+                stack.enter_context(modules.hooked(module, after=_output_caster(dtype)))
         if dist.is_available() and dist.is_initialized():
             _refuse_pieces(owner, model)
             stack.enter_context(_replicas_silenced())
@@ -113,14 +113,13 @@ def _replicas_silenced() -> Iterator[None]:
     thread = threading.get_ident()
 
     def before_forward(module: nn.Module, args: object) -> None:
-        is_new = isinstance(module, DistributedDataParallel) and module not in met
-        if is_new and threading.get_ident() == thread:
-            met.add(module)
+        # Each time, since the end of a run undoes it.
+        is_wrapper = isinstance(module, DistributedDataParallel)
+        if is_wrapper and threading.get_ident() == thread and not wrappers.is_quiet(module):
             _silence(stack, module)
 
-    met: set[nn.Module] = set()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(before_forward))
+        stack.enter_context(modules.hooked_everywhere(before_forward))
         yield
 
 
@@ -134,24 +133,25 @@ def _silence(stack: contextlib.ExitStack, wrapper: Any) -> None:
 def _move_inputs(stack: contextlib.ExitStack, module: nn.Module, device: torch.device) -> None:
     """A silenced wrapper no longer takes the inputs to its device."""
     if device.type != "cpu":
-        _convert_inputs(stack, module, lambda tensor: tensor.to(device))
+        stack.enter_context(modules.hooked(module, before=_input_mover(device)))
 
 
-def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+def _moved(to: torch.dtype | torch.device, values: object) -> Any:
+    is_device = isinstance(to, torch.device)
+    return trees.map_tensors(
+        lambda x: x.to(to) if is_device or x.is_floating_point() else x, values
+    )
 
 
-def _cast_output(dtype: torch.dtype, module: nn.Module, args: object, output: object) -> Any:
-    return trees.map_tensors(partial(_cast, dtype), output)
+# A recorded graph needs to find the same hooks at each call.
+@functools.cache
+def _input_mover(to: torch.dtype | torch.device) -> Callable[..., Any]:
+    return lambda module, args, kwargs: _moved(to, (args, kwargs))
 
 
-def _convert_inputs(
-    stack: contextlib.ExitStack, module: nn.Module, convert: Callable[[Tensor], Tensor]
-) -> None:
-    def hook(module: nn.Module, args: object, kwargs: object) -> Any:
-        return trees.map_tensors(convert, (args, kwargs))
-
-    stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+@functools.cache
+def _output_caster(dtype: torch.dtype) -> Callable[..., Any]:
+    return lambda module, args, output: _moved(dtype, output)
 
 
 def _refuse_pieces(owner: str, model: nn.Module) -> None:

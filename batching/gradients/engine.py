@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from batching.core.levels import state
 from batching.core.values import trees
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection
+from batching.gradients import isolation
 from batching.gradients.capture import bypasses, interception, masks
 from batching.gradients.capture.forward import ForwardPass, outside
 from batching.gradients.capture.taps import Taps
@@ -32,6 +34,7 @@ class GradientCall(Batch):
     """
 
     is_isolated = True
+    on_start_over: Callable[[], None] | None = None
 
     def __init__(
         self, plan: Plan, batch: Batch, collector: Collector, has_aux: bool = False
@@ -43,6 +46,7 @@ class GradientCall(Batch):
         self.plan = plan
         self.collector = collector
         self.model = collector.model
+        self.reach = self.model.root
         self.limits_results = collector.limits_results
         self.losses: Tensor | None = None
         self.extras = Assembler(plan.options, batch.size) if has_aux else None
@@ -50,13 +54,14 @@ class GradientCall(Batch):
         self.reached = False
         # Why the examples have to be looped, once a backward pass has shown it.
         self.bypass: str | None = None
-        self.finished: list[tuple[ForwardPass, Tensor, Tensor]] = []
+        # The last run, with the numbers of its examples and their losses.
+        self.finished: tuple[ForwardPass, Tensor, Tensor] | None = None
 
     def run(self) -> Tensor:
         """Feed the collector, and return each example's loss."""
         if self.size:
             with masks.kept():
-                calls.each_chunk(self.plan, self, self._work, self._start_over)
+                calls.each_chunk(self.plan, self, self.work, self._start_over)
         if self.losses is None:
             return (
                 self.model.parameters[0].new_empty(0) if self.model.parameters else torch.empty(0)
@@ -72,30 +77,61 @@ class GradientCall(Batch):
             return False
         if self.extras is not None:
             self.extras = Assembler(self.plan.options, self.size)
+        if self.on_start_over is not None:
+            self.on_start_over()
         return True
 
-    def _work(self, schedule: steps.Schedule, chunk: Selection) -> None:
-        self.finished = []
-        self.collector.start_chunk()
-        pieces = schedule.run(chunk)
-        while self.finished:
-            run, numbers, losses = self.finished.pop()
-            if run.level.run.signal is None:
-                self.reached = self.reached or any(run.taps.counts)
-                whole = len(numbers) == chunk.size
-                self._open(
-                    slice(chunk.start, chunk.start + chunk.size) if whole else numbers, losses
-                )
-                try:
-                    with dispatcher.without_autocast():
-                        self._backward(run.taps, losses)
-                except bypasses.Bypassed as found:
-                    self.bypass = str(found)
-                    return self._work(schedule, chunk)
-        if self.extras is not None:
+    def work(self, schedule: steps.Schedule, chunk: Selection) -> None:
+        self.commit(self._run(schedule, chunk, slice(chunk.start, chunk.start + chunk.size)))
+
+    def work_on_some(self, schedule: steps.Schedule, chunk: Selection, rows: Tensor) -> None:
+        some, places = Selection(chunk.take(rows).leaves, chunk.dims, len(rows)), rows + chunk.start
+        self.commit(
+            [
+                (piece, places[own : own + count] if isinstance(own, int) else places[own], count)
+                for piece, own, count in self._run(schedule, some, places)
+            ]
+        )
+
+    def commit(self, pieces: list[steps.Result]) -> None:
+        if self.extras is not None and pieces:
             self.extras.add_all(pieces)
         # Last, since a chunk that runs out of memory is started again.
         self.collector.commit()
+
+    def _run(self, schedule: steps.Schedule, chunk: Selection, rows: Rows) -> list[steps.Result]:
+        self.rows_of_chunk, self.size_of_chunk = rows, chunk.size
+        shared = [x for x, dim in zip(chunk.leaves, chunk.dims) if dim is None]
+        self.isolation = isolation.Isolation(
+            self.plan, [self.plan.options.func, self.reach, shared]
+        )
+        while True:
+            self.restart()
+            try:
+                return schedule.run(chunk)
+            except bypasses.Bypassed as found:
+                self.bypass = str(found)
+            finally:
+                self.finished = None
+                self.isolation.close()
+
+    def restart(self) -> None:
+        self.collector.start_chunk()
+
+    def finish_run(self) -> None:
+        """The backward pass has to find the model as the forward pass has left it."""
+        assert self.finished is not None
+        (run, numbers, losses), self.finished = self.finished, None
+        self.reached = self.reached or any(run.taps.counts)
+        self.open(self.rows_of_chunk if len(numbers) == self.size_of_chunk else numbers, losses)
+        transaction, has_functions = run.level.run.transaction, bool(run.taps.foreign)
+        if has_functions:
+            isolation.note_buffers(transaction)
+            written = set(map(id, transaction.journal.changed()))
+        with dispatcher.without_autocast():
+            self._backward(run.taps, losses)
+        if has_functions and not written.issuperset(map(id, transaction.journal.changed())):
+            raise bypasses.Bypassed("the backward pass of an autograd.Function changes a buffer")
 
     def _backward(self, taps: Taps, losses: Tensor) -> None:
         collector = self.collector
@@ -110,7 +146,7 @@ class GradientCall(Batch):
         with torch.no_grad():
             collector.close()
 
-    def _open(self, rows: Rows, losses: Tensor) -> None:
+    def open(self, rows: Rows, losses: Tensor) -> None:
         if self.losses is None:
             self.losses = losses.new_empty(self.size)
         if self.losses.dtype != losses.dtype:
@@ -125,8 +161,13 @@ class GradientCall(Batch):
         assert level is not None
         *leaves, number = leaves
         if not level.vectorised:
-            loss, aux = self._loss(func, leaves)
-            self._one_example(loss, int(number))
+
+            def example() -> tuple[Tensor, Any, Sequence[Tensor | None]]:
+                loss, aux = self._loss(func, leaves)
+                return loss, aux, self.model.plain_gradients(loss)
+
+            loss, aux, grads = self.isolation.run(level, example)
+            self._one_example(loss, grads, int(number))
             return self._to_stack(aux)
         if self.bypass is not None:
             levels.refuse(self.bypass, bypasses.CURE, level=level)
@@ -149,7 +190,7 @@ class GradientCall(Batch):
                 "Use it through ordinary PyTorch calls inside the loss.",
                 level=level,
             )
-        self.finished.append((run, native.plain(number), losses))
+        self.finished = run, native.plain(number), losses
         return self._to_stack(aux)
 
     def _to_stack(self, aux: Any) -> Any:
@@ -180,10 +221,9 @@ class GradientCall(Batch):
             )
         return loss.reshape(()) if loss.ndim else loss, aux
 
-    def _one_example(self, loss: Tensor, number: int) -> None:
-        grads = self.model.plain_gradients(loss)
+    def _one_example(self, loss: Tensor, grads: Sequence[Tensor | None], number: int) -> None:
         with torch.no_grad(), dispatcher.without_autocast():
-            self._open(slice(number, number + 1), loss)
+            self.open(slice(number, number + 1), loss)
             for n, (parameter, grad) in enumerate(zip(self.model.parameters, grads)):
                 if grad is not None:
                     self.reached = True

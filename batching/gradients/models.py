@@ -1,8 +1,8 @@
-"""What a call needs to know of the model, and how it leaves the model as it was."""
+"""What a call needs to know of the model, and how it leaves each `.grad` as it was."""
 
 import threading
 from collections.abc import Collection, Container, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ class ModelSnapshot:
     """
 
     def __init__(self, model: nn.Module, owner: str, chosen: Container[str] | None = None) -> None:
+        self.root = model
         self.modules, named = modules.contents(model)
         trainable = {name: x for name, x in named.items() if x.requires_grad}
         self.left_out: list[Tensor] = [
@@ -48,32 +49,13 @@ class ModelSnapshot:
         )
 
     @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Undo what the forward pass leaves in the modules: statistics, and mapped tensors."""
-        tracking = [
-            buffer
-            for module in self.modules
-            if module.training and vars(module).get("track_running_stats")
-            for buffer in module.buffers(recurse=False)
-        ]
-        # Pruning and the older weight norm set `weight` in a hook.
-        hooked = [vars(module) for module in self.modules if modules.has_forward_pre_hooks(module)]
-        # Compiled code would hide its parameters from us.
-        compiled = any(map(modules.is_compiled, self.modules))
-        if not (tracking or hooked or compiled):
+    def uncompiled(self) -> Iterator[None]:
+        """Compiled code would hide its parameters from us."""
+        if not any(map(modules.is_compiled, self.modules)):
             yield
             return
-        with _changing, torch.compiler.set_stance("force_eager") if compiled else nullcontext():
-            values, attributes = [x.clone() for x in tracking], [dict(x) for x in hooked]
-            try:
-                yield
-            finally:
-                for buffer, value in zip(tracking, values):
-                    buffer.data.copy_(value)
-                for now, before in zip(hooked, attributes):
-                    for name, old in before.items():
-                        if isinstance(now.get(name), Tensor) and native.is_wrapped(now[name]):
-                            now[name] = old
+        with _changing, torch.compiler.set_stance("force_eager"):
+            yield
 
     def plain_gradients(self, loss: Tensor) -> Sequence[Tensor | None]:
         """The gradients of one example's loss, by ordinary autograd."""

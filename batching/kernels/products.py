@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.core.internals import dispatcher, native, operators
+from batching.core.internals import dispatcher, native, operators, symbols
 
 # In multiplications. Below this, oneDNN's cost for each call takes up the gain.
 _LEAST = 1 << 24
@@ -28,7 +28,7 @@ def _onednn_is_faster() -> bool:
 
 def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
-        x.numel() * weight.shape[0] >= _LEAST
+        symbols.guess(x.numel()) * weight.shape[0] >= _LEAST
         and _onednn_is_faster()
         and all(map(_is_plain, (x, weight) if bias is None else (x, weight, bias)))
         and x.shape[-1] == weight.shape[1]
@@ -67,7 +67,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def matmul(x: Tensor, matrix: Tensor) -> Tensor:
     """`x @ matrix`."""
-    return x.matmul(matrix) if x.numel() * matrix.shape[1] < _LEAST else linear(x, matrix.T)
+    is_small = symbols.guess(x.numel()) * matrix.shape[1] < _LEAST
+    return x.matmul(matrix) if is_small else linear(x, matrix.T)
 
 
 def transposed(left: Tensor, right: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from batching.core import devices, pickles
 from batching.core.errors import describe
-from batching.core.internals import lists, modules, native
+from batching.core.internals import compiler, lists, modules, native
 from batching.core.levels import state
 from batching.distributed import models, seeds
 from batching.distributed.sums import Sums
@@ -49,8 +49,7 @@ class PrivateBackward(Clipped):
         if vars(self.model):
             mistakes.refuse_opacus(self.options.name, list(self.model.modules()))
 
-    @native.never_compiled
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         while True:
             with self.prepared() as shards:
                 done = self.round(shards, args, kwargs)
@@ -66,9 +65,12 @@ class PrivateBackward(Clipped):
         )
         return extras
 
-    @native.never_compiled
+    @native.skipped_by_compiler
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add a micro-batch's clipped sum to the next call's, and leave `.grad` alone."""
+        return self.entered(compiler.callback(), self._accumulate, args, kwargs)
+
+    def _accumulate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.prepared() as shards:
             done = self.round(shards, args, kwargs, is_last=False)
             extras = self._extras(done)
@@ -240,6 +242,7 @@ def private_backward(
     has_aux: bool = False,
     parameters: Patterns = None,
     progress: bool = False,
+    compile: bool = False,
 ) -> PrivateBackward:
     """Turn a batch loss into a function that takes the place of `loss.backward()` in DP-SGD.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from batching.core import fallbacks, questions, updates
 from batching.core.draws import Draw, Draws, tape_for
 from batching.core.errors import FallbackError, Place, user_place
-from batching.core.internals import modes, native
+from batching.core.internals import dispatcher, modes, native
 from batching.core.levels import Level, Refusal, Retry, Signal, Split, Update, state
 from batching.core.outside.transaction import Transaction
 from batching.core.outside.verdicts import Verdict
@@ -171,7 +171,9 @@ class Groups:
         if not isinstance(outcome, Done):
             self._undo(level, transaction)
         elif batch.is_isolated:
-            transaction.isolate(level, group.rows is None)
+            batch.finish_run()
+            level.run.updates = ()
+            transaction.isolate()
         else:
             transaction.keep()
         self.act(group, level, outcome, changes)
@@ -221,7 +223,8 @@ class Groups:
             level.draws = same
         elif level.options.randomness == "different":
             level.draws = Draws([] if tape is None and (self.plan.tape or _outer_tape()) else tape)
-            if self.batch.size > 1:
+            # A fake draw moves no generator, which would look like a state that was put back.
+            if self.batch.size > 1 and not dispatcher.is_faking():
                 probes = self.call.probes
                 level.draws.seed_detector = SeedDetector(
                     level, probes, lambda: not changes.made_by(level)

@@ -36,6 +36,7 @@ class Schedule(Call):
                 return results + self._in_transaction(groups)
             except CarriesOver as found:
                 verdict = found.args[0]
+            self.batch.restart()
             if count := self._prefix(verdict, chunk):
                 first = Groups(self, chunk.part(0, count))
                 first.looped.append(first.whole)
@@ -47,7 +48,7 @@ class Schedule(Call):
     def _in_transaction(self, groups: Groups) -> list[Result]:
         chunk, batch, suspects = groups.chunk, self.batch, self.plan.suspects
         given, chunk.leaves = chunk.leaves, list(chunk.leaves)
-        roots = [self.plan.options.func, batch.kwargs]
+        roots = [self.plan.options.func, batch.kwargs, batch.reach]
         transaction = groups.transaction = Transaction(roots, chunk.leaves, chunk.dims, suspects)
         try:
             transaction.is_isolated, transaction.tried = batch.is_isolated, self.read | suspects

@@ -55,7 +55,7 @@ _NAMES = {
         "__set__ t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ resize_ resize_as_ set_ "
         "as_strided_ detach_ register_hook retain_grad"
     ),
-    Effect.NORMALISES: "batch_norm instance_norm",
+    Effect.NORMALISES: "batch_norm instance_norm fused_moving_avg_obs_fake_quant",
 }
 _BY_NAME = {name: effect for effect, names in _NAMES.items() for name in names.split()}
 _known: dict[object, Effect] = {
@@ -94,7 +94,7 @@ def effect_of(func: TorchFunction) -> Effect:
     if isinstance(func, dispatcher.Op):
         in_place = dispatcher.is_mutable(func)
     _known[func] = effect = _BY_NAME.get(name, Effect.WRITES if in_place else Effect.COMPUTES)
-    if effect not in (Effect.WRITES, Effect.ALTERS) and func not in _SETS_FLAG:
+    if effect not in (Effect.WRITES, Effect.ALTERS, Effect.NORMALISES) and func not in _SETS_FLAG:
         READERS.add(func)
     return effect
 

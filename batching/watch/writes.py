@@ -23,6 +23,8 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
     effect, run = effects.effect_of(func), level.run
     # Statistics and gradients move only once the run is known to count.
     if effect is Effect.NORMALISES or func == _SET_GRAD:
+        if effect is Effect.NORMALISES and run.transaction and run.transaction.is_isolated:
+            _note_statistics(run.transaction, args, kwargs)
         return
     targets = args[:1] if func in _SETS_FLAG else effects.written(func, effect, args, kwargs)
     with native.without_modes():
@@ -38,6 +40,15 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
             if run.transaction is not None:
                 has_history = effect is not Effect.VIEWS and records_history(args, kwargs)
                 _note(level, target, is_mapped, has_history, is_repeatable="max_norm" in kwargs)
+
+
+def _note_statistics(transaction: Any, args: Args, kwargs: Kwargs) -> None:
+    """A kernel moves them itself where its input is shared."""
+    if kwargs.get("training", kwargs.get("use_input_stats", True)):
+        with native.without_modes():
+            for tensor in tensors_of((*args[1:], *kwargs.values())):
+                if not native.needs_grad(tensor) and transaction.is_shared(tensor):
+                    transaction.journal.note(tensor, False)
 
 
 def records_history(args: Args, kwargs: Kwargs) -> bool:

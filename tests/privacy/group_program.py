@@ -148,6 +148,24 @@ def finds_the_wrapper_of_the_module_that_it_is_given():
         assert_close(grads_of(inner), want)
 
 
+def compiles_once():
+    graphs, batch = [], examples(7)
+    policy = MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype=torch.float32)
+    for plain, model in each_wrapping(lambda model: sharded(model, mp_policy=policy)):
+        backward = private_backward(
+            loss_of(model), model, 0.5, 0, 1, group=dist.group.WORLD, chunk_size=None
+        )
+        compiled = torch.compile(backward, backend=lambda graph, _: graphs.append(graph) or graph)
+        for _ in range(6):
+            model.zero_grad()
+            compiled(*mine(batch, 3))
+            assert_close(
+                whole(grads_of(model)), clipped_by_loop(loss_of(plain), plain, batch, 0.5)[0]
+            )
+        assert len(backward.recorder.situations) <= 2 and backward.recorder.situations[0].programs
+    assert len(graphs) == 4
+
+
 def gives_no_two_shards_or_examples_the_same_draw():
     model = fully_shard(nn.Linear(40, 4), mesh=init_device_mesh("cpu", (2,)))
     loss = lambda x: (0 * model(x).sum(), F.dropout(x))
@@ -194,11 +212,11 @@ def raises_on_all_ranks():
                 *batch
             )
 
-        def failing(x, y, w, left, model=model):
-            return loss_of(model)(x, y, w) * (1 / left.pop())
+        def failing(x, y, w, divisor, model=model):
+            return loss_of(model)(x, y, w) * (1 / int(divisor))
 
         with pytest.raises(ZeroDivisionError if rank else RuntimeError, match="division by zero"):
-            step(failing, *batch, shared([1, 1 - rank, 1, 1]))
+            step(failing, *batch, torch.tensor([1, 1, 1 - rank, 1]))
         with pytest.raises(ValueError if rank else RuntimeError, match="disagree"):
             step(loss_of(model), *batch[:2], batch[2][rank:])
         with pytest.raises(ValueError, match="ranks 0 and 1 differ in max_norm"):
@@ -255,6 +273,7 @@ CHECKS = [
     trains_like_one_process,
     accumulates_however_many_micro_batches_each_rank_has,
     finds_the_wrapper_of_the_module_that_it_is_given,
+    compiles_once,
     gives_no_two_shards_or_examples_the_same_draw,
     leaves_ordinary_training_working,
     follows_a_policy_of_mixed_precision,

@@ -60,3 +60,22 @@ def test_so_does_lightning(recipes, tmp_path, size):
     trainer.fit(module)
     want = after_a_step(lambda x, y: F.cross_entropy(net(x), y), net, *batch)
     assert_close(dict(module.net.named_parameters()), want)
+
+
+@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.filterwarnings("ignore::batching.FallbackWarning")
+def test_the_loss_may_call_the_log_of_lightning(recipes, tmp_path, loops):
+    class Module(recipes["PrivateModule"]):
+        def loss(self, x, y):
+            value = super().loss(torch.from_numpy(x.numpy()) if loops else x, y)
+            self.log("loss", value)
+            return value
+
+    x, y = torch.randn(5, 8), torch.randint(3, (5,))
+    module = Module(TensorDataset(x, y), micro_batches=1)
+    want = F.cross_entropy(module.net(x), y)
+    trainer = recipes["lightning"].Trainer(
+        accelerator="cpu", default_root_dir=tmp_path, max_steps=1
+    )
+    trainer.fit(module)
+    assert_close(trainer.callback_metrics["loss"], want)

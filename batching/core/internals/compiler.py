@@ -1,6 +1,7 @@
 """What torch.compile has to be told while it traces one of our levels."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -91,3 +92,21 @@ def _prepare_trace(context: Any) -> None:
 def leave_graph() -> None:
     """While torch.compile traces: have the caller run outside the graph."""
     torch._dynamo.graph_break()
+
+
+@native.skipped_by_compiler
+def callback() -> object:
+    """What the torch.compile around this call has set, if there is one. It breaks a graph."""
+    if torch.compiler.is_dynamo_compiling():
+        leave_graph()
+    found = torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    return _callback_of_wrapper() if found is False else found
+
+
+@native.never_compiled
+def _callback_of_wrapper() -> object:
+    """The compiler has given up on a frame around this one, and shows no callback inside it."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals is vars(torch._dynamo.eval_frame) and "callback" in frame.f_locals:
+            return frame.f_locals["callback"]
+    return None

@@ -47,6 +47,10 @@ without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._Di
 count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
+def dispatch_modes() -> list[TorchDispatchMode]:
+    return [_C._get_dispatch_stack_at(n) for n in range(count_dispatch_modes())]
+
+
 def schema(op: Op) -> torch.FunctionSchema:
     return op._schema
 
@@ -181,6 +185,12 @@ def is_tracing() -> bool:
     keys = _C._TorchDispatchModeKey
     return bool(_C._len_torch_dispatch_stack()) and any(
         _C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE)
+    )
+
+
+def is_faking() -> bool:
+    return bool(_C._len_torch_dispatch_stack()) and (
+        _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
     )
 
 

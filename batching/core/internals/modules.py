@@ -1,12 +1,30 @@
 """What a torch.nn.Module keeps private about its hooks and its kind."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
 from torch import nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
-def has_forward_pre_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
+def advance_power_iterations(modules: list[nn.Module]) -> None:
+    """Move the vectors of each spectral norm in training mode, as one forward pass does."""
+    for module in modules:
+        if not module.training:
+            continue
+        if type(module) is ParametrizationList and _SpectralNorm in map(type, module):
+            with torch.no_grad():
+                module()
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                with torch.no_grad():
+                    hook(module, ())
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -37,3 +55,41 @@ def contents(model: nn.Module) -> tuple[list[nn.Module], dict[str, nn.Parameter]
 
 # A recurrent module finds out by itself when these are out of date.
 CACHES = {"_flat_weights", "_flat_weight_refs"}
+_GLOBAL_HOOKS = [
+    x for name, x in vars(nn.modules.module).items() if "_global_" in name and isinstance(x, dict)
+]
+_own_global_hooks: set[int] = set()
+
+
+def global_hooks() -> list[object]:
+    """Those that are registered for all modules, but for ours."""
+    return [x for each in _GLOBAL_HOOKS for key, x in each.items() if key not in _own_global_hooks]
+
+
+@contextlib.contextmanager
+def hooked_everywhere(before: Callable[..., Any]) -> Iterator[None]:
+    with nn.modules.module.register_module_forward_pre_hook(before) as handle:
+        try:
+            _own_global_hooks.add(handle.id)
+            yield
+        finally:
+            _own_global_hooks.discard(handle.id)
+
+
+@contextlib.contextmanager
+def hooked(module: Any, *, before: Any = None, after: Any = None) -> Iterator[None]:
+    """A forward hook under a key that is the same each time. `before` gets the keywords too."""
+    entries = [(module._forward_hooks, after)]
+    if before is not None:
+        entries = [
+            (module._forward_pre_hooks, before),
+            (module._forward_pre_hooks_with_kwargs, True),
+        ]
+    key = before or after
+    try:
+        for table, value in entries:
+            table[key] = value
+        yield
+    finally:
+        for table, _ in entries:
+            table.pop(key, None)

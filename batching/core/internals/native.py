@@ -211,3 +211,11 @@ def never_compiled(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def skipped_by_compiler(function: F) -> F:
+    """Keep it out of this function alone, in which `compiler.callback` then shows that it is on."""
+    frames: Any = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*actions))
+    return function

@@ -12,6 +12,11 @@ def is_fully_sharded(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
+def is_quiet(wrapper: Any) -> bool:
+    """Whether this DistributedDataParallel only calls its module."""
+    return bool(wrapper._use_python_reducer)
+
+
 def input_dtype(module: Any) -> torch.dtype | None:
     """What `fully_shard` casts a module's inputs to. Older releases skip that when quiet."""
     policy = module._get_fsdp_state()._mp_policy

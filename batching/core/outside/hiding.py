@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from batching.core import objects
 from batching.core.objects import MISSING
@@ -123,6 +124,21 @@ class Hiding:
 
     def keep(self) -> None:
         self.kept = list(map(len, self._notes()))
+
+    def forget_in_modules(self) -> None:
+        """Drop the notes for what is saved or copied with a module, to a few steps from it."""
+        layer = [x for x in self.snapshot.found.values() if issubclass(type(x), Module)]
+        owned: set[int] = set()
+        for _ in range(3):
+            parts = [part for x in layer for part in objects.parts_of(x) if id(part) not in owned]
+            owned.update(map(id, parts))
+            values = (x for part in parts for x in objects.read(part).values)
+            layer = [x for x in values if type(x) is not Unread and not callable(x)]
+        for slot in self.slots.values():
+            if id(slot.part) in owned:
+                slot.values, slot.steps = [], []
+                if type(slot.stand_in) is Unread:
+                    unread.watched_by(slot.stand_in).box[0].clear()
 
     def undo(self) -> None:
         for slot in self.slots.values():

@@ -60,6 +60,8 @@ def _has_same_memory(entry: _Entry) -> bool:
     tensor, alias = entry.tensor, entry.alias
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         return True
+    if tensors.is_fake(alias):
+        return True
     return all(
         read(tensor) == read(alias) for read in (Tensor.data_ptr, Tensor.size, Tensor.stride)
     )

@@ -17,7 +17,7 @@ from batching.core.errors import user_place
 from batching.core.internals import native, nodes, patches
 from batching.core.levels import Level, Refusal, state
 from batching.core.objects import MISSING
-from batching.core.outside import hidden, records, verdicts
+from batching.core.outside import hidden, verdicts
 from batching.core.outside.hiding import Hiding
 from batching.core.outside.journal import Journal
 from batching.core.outside.records import Record
@@ -175,7 +175,7 @@ class Transaction:
         found: list[tuple[object, Hashable]] = []
         for change in itertools.filterfalse(self._is_contested, self.snapshot.changes()):
             found += verdicts.differences(change, self.is_isolated)
-        if self.journal.entries:
+        if self.journal.entries and not self.is_isolated:
             with native.without_modes():
                 found += [("a tensor", self._as_suspect(x)) for x in self.journal.changed()]
         if not found:
@@ -219,18 +219,12 @@ class Transaction:
         if self.hiding is not None:
             self.hiding.keep()
 
-    def isolate(self, level: Level, is_whole: bool) -> None:
-        """The run counts, but of its changes only those stay that no example has had a say in."""
-        self.keep()
-        if not is_whole or level.run.questions:
-            return self.undo(draws=False)
-
-        def is_shared(change: Change) -> bool:
-            old = set(map(id, change.before.values))
-            new = [x for x in change.after.values if id(x) not in old]
-            return not records.is_mapped(new, level.number)
-
-        self.snapshot.restore_objects(is_shared)
+    def isolate(self, keeps_logs: bool = True) -> None:
+        """The run counts, but of its changes only counts and logs stay, and none in a module."""
+        if self.hiding is not None and keeps_logs:
+            self.hiding.forget_in_modules()
+            self.hiding.keep()
+        self.undo(draws=False)
 
     def undo(self, draws: bool = True) -> None:
         """The run has not happened. Without `draws`, generators stay where they are."""
@@ -249,6 +243,8 @@ class Transaction:
         """The call fails. Its counts and logs are kept, as far as no example is in them."""
         if self in _open:
             self.level = None
+            if self.is_isolated and self.hiding is not None:
+                self.hiding.forget_in_modules()
             writes = [] if self.hiding is None else self.hiding.writes(native.depth() + 1, False)
             self.undo(draws=False)
             self.close()

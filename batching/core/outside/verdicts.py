@@ -55,7 +55,7 @@ def differences(change: Change, only_counts: bool) -> Iterator[tuple[object, Has
     else:
         for n, (old, new) in enumerate(zip(before.values, after.values)):
             key = before.keys[n] if before.keys else n
-            if old is new or _are_equal(old, new) or _is_foreign(old) or _is_foreign(new):
+            if old is new or are_equal(old, new) or _is_foreign(old) or _is_foreign(new):
                 continue
             if key in modules.CACHES:
                 objects.put(part, key, old)
@@ -71,9 +71,9 @@ def _is_foreign(value: object) -> bool:
     return type(value) is Unread and not unread.watched_by(value).is_on_duty
 
 
-def _are_equal(old: Any, new: Any) -> bool:
+def are_equal(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     if type(old) is tuple:
-        return len(old) == len(new) and all(a is b or _are_equal(a, b) for a, b in zip(old, new))
+        return len(old) == len(new) and all(a is b or are_equal(a, b) for a, b in zip(old, new))
     return type(old) in ATOMS and old == new and (type(old) is not float or repr(old) == repr(new))

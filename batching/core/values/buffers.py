@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core.internals import dispatcher, native, operators
+from batching.core.internals import dispatcher, native, operators, symbols
 
 _HUGE_PAGE = 2 << 20
 _LARGEST_NOTED = 31 << 20
@@ -79,7 +79,7 @@ def _libc() -> Any:
 def blocks(like: Tensor, scratch: int) -> Iterator[slice]:
     """Even runs of the examples of `like`, given how many elements of scratch each one needs."""
     size, room = len(like), _BLOCK_ON_CPU if like.is_cpu else _BLOCK_ELSEWHERE
-    most = max(1, room // max(1, scratch))
+    most = max(1, room // max(1, symbols.guess(scratch)))
     step = math.ceil(size / math.ceil(size / most))
     # A batched product gives each thread whole examples.
     step += -step % min(step, torch.get_num_threads())

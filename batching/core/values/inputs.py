@@ -40,6 +40,10 @@ class Batch(Selection):
     limits_results = True
     # Whether each run is undone, so that no example sees what another has changed.
     is_isolated = False
+    # What the function may reach in ways that no snapshot follows.
+    reach: object = None
+    # Whether the examples on which "auto" measures run again, so that all chunks are alike.
+    repeats_measured = False
 
     def __init__(
         self, leaves: Any, dims: list[int | None], size: int, kwargs: dict[str, Any]
@@ -55,6 +59,12 @@ class Batch(Selection):
             return func(*leaves, **self.kwargs)
         args, kwargs = trees.unflatten(self.tree, leaves)
         return func(*args, **kwargs)
+
+    def finish_run(self) -> None:
+        """Under isolation: a run counts, and is about to be undone."""
+
+    def restart(self) -> None:
+        """The runs of the chunk so far do not count after all."""
 
     def names(self, func: Callable[..., Any]) -> list[str]:
         """What the user calls each leaf."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from batching.core.internals import dispatcher, graphs, native
+from batching.core.internals import dispatcher, graphs, native, tensors
 from batching.core.levels import Level, Need
 from batching.gradients.capture import taps
 from batching.gradients.capture.taps import Explain, Slot, Taps, Use
@@ -50,7 +50,9 @@ class ForwardPass:
         parameter = self.parameters[source.number]
         if id(view) in self.slots:
             return True
-        if type(view) is not Tensor or graphs.base_of(view) is not parameter or not view.numel():
+        if not (isinstance(view, Tensor) and _is_plain(view) and view.numel()):
+            return False
+        if graphs.base_of(view) is not parameter or torch.SymInt in map(type, view.shape):
             return False
         if not (parameter.is_contiguous() and view.requires_grad):
             return False
@@ -77,7 +79,7 @@ class ForwardPass:
         if id(tensor) not in self.slots:
             return tensor
         slot, key = self.slots[id(tensor)], (id(tensor), id(self.level.rows))
-        if type(tensor) not in _PLAIN or tensor.layout != torch.strided:
+        if not _is_plain(tensor) or tensor.layout != torch.strided:
             return tensor
         if key not in self.copies:
             with outside(), native.without_modes():
@@ -150,11 +152,15 @@ def _whole_slots(count: int) -> list[Slot]:
     return [Slot(number) for number in range(count)]
 
 
-def are_shared(*tensors: Tensor | None) -> bool:
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN or tensors.is_fake(tensor)
+
+
+def are_shared(*weights: Tensor | None) -> bool:
     """Whether these can be a layer's weights: real, dense and the same for every example."""
-    for x in tensors:
+    for x in weights:
         if x is not None and not (
-            type(x) in _PLAIN
+            (type(x) in _PLAIN or tensors.is_fake(x))
             and x.is_floating_point()
             and x.layout is torch.strided
             and not native.is_wrapped(x)

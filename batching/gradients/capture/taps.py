@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from batching.core.internals import graphs
+from batching.core.internals import graphs, symbols
 from batching.gradients.factors import terms
 from batching.gradients.factors.sums import ParameterGradient, Region
 from batching.gradients.factors.terms import Term
@@ -178,9 +178,9 @@ class Taps:
         """Small layers wait for each other: one after another, they take half the host's time."""
         self.arrived.append((use, explain, grad, saved))
         if grad is not None:
-            self.held += grad.numel()
+            self.held += symbols.guess(grad.numel())
             for tensor in saved:
-                self.held += tensor.numel()
+                self.held += symbols.guess(tensor.numel())
             if self.held > _MOST_HELD:
                 self._explain_arrived()
 
@@ -222,11 +222,11 @@ class Taps:
         (_, numbers, rows, kind), _, grad, saved = arrival
         if kind is None or rows is not None or grad is None or grad.layout is not torch.strided:
             return None
-        found: list[Hashable] = [kind, grad.shape, grad.dtype, grad.device]
+        found: list[Hashable] = [kind, symbols.key(grad.shape), grad.dtype, grad.device]
         for number in numbers:
             if self.counts[number] != 1:
                 return None
             found.append(self.parameters[number].dtype)
         for tensor in saved:
-            found += tensor.shape, tensor.dtype
+            found += symbols.key(tensor.shape), tensor.dtype
         return tuple(found)

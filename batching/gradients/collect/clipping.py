@@ -1,6 +1,6 @@
 """The sum of the examples' gradients, each one clipped."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from batching.distributed.sums import Sums
 from batching.gradients.collect.collectors import Collector, Rows, count
 from batching.gradients.factors.norms import row_norms
-from batching.gradients.factors.runs import RunGradients, clip_weights
+from batching.gradients.factors.runs import GroupNorms, RunGradients, clip_weights
 from batching.gradients.factors.sums import ParameterGradient
 from batching.gradients.models import ModelSnapshot
 
@@ -95,10 +95,20 @@ class ClippedSum(Collector):
         """Add each row of a run to the sums, and return the norms, as [groups, rows]."""
         groups = self.bounds.groups
         norms = run.norms(groups)
-        weights = clip_weights(norms.bounds, self.bounds.limits)
+        weights = self.weights_for(norms)
         for number, total in run.weighted(weights, groups, self.dropped(weights)):
             self.sums.add(number, total)
         return norms.values.to(self.norms)
+
+    def take_sums(self, norms: Tensor, totals: Iterable[tuple[int, Tensor]]) -> None:
+        """In place of `take` and `close`, for examples that have been clipped elsewhere."""
+        self.norms[:, self.rows] = norms
+        for number, total in totals:
+            self.sums.add(number, total)
+        self.examples_pending += self.count
+
+    def weights_for(self, norms: GroupNorms) -> Tensor:
+        return clip_weights(norms.bounds, self.bounds.limits)
 
     def dropped(self, weights: Tensor) -> Tensor | None:
         return weights.isnan().any(0) if self.drops_nonfinite else None
@@ -136,8 +146,9 @@ class ClippedSum(Collector):
             )
             return torch.stack([row_norms(torch.stack(found, 1)) for found in columns])
 
-        self.norms[:, self.rows] = joined(0).to(self.norms)
-        return clip_weights(joined(1), self.bounds.limits)
+        norms = GroupNorms(joined(0), joined(1))
+        self.norms[:, self.rows] = norms.values.to(self.norms)
+        return self.weights_for(norms)
 
     def reported_norms(self) -> Tensor | dict[str, Tensor]:
         patterns = self.bounds.patterns

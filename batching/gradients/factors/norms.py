@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from batching.core.internals import symbols
 from batching.gradients.factors import gram
 from batching.gradients.factors.sums import ParameterGradient
 from batching.gradients.factors.terms import Dense, Lookup, Outer, Patches, Routed, Term
@@ -32,7 +33,7 @@ _GRAM_ERROR = 16
 # What two bfloat16 pieces miss of a float32.
 _ERROR_OF_HALVES = 2.0**-16
 # A slack above this share of the norm is worth a second measurement.
-_TOLERATED = 2.0**-13
+TOLERATED = 2.0**-13
 
 
 class Measure(NamedTuple):
@@ -82,6 +83,8 @@ def measure(gradient: ParameterGradient, bounded: bool) -> Measure | Unfinished:
         if _are_safe(left.tolist() + right.tolist()):
             norms = (left * right).double()
             return Measure(norms, norms)
+    if isinstance(term, Outer) and precision.is_checked_later(term.left) and term.steps() == 1:
+        return _of_one_step(term)
     with precision.full_float32():
         if not gram.suits(gradient):
             found = _by_forming(gradient, bounded)
@@ -90,6 +93,14 @@ def measure(gradient: ParameterGradient, bounded: bool) -> Measure | Unfinished:
         else:
             return Unfinished(gram.squares(gradient), _rounding(gradient))
         return _repaired(gradient, found, bounded) if is_readable else found
+
+
+def _of_one_step(term: Outer) -> Measure:
+    """A factor outside the safe range may underflow when it is weighted, and so has no bound."""
+    sides = torch.stack([row_norms(term.left), row_norms(term.right)])
+    norms = sides[0] * sides[1]
+    is_safe = ((sides > _SAFE[0]) & (sides < _SAFE[1])).all(0) | (sides == 0).any(0)
+    return Measure(norms, norms.where(is_safe, math.inf))
 
 
 def scratch_each(gradient: ParameterGradient) -> int:
@@ -103,7 +114,7 @@ def _repaired(gradient: ParameterGradient, found: Measure, bounded: bool) -> Mea
     if bounds is norms:
         return found
     # A difference of infinities is NaN, which fails the test as it should.
-    if not (rows := _rows_where_not((bounds - norms <= _TOLERATED * norms).tolist())):
+    if not (rows := _rows_where_not((bounds - norms <= TOLERATED * norms).tolist())):
         return found
     doubted = gradient.take(rows).widened()
     if doubted.dtype != gradient.dtype and gram.suits(doubted):
@@ -140,7 +151,7 @@ def _by_forming(gradient: ParameterGradient, bounded: bool) -> Measure:
 
 
 def _steps(gradient: ParameterGradient) -> int:
-    return sum(term.steps() for _, term in gradient.parts)
+    return symbols.at_most(sum(term.steps() for _, term in gradient.parts))
 
 
 def _scaling_error(gradient: ParameterGradient) -> float:
@@ -156,7 +167,7 @@ def _size(term: Term) -> Tensor:
     if isinstance(term, Dense):
         return row_norms(first)
     if isinstance(term, Lookup):
-        return row_norms(first) * math.sqrt(term.steps())
+        return row_norms(first) * math.sqrt(symbols.at_most(term.steps()))
     # The floor stands for a factor that underflows when it is weighted.
     floor = torch.finfo(precision.accumulator(first.dtype)).tiny ** 0.5
     if isinstance(term, Patches):
@@ -179,7 +190,8 @@ def row_norms(values: Tensor) -> Tensor:
     widest, is_readable = precision.widest(values.device), precision.is_readable(values)
     if precision.accumulator(values.dtype) == widest:
         return _scaled_norms(values.to(widest))
-    if values.numel() <= (_FEW_ON_CPU if is_readable else _FEW_ELSEWHERE):
+    few = _FEW_ON_CPU if is_readable else _FEW_ELSEWHERE
+    if precision.is_checked_later(values) or symbols.guess(values.numel()) <= few:
         norms: Tensor = vector_norm(values, dim=1, dtype=widest)
         return norms
     norms = _unchecked_norms(values).to(widest)

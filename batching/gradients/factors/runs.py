@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from batching.core.internals import symbols
 from batching.gradients.factors import gram, norms, terms
 from batching.gradients.factors.norms import Measure, Rounding, Unfinished
 from batching.gradients.factors.sums import Form, ParameterGradient
@@ -22,7 +23,7 @@ _SMALL_ELSEWHERE = 1 << 20
 # How many times that may wait to be stacked.
 _WAITING = 16
 # Below this, a weight times a factor can underflow in float32.
-_LEAST_WEIGHT = 2.0**-63
+LEAST_WEIGHT = 2.0**-63
 _DOUBLES = torch.float64, torch.complex128
 
 # For each group, the numbers of its parameters. None is one group of them all.
@@ -73,16 +74,15 @@ class RunGradients:
         if type(term) is Dense:
             if is_small:
                 return self._wait(
-                    number, gradient, dense_size, term.values.shape, term.values.dtype
+                    number, gradient, dense_size, symbols.key(term.values.shape), term.values.dtype
                 )
         elif (
             is_small
             and type(term) is Outer
-            and term.left.numel() + term.right.numel() <= self._small
+            and (held := symbols.guess(term.left.numel() + term.right.numel())) <= self._small
         ):
-            left, right = term.left, term.right
-            elements = dense_size + left.numel() + right.numel()
-            return self._wait(number, gradient, elements, left.shape, left.dtype, right.dtype)
+            kind = symbols.key(term.left.shape), term.left.dtype, term.right.dtype
+            return self._wait(number, gradient, dense_size + held, *kind)
         elif is_small or (self.keep and gradient.is_smaller_dense()):
             with precision.full_float32():
                 return self.add(number, gradient.formed())
@@ -138,7 +138,7 @@ class RunGradients:
                 [x[0] if len(x) == 1 else self._combined(torch.stack(x)) for x in members]
             )
         values, bounds = found[:, : self.size], found[:, -self.size :]
-        if self.keep and not precision.is_readable(bounds):
+        if self.keep and not precision.can_repair(bounds):
             bounds = bounds + norms.unseen(self._elements)
         return GroupNorms(values, bounds)
 
@@ -240,7 +240,8 @@ class RunGradients:
             return [], torch.zeros(0, self.size, dtype=dtype, device=self.device)
         found = [measure for _, measure in self._measures]
         columns = [[x.norms for x in found]]
-        if self.keep and any(x.bounds is not x.norms for x in found):
+        wants_bounds = self.keep or precision.is_checked_later(found[0].norms)
+        if wants_bounds and any(x.bounds is not x.norms for x in found):
             columns.append([x.bounds for x in found])
         tables = [torch.cat([x.to(self.device) for x in xs]).view(-1, self.size) for xs in columns]
         numbers = [number for own, _ in self._measures for number in own]
@@ -257,10 +258,15 @@ def clip_weights(bounds: Tensor, limits: Sequence[float]) -> Tensor:
     return weights.clamp_max_(1).add_(bounds - bounds)
 
 
+def are_loose(found: GroupNorms) -> Tensor:
+    """Where a second measurement would pay, or a value is not finite."""
+    return ~(found.bounds - found.values <= norms.TOLERATED * found.values)
+
+
 def _prepared(weights: Tensor, skip: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if not precision.is_readable(weights):
         # Dropping an example this far above its limit keeps the bound, and rounding may not.
-        weights = weights.masked_fill(weights.abs() < _LEAST_WEIGHT, 0)
+        weights = weights.masked_fill(weights.abs() < LEAST_WEIGHT, 0)
     elif skip is not None and not any(skip.tolist()):
         skip = None
     return weights if skip is None else weights.masked_fill(skip, 0), skip
@@ -270,5 +276,5 @@ def _has_tiny(weights: Tensor) -> bool:
     if not precision.is_readable(weights):
         return False
     return (
-        min(filter(None, weights.abs().flatten().nan_to_num_().tolist()), default=1) < _LEAST_WEIGHT
+        min(filter(None, weights.abs().flatten().nan_to_num_().tolist()), default=1) < LEAST_WEIGHT
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from batching.core.internals import symbols
 from batching.core.values import buffers
 from batching.gradients.factors import terms
 from batching.gradients.factors.terms import Dense, Lookup, Term
@@ -112,7 +113,7 @@ class ParameterGradient:
     def is_smaller_dense(self) -> bool:
         """Whether the gradients take no more memory than their factors."""
         held = sum(tensor.numel() * tensor.element_size() for tensor in self.tensors())
-        return len(self) * self.shape.numel() * self.dtype.itemsize <= held
+        return len(self) * self.shape.numel() * self.dtype.itemsize <= symbols.guess(held)
 
     def formed(self) -> "ParameterGradient":
         return ParameterGradient(self, [(None, Dense(self.dense()))])

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from batching.core.internals import symbols
 from batching.core.values import buffers
 from batching.kernels import patches, precision, products
 
@@ -143,7 +144,7 @@ class Outer(Term):
 
 def _contracted(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum of the outer products of all examples and steps."""
-    if left.stride(0) < left.stride(1):
+    if symbols.guess(left.stride(0)) < symbols.guess(left.stride(1)):
         # A recurrent layer keeps the steps outermost, and flattening them first would copy.
         left, right = left.transpose(0, 1), right.transpose(0, 1)
     left, right = left.flatten(0, 1), right.flatten(0, 1)
@@ -181,9 +182,9 @@ class Routed(Term):
             rows = [order[start:stop] for start, stop in itertools.pairwise(stops)]
             return torch.stack([products.transposed(left[own], right[own]) for own in rows])
         # `grouped_mm` would round the whole batch's sum to the factors' dtype.
-        owners, places, is_spare = _tiles(edges, len(order))
+        owners, places, is_spare = _tiles(edges, order.shape[0])
         total = weights.new_zeros(self.count, *(x.shape[1] for x in pairs[0]))
-        for pair in pairs if len(order) else ():
+        for pair in pairs if order.shape[0] else ():
             left, right = (x[order[places]].masked_fill_(is_spare[..., None], 0) for x in pair)
             total.index_add_(0, owners, precision.batched_product(left.mT, right, total.dtype))
         return total
@@ -195,7 +196,7 @@ def _tiles(edges: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:
     Returns each tile's span, its places `[tiles, size]`, and which of those only fill it up.
     """
     count = edges.shape[0] - 1
-    size = max(1, (length + count - 1) // count)
+    size = length // count + 1
     needed = (edges[1:] - edges[:-1] + size - 1) // size
     ends, tiles = needed.cumsum(0), torch.arange(2 * count, device=edges.device)
     owners = torch.searchsorted(ends, tiles, right=True).clamp_max_(count - 1)
@@ -261,30 +262,25 @@ class Patches(Term):
         return replace(self, inputs=tensors[0], grads=tensors[1])
 
     def steps(self) -> int:
-        narrow = self._layout()[1]
+        narrow = self.layout()[1]
         return narrow.shape[1] * math.prod(narrow.shape[3:])
 
     def kind(self) -> Hashable:
-        sizes = (
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.inputs.shape[2:],
-            self.grads.shape[2:],
-        )
-        return Patches, self.transposed, self.groups, *map(tuple, sizes)
+        layout = map(tuple, (self.stride, self.padding, self.dilation))
+        space = (symbols.key(x.shape[2:]) for x in self.tensors())
+        return Patches, self.transposed, self.groups, *layout, *space
 
     def write(self, out: Tensor, add: bool) -> None:
         if add or not out.is_contiguous():
             self.write(whole := torch.empty_like(out, memory_format=torch.contiguous_format), False)
             return Dense(whole).write(out, add)
-        patches.write_gradients(out, *self._layout())
+        patches.write_gradients(out, *self.layout())
 
     def weighted(self, weights: Tensor) -> Tensor:
-        if not precision.is_readable(weights):
+        if not precision.can_repair(weights):
             return self._weighted_by_blocks(weights)
         inputs, grads = self.inputs, self.grads
-        if inputs.numel() < grads.numel():
+        if symbols.guess(inputs.numel()) < symbols.guess(grads.numel()):
             inputs = inputs * per_example(weights, inputs)
         else:
             grads = grads * per_example(weights, grads)
@@ -310,9 +306,9 @@ class Patches(Term):
 
     def unfolded(self) -> Iterator[Outer]:
         """Blocks of examples as outer products, with a row for each group of each example."""
-        return (Outer(left.mT, right.mT) for _, left, right in patches.unfolded(*self._layout()))
+        return (Outer(left.mT, right.mT) for _, left, right in patches.unfolded(*self.layout()))
 
-    def _layout(self) -> tuple[Tensor, Tensor, patches.Window]:
+    def layout(self) -> tuple[Tensor, Tensor, patches.Window]:
         wide, narrow = (self.grads, self.inputs) if self.transposed else (self.inputs, self.grads)
         kernel = self.weight.shape[2:]
         window = patches.Window(kernel, self.stride, self.padding, self.dilation, self.groups)

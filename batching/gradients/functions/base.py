@@ -1,6 +1,8 @@
 """What all the gradient functions share."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -10,11 +12,11 @@ from torch import Tensor, nn
 from batching import rejoin
 from batching.core import levels, pickles
 from batching.core.errors import describe
-from batching.core.internals import native
+from batching.core.internals import compiler, modules, native
 from batching.core.options import Options
 from batching.core.values.inputs import Batch
 from batching.distributed import models
-from batching.gradients import batches, mistakes, patterns
+from batching.gradients import batches, lightning, mistakes, patterns
 from batching.gradients.collect import clipping, collectors
 from batching.gradients.models import ModelSnapshot
 from batching.rules.dispatch import loader
@@ -27,6 +29,14 @@ Patterns = str | Iterable[str] | None
 
 _OPTIONS = "chunk_size", "randomness", "fallback", "max_memory", "progress"
 _EXTRAS = "return_losses", "return_norms", "has_aux"
+
+
+class _Compiling(threading.local):
+    # True for `compile=True`, or what `torch.compile` has set.
+    callback: object = False
+
+
+_compiling = _Compiling()
 
 
 class Outcome(NamedTuple):
@@ -42,6 +52,7 @@ class GradientFunction:
     """A function of a batch. `arguments` are those of `maker`, its public function, by name."""
 
     joined_by: int | str = 0
+    recorder: Any = None
 
     def __init__(self, maker: Callable[..., object], arguments: Mapping[str, Any]) -> None:
         self.maker, self.arguments = maker, dict(arguments)
@@ -55,23 +66,41 @@ class GradientFunction:
             )
         self.check_arguments()
         self.__batching_plan__ = Plan(options, rejoin.interpreted)
+        self.log = lightning.Log()
         self.warner = mistakes.Warner(options.name)
 
     def check_arguments(self) -> None:
         """Raise for a bad one, and put each in its plainest form."""
         self.options.check()
+        if not isinstance(wanted := self.arguments.get("compile", False), bool):
+            raise ValueError(f"{self.options.name}: compile is {wanted!r}. Give True or False.")
         if (given := self.arguments["parameters"]) is not None:
             self.arguments["parameters"] = patterns.checked(self.options.name, "parameters", given)
 
     def collector(self, snapshot: ModelSnapshot, size: int) -> collectors.Collector:
         raise NotImplementedError
 
-    @native.never_compiled
+    @native.skipped_by_compiler
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.entered(compiler.callback(), self.call, args, kwargs)
+
+    @native.never_compiled
+    def entered(self, callback: object, call: Callable[..., Any], *args: Any) -> Any:
+        """Make a call. `callback` is that of the `torch.compile` around it, if there is one."""
+        before = _compiling.callback
+        try:
+            wanted = self.arguments.get("compile")
+            _compiling.callback = wanted is not None and (callback or wanted)
+            return call(*args)
+        finally:
+            _compiling.callback = before
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.prepared():
             snapshot, batch = self.snapshot(), self.read(args, kwargs)
             outcome = self.run(batch, self.collector(snapshot, batch.size))
             self.check_reached(snapshot, batch.size, outcome.reached)
+            modules.advance_power_iterations(snapshot.modules)
             return self.result(outcome)
 
     @contextlib.contextmanager
@@ -105,11 +134,24 @@ class GradientFunction:
         # It imports rules, which importing the package must not, and which load in one order.
         from batching.gradients import engine
 
-        has_aux = self.arguments["has_aux"]
-        with collector.model.preserved():
-            call = engine.GradientCall(self.__batching_plan__, batch, collector, has_aux)
+        has_aux, owner = self.arguments["has_aux"], getattr(self.options.func, "__self__", None)
+        make = self._recorded_call() if _compiling.callback else engine.GradientCall
+        model = collector.model
+        with model.uncompiled(), self.log.deferred([*model.modules[:2], owner]):
+            call = make(self.__batching_plan__, batch, collector, has_aux)
+            call.on_start_over = self.log.forget
             losses = call.run()
         return Outcome(collector, losses, call.aux(), call.reached)
+
+    def _recorded_call(self) -> Callable[..., Any]:
+        # These import the compiler, which takes seconds.
+        from batching.core.internals import recording
+        from batching.gradients.recorded.recorder import RecordedCall, Recorder
+
+        backend = recording.backend_of(_compiling.callback)
+        if self.recorder is None or self.recorder.backend != backend:
+            self.recorder = Recorder(backend, self.warner, bool(self.arguments.get("return_norms")))
+        return functools.partial(RecordedCall, self.recorder)
 
     def check_reached(self, snapshot: ModelSnapshot, size: int, reached: bool) -> None:
         if size and not reached:

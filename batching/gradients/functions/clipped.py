@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from batching.core import pickles
 from batching.core.errors import describe
-from batching.core.internals import native
+from batching.core.internals import modules
 from batching.core.values import trees
 from batching.core.values.inputs import Batch
 from batching.distributed import models, seeds
@@ -102,8 +102,7 @@ class Clipped(GradientFunction):
             )
         self.arguments["max_norm"] = max_norm
 
-    @native.never_compiled
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.prepared() as shards:
             return self.result(self.round(shards, args, kwargs).outcome)
 
@@ -125,6 +124,7 @@ class Clipped(GradientFunction):
         self.check_reached(task.snapshot, task.batch.size, outcome.reached)
         if is_last:
             self.add_once(sums)
+            modules.advance_power_iterations(task.snapshot.modules)
         return Round(outcome, sums, task.ids or [])
 
     def group(self, has_shards: bool) -> "dist.ProcessGroup | None":
@@ -224,6 +224,8 @@ class Clipped(GradientFunction):
         if isinstance(outcome.collector, units.UnitClippedSum):
             outcome.collector.finish_spanning()
         self.check_reached(snapshot, sum(note.size for note in notes), any(reached))
+        if all_are_last:
+            modules.advance_power_iterations(snapshot.modules)
         return Round(outcome, sums, ids, waits)
 
     def _compare_replicas(self, notes: list[_Note]) -> None:
@@ -293,6 +295,7 @@ def clipped_grad_sum(
     has_aux: bool = False,
     parameters: Patterns = None,
     progress: bool = False,
+    compile: bool = False,
 ) -> GradientFunction:
     """Turn a batch loss into a function that adds up the examples' gradients, each one clipped.
 

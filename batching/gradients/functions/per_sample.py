@@ -32,6 +32,7 @@ def per_sample_grad(
     has_aux: bool = False,
     parameters: Patterns = None,
     progress: bool = False,
+    compile: bool = False,
 ) -> GradientFunction:
     """Turn a batch loss into a function that gives each example's gradient.
 
@@ -55,6 +56,8 @@ def per_sample_grad(
         parameters: Patterns such as `["conv.*"]`. Only parameters whose names match one are
             differentiated.
         progress: Show a progress bar over the examples. It needs tqdm.
+        compile: Record the computation once, and run it as `torch.compile` would. The first call
+            takes seconds.
 
     Example:
         >>> import torch
@@ -83,6 +86,7 @@ def per_sample_grad_norm(
     has_aux: bool = False,
     parameters: Patterns = None,
     progress: bool = False,
+    compile: bool = False,
 ) -> GradientFunction:
     """Turn a batch loss into a function that gives the L2 norm of each example's gradient.
 

@@ -211,7 +211,12 @@ def _measure(
         as_bytes(saved) != as_bytes(draws.state_of(source))
         for source, saved in random_states.values()
     )
-    if drew and state.top is None and not wrote_outside and start_over():
+    if (
+        (drew or batch.repeats_measured)
+        and state.top is None
+        and not wrote_outside
+        and start_over()
+    ):
         draws.restore(random_states)
         done = 0
     return estimate, done

@@ -137,6 +137,10 @@ class Meter(dispatcher.DispatchMode):
         return Usage(peaks, Cost(*self.traffic), self.operators)
 
 
+def is_running() -> bool:
+    return any(isinstance(mode, Meter) for mode in dispatcher.dispatch_modes())
+
+
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 

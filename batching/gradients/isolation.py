@@ -1,0 +1,99 @@
+"""Undoes what a looped example changes, as the scheduler does for examples that run together.
+
+Otherwise its data would stay in the model, and change what the next example adds.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from batching.core import devices
+from batching.core.internals import modes, native
+from batching.core.levels import Level
+from batching.core.outside.transaction import Transaction
+from batching.core.values.selections import versions
+from batching.gradients.models import grads_set_aside
+from batching.schedule.plan import Plan
+from batching.watch import writes
+
+T = TypeVar("T")
+
+
+class Isolation:
+    """The looped examples of one chunk. `roots` lead to all that the loss can reach."""
+
+    transaction: Transaction | None = None
+
+    def __init__(self, plan: Plan, roots: list[Any]) -> None:
+        self.plan, self.roots = plan, roots
+
+    def run(self, level: Level, example: Callable[[], T]) -> T:
+        plan = self.plan
+        while True:
+            transaction = self.transaction = self.transaction or self._opened()
+            try:
+                result = self._journalled(transaction, example)
+                verdict = transaction.judge(shares_draws=True)
+            except BaseException:
+                self.transaction = None
+                transaction.abort()
+                raise
+            if verdict is None or not (verdict.may_settle and transaction.minds(verdict)):
+                transaction.isolate(keeps_logs=verdict is None or verdict.may_settle)
+                return result
+            # Once more, to learn whether a count or a log that it has written is also read.
+            transaction.undo(draws=False)
+            self.close()
+            if verdict.is_read:
+                plan.read, plan.suspects = plan.read | plan.suspects, frozenset()
+            else:
+                plan.suspects |= verdict.suspects or frozenset()
+            if level.draws is not None:
+                level.draws.position = 0
+                if level.options.randomness == "same":
+                    level.draws.rewind()
+
+    def close(self) -> None:
+        transaction, self.transaction = self.transaction, None
+        if transaction is not None:
+            transaction.commit()
+
+    def _opened(self) -> Transaction:
+        transaction = Transaction(self.roots, (), (), self.plan.suspects)
+        transaction.is_isolated, transaction.tried = True, self.plan.read | self.plan.suspects
+        transaction.open()
+        return transaction
+
+    def _journalled(self, transaction: Transaction, example: Callable[[], T]) -> T:
+        def before_write(target: Tensor | None) -> None:
+            if target is not None and transaction.is_shared(target):
+                transaction.journal.note(target, False)
+
+        transaction.begin_plain_calls()
+        reached = transaction.snapshot.tensors
+        before = versions(reached)
+        # The loss may call `.backward()`, and reach parameters that are none of the model's.
+        leaves = {x for x in reached if x.requires_grad and x.is_leaf}
+        note_buffers(transaction)
+        with grads_set_aside(leaves):
+            result = transaction.call(modes.call_under, writes.Guard(before_write), example)
+        known = transaction.journal.storages()
+        for tensor, old, new in zip(reached, before, versions(reached)):
+            if old != new and native.storage_id(tensor) not in known and not transaction.rivals:
+                raise RuntimeError(
+                    f"{self.plan.options.name}: compiled code or a backward pass changes in place "
+                    f"a tensor of shape {list(tensor.shape)} that all examples share, which cannot "
+                    f"be undone. Register that tensor as a buffer of its module."
+                )
+        return result
+
+
+def note_buffers(transaction: Transaction) -> None:
+    """Before code whose writes no mode sees: TorchScript, NumPy, a Function's backward pass."""
+    if devices.may_read_values():
+        for found in transaction.snapshot.found.values():
+            if issubclass(type(found), nn.Module):
+                for buffer in found.buffers(recurse=False):
+                    if type(buffer) is Tensor:
+                        transaction.journal.note(buffer, True)

@@ -1,0 +1,1 @@
+"""`compile=True`: a chunk's whole computation, recorded once and then run as a graph."""
