@@ -21,6 +21,8 @@ class FunctionContext(FunctionCtx):
     materialize_grads = True
     needs_input_grad: tuple[bool, ...] = ()
     saved_tensors: tuple[Any, ...] = ()
+    # The attributes that were Python numbers which differ between examples, and are kept as tensors.
+    batching_numbers: tuple[str, ...] = ()
 
     def maybe_clear_saved_tensors(self) -> None:
         """The real node holds them, and clears them itself."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from batching import rejoin
 from batching.autograd import nodes
 from batching.autograd.context import Stored
 from batching.autograd.nodes import Gradients, Slots
@@ -79,7 +80,8 @@ class FunctionDerivatives:
         is_final = autograd.is_once_differentiable(method) and torch.is_grad_enabled()
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_final):
             is_boxed = getattr(function, "boxed_grads_call", False)
-            returned = method(ctx, spread) if is_boxed else method(ctx, *spread)
+            given = (spread,) if is_boxed else spread
+            returned = rejoin.call_in_function(_derivative, ctx, method, *given)
         found = self._pick("backward", returned, self.inputs)
         for n, (grad, position) in enumerate(zip(found, self.inputs.positions)):
             like = self.inputs.outlines[position]
@@ -91,7 +93,8 @@ class FunctionDerivatives:
 
     def jvp(self, kept: Sequence[Tensor], tangents: Gradients) -> Gradients:
         ctx = self.stored.restored(kept, forward_mode=True)
-        returned = self.function.jvp(ctx, *self.inputs.spread(tangents, self.stored.materialises))
+        given = self.inputs.spread(tangents, self.stored.materialises)
+        returned = _derivative(ctx, self.function.jvp, *given)
         found = self.outputs.spread(self._pick("jvp", returned, self.outputs), materialises=True)
         return [found[n] for n in self.outputs.positions]
 
@@ -140,6 +143,13 @@ class _Swapping(modes.Mode):
             return self.proceed(func, *swapped)
         finally:
             native.allow_requires_grad(allowed)
+
+
+@rejoin.transparent
+def _derivative(ctx: Any, method: Callable[..., Any], *given: object) -> Any:
+    for name in ctx.batching_numbers:
+        setattr(ctx, name, getattr(ctx, name).item())
+    return method(ctx, *given)
 
 
 def backward_of(function: type[torch.autograd.Function]) -> Callable[..., Any]:

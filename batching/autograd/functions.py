@@ -7,12 +7,14 @@ is then put on the results.
 import inspect
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from batching import rejoin
 from batching.autograd import nodes
 from batching.autograd.context import FunctionContext, Stored
 from batching.autograd.derivatives import FunctionDerivatives, Side, outline
@@ -20,6 +22,7 @@ from batching.autograd.operands import any_needs_grad, as_seen
 from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, dispatcher, modes, native, patches
+from batching.core.internals import nodes as graph_nodes
 from batching.core.levels import Level
 from batching.rules.arguments import tensors_of
 
@@ -94,21 +97,18 @@ class _Application:
 
     def _forward(self, kwargs: dict[str, Any]) -> Any:
         function, ctx, args = self.function, self.ctx, self.args
-        guard = _OnlyInputs([args[n] for n in self.positions], self._give_up)
-        if self.is_old_style and self.records:
-            return modes.call_over(guard, function.forward, ctx, *args)
-        if self.is_old_style:
-            return function.forward(ctx, *args)
         if self.has_rule:
             constants = [x.detach() if isinstance(x, Tensor) else x for x in args]
             result = _plain_apply(function, *constants, **kwargs)
-        elif self.records and self.level is not None and self.level.run.reenter is not None:
-            # Per-sample gradients never look at `.grad`.
-            result = modes.call_over(guard, lambda: function.forward(*args, **kwargs))
-        else:
-            result = function.forward(*args, **kwargs)
-        function.setup_context(ctx, args, result)
-        return result
+            function.setup_context(ctx, args, result)
+            return result
+        call = partial(rejoin.call_in_function, _forward, ctx, function, self.is_old_style)
+        # Per-sample gradients never look at `.grad`.
+        is_tapped = self.level is not None and self.level.run.reenter is not None
+        if not (self.records and (self.is_old_style or is_tapped)):
+            return call(args, kwargs)
+        guard = _OnlyInputs([args[n] for n in self.positions], self._give_up)
+        return modes.call_over(guard, call, args, kwargs)
 
     def _unlinked(self, result: object) -> object:
         """A result that has no gradient, although it may be an input or a view of one."""
@@ -205,16 +205,41 @@ class _Application:
         levels.refuse(cause, cure, level=self.level)
 
 
+@rejoin.transparent
+def _forward(ctx: Any, function: Any, is_old_style: bool, args: Args, kwargs: Kwargs) -> Any:
+    if is_old_style:
+        result = function.forward(ctx, *args)
+    else:
+        result = function.forward(*args, **kwargs)
+        function.setup_context(ctx, args, result)
+    # A count of steps, say, has to outlive the interpreter's run.
+    for name, value in list(vars(ctx).items()):
+        if rejoin.is_mapped_number(value):
+            dtype = torch.float64 if isinstance(value, float) else None
+            setattr(ctx, name, torch.tensor(value, dtype=dtype))
+            ctx.batching_numbers = (*ctx.batching_numbers, name)
+    return result
+
+
 class _OnlyInputs(modes.Mode):
     """A `forward` that uses a parameter from elsewhere may fill its `.grad` behind our back."""
 
     def __init__(self, inputs: Sequence[Tensor], give_up: Callable[[str], NoReturn]) -> None:
         self.storages = set(map(native.storage_id, inputs))
         self.give_up = give_up
+        self.first_node = graph_nodes.next_number()
+
+    def _is_own(self, tensor: Tensor) -> bool:
+        """Groups that part and meet make new tensors out of sight, which keep their history."""
+        if native.storage_id(tensor) in self.storages:
+            return True
+        with native.without_modes():
+            node = next(x.grad_fn for x in native.layers(tensor) if x.requires_grad)
+        return node is not None and graph_nodes.number_of(node) >= self.first_node
 
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         for x in tensors_of((*args, *kwargs.values())):
-            if native.needs_grad(x) and native.storage_id(x) not in self.storages:
+            if native.needs_grad(x) and not self._is_own(x):
                 self.give_up("uses a tensor that requires grad and is none of its arguments")
         result = self.proceed(func, args, kwargs)
         self.storages.update(map(native.storage_id, tensors_of([result])))

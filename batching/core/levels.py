@@ -48,6 +48,10 @@ class Run:
     inputs: Sequence[object] = ()
     # What stands for the items of `each`, if the call has any.
     members: Members | None = None
+    # While the examples may part, what keeps the `.grad` attributes of each group.
+    row_grads: Any = None
+    # Under a grad level, makes a call under the watcher, which autograd's engine leaves out.
+    watch: Callable[..., Any] | None = None
     # What earlier runs have shown the function to need: see `Retry`.
     needs: frozenset[Hashable] = frozenset()
     # By storage, the shared tensors that the function has made, and how to know each in a new run.

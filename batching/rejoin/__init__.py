@@ -1,6 +1,21 @@
 """Python control flow on groups of examples, which part at a branch and meet again after it."""
 
 from batching.rejoin.entry import Interpreted as interpreted
-from batching.rejoin.entry import as_tensors, call_back, means, transparent
+from batching.rejoin.entry import (
+    as_tensors,
+    call_back,
+    call_in_function,
+    is_mapped_number,
+    means,
+    transparent,
+)
 
-__all__ = ["as_tensors", "call_back", "interpreted", "means", "transparent"]
+__all__ = [
+    "as_tensors",
+    "call_back",
+    "call_in_function",
+    "interpreted",
+    "is_mapped_number",
+    "means",
+    "transparent",
+]

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from batching.core import draws, fallbacks, levels, questions
+from batching.core import draws, fallbacks, levels, questions, settings
 from batching.core.annotations import Args
 from batching.core.errors import Place, user_place
 from batching.core.internals import callers, messages, native
@@ -85,10 +85,10 @@ class Context(Narrowing, Stepper):
         watcher = self.below
         return (
             type(watcher) is Watcher
-            and watcher.grad is None
+            and (watcher.grad is None or not watcher.grad.grads.shown)
             and self.level.run.copies is None
             and is_alone(self)
-            and depth() == self.number
+            and depth() == self.number + (watcher.grad is not None)
             and not (count_dispatch_modes() or self.has_step)
             and saved_tensor_hooks(False) is None
         )
@@ -144,6 +144,14 @@ class Context(Narrowing, Stepper):
             with native.without_modes():
                 starts = self.same.starts.items()
                 self.world.random = {key: (x, draws.state_of(x)) for key, (x, _) in starts}
+
+    def note_settings(self) -> None:
+        """Call wherever native code that calls back may have switched grad mode, and before."""
+        if self.settings is not None or self.heap.is_apart:
+            now = settings.complete()
+            self.settings = self.settings or now
+            if now != (self.world.settings or self.settings):
+                self.world.settings = now
 
     def switch(self, world: World) -> None:
         self.save()

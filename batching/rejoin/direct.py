@@ -45,7 +45,7 @@ def call(
             return None
         context.count_call()
         try:
-            is_pair = function in _ELEMENTWISE and len(operands) == 2
+            is_pair = function in _ELEMENTWISE and len(operands) == 2 and not _has_grad(context)
             result = _elementwise(context.number, function, *operands) if is_pair else None
             return at(function, *operands, **kwargs) if result is None else result
         except Exception:
@@ -53,19 +53,32 @@ def call(
             return None
 
 
+def _has_grad(context: Context) -> bool:
+    return native.depth() > context.number
+
+
 def _operands(context: Context, function: Any, values: Any) -> list[Any] | None:
     """Those for the rows that run. None unless one is mapped, since the watcher notes the rest."""
     number, size, operands, is_mapped = context.number, context.rows.size, [], False
+    stand_in = context.level.run.stand_in if _has_grad(context) else None
     for value in values:
         kind = type(value)
         if kind in _TENSORS:
-            inner, dim = detach(value, number)
+            if stand_in is None:
+                inner, dim = detach(value, number)
+            elif -1 <= (level := native.level_of(value)) <= number + 1:
+                value = value if level > number else stand_in(value)
+                inner, dim = detach(native.unwrapped(value), number)
+            else:
+                return None
             if dim is not None:
                 is_mapped = True
                 if inner.shape[dim] != size:
                     value = context.cut(value)
-            elif native.level_of(value) == -1:
-                context.weigh(value)
+            elif stand_in is not None and value.requires_grad:
+                value = context.cut(value)
+            elif native.level_of(inner) == -1:
+                context.weigh(inner)
         elif kind is Number:
             if (value := _as_operand(context, function, value, values)) is None:
                 return None
@@ -114,7 +127,9 @@ def _elementwise(number: int, function: AnyFunction, left: object, right: object
 
 def view(context: Context, at: At, tensor: Tensor, key: object) -> Tensor | None:
     """`tensor[key]`, with all the rows that the tensor has, for a key of ints and slices."""
-    if native.level_of(tensor) != context.number or not context.is_unobserved():
+    if native.level_of(tensor) != native.depth() or not context.is_unobserved():
+        return None
+    if not native.is_mapped_at(tensor, context.number):
         return None
     if type(key) is not int and not effects.is_constant_key(key):
         return None

@@ -8,7 +8,7 @@ import torch
 
 from batching.core import levels, objects
 from batching.core.annotations import TorchFunction
-from batching.core.internals import dispatcher, native
+from batching.core.internals import dispatcher, modes, native
 from batching.core.levels import Level, Retry, Signal, state
 from batching.core.outside.unread import Unread
 from batching.core.values import trees
@@ -19,6 +19,7 @@ from batching.rejoin import natives, nesting, results
 from batching.rejoin.hints import Hints
 from batching.rejoin.interpreter import Interpreter
 from batching.rejoin.numbers import storage
+from batching.rules.arguments import tensors_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -120,6 +121,29 @@ def call_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     return machine.call_back(function, *args, **kwargs)
 
 
+def call_in_function(function: Callable[..., Any], ctx: Any, /, *args: Any) -> Any:
+    """`call_back` for a method of an autograd.Function, whose `ctx` has just been made."""
+    machine, level = state.subset, state.top
+    if type(machine) is not Interpreter or machine.level is not level:
+        is_unwatched = level is not None and level.run.watch is not None and not modes.count()
+        if is_unwatched and native.depth() == level.number + 1:  # type: ignore[union-attr]
+            return level.run.watch(function, ctx, *args)  # type: ignore[misc, union-attr]
+        return function(ctx, *args)
+    machine.heap.add(ctx)
+    if modes.count():
+        return machine.call_back(function, ctx, *args)
+    # Autograd calls a backward without the modes, and on the rows of its forward.
+    sizes = {native.mapped_size(x, machine.number) for x in tensors_of((*args, ctx.saved_tensors))}
+    if native.depth() != machine.number + 1 or not sizes <= {None, machine.rows.size}:
+        return function(ctx, *args)
+    return modes.call_under(machine, machine.call_back, function, ctx, *args)
+
+
+def is_mapped_number(value: object) -> bool:
+    """Whether, in interpreted code, this is a Python number that differs between the examples."""
+    return False
+
+
 def transparent(function: F) -> F:
     """Mark a function of ours to be interpreted like the user's."""
     natives.INTERPRETED.add(function)
@@ -152,3 +176,4 @@ def _as_tensors(machine: Any, at: Any, _: Any, value: Any) -> Any:
 
 
 calls.MODELS[as_tensors] = _as_tensors
+calls.MODELS[is_mapped_number] = lambda machine, at, _, value: type(value) is Number

@@ -37,6 +37,7 @@ _ABOUT_FLAG: dict[object, bool] = {
 _ABOUT_NODE = {Tensor.retain_grad, Tensor.register_hook, Tensor.grad.__set__}  # type: ignore[union-attr]
 _ABOUT_NODE |= {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "is_leaf")}
 _MINDED = {*_ABOUT_FLAG, *_ABOUT_NODE, Tensor.backward, torch.autograd.backward}
+_RUN_BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _DESCRIPTIONS = {"shape", "dtype", "device", "ndim"}
 # Python counts a mask of up to this length sooner than PyTorch does.
 _SHORT_MASK = 64
@@ -65,6 +66,7 @@ class Interpreter(Context):
         if self.is_over or self.rows is not self.world.rows:  # as in a backward pass, or in `cond`
             return function(*args, **kwargs)
         self.natives.stored = None
+        self.note_settings()
         result = super().call_back(function, *args, **kwargs)
         if type(result) is Tensor:
             return result
@@ -115,7 +117,13 @@ class Interpreter(Context):
             self.count_call(args)
         if func in _MINDED:
             self._mind_autograd(func, args, kwargs)
-        return Narrowing.handle(self, func, args, kwargs)
+        if func not in _RUN_BACKWARD:
+            return Narrowing.handle(self, func, args, kwargs)
+        self.note_settings()  # the backward of a Function may call back
+        try:
+            return Narrowing.handle(self, func, args, kwargs)
+        finally:
+            self.note_settings()
 
     def _mind_autograd(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
         joins = self.joins
@@ -128,7 +136,9 @@ class Interpreter(Context):
             if places := {joins.parts[x].place for x in asked}:
                 self.keep_apart(places, only_under_grad=True)
         if func not in _ABOUT_FLAG:
-            return self.check_history(() if func in _ABOUT_NODE else tensors_of(args[:1]))
+            if joins.places and func not in _ABOUT_NODE:
+                self.grads.doubt = lambda: self.keep_apart(set(joins.places), only_under_grad=True)
+            return
         # One flag serves all the rows of a tensor, which is wrong only once it is read.
         if _ABOUT_FLAG[func]:
             joins.has_mixed_grad |= self.home(args[0], self.rows) not in (None, self.rows)

@@ -91,6 +91,8 @@ class Natives:
 
     def unknown(self, at: At, function: Any, args: Args, kwargs: Kwargs, why: str) -> Any:
         context = self.context
+        if _calls_back(function, args):
+            return self._applied(at, function, args, kwargs)
         if type(function) is types.FunctionType:
             if function.__globals__ is vars(unread):
                 given = [results.exported(context, x) for x in args[1:]]
@@ -116,26 +118,37 @@ class Natives:
         context.tally.references += snapshot.size + 300
         if snapshot.streams:
             context.decline(f"a branch calls {name}, which may use an iterator", _CURE)
-        given = [
-            x for x in (*args, *kwargs.values()) if id(x) in context.heap.made and not callable(x)
-        ]
-        holders = list(map(sys.getrefcount, given))
-        result = (
-            self._script(at, function, args, kwargs)
-            if _is_script(function)
-            else self._call(at, function, args, kwargs)
-        )
-        for n, count in enumerate(map(sys.getrefcount, given)):
-            if count > holders[n]:  # it is kept, as for a backward pass
-                if not context.heap.is_private(given[n]):
-                    context.decline(f"a branch gives {name} an object that it keeps", "Copy it.")
-                plain.pin(context, given[n])
+        result = self._minding_holders(at, function, args, kwargs)
         changes = (x for x in snapshot.changes() if not context.heap.is_private(x.part))
         moved = [x for x in (*generators, *snapshot.hidden) if x.mark() != x.before]
         transaction = context.level.run.transaction
         is_excused = transaction is not None and transaction.has_drawn_apart
         if any(changes) or any(not (x.is_generator and is_excused) for x in moved):
             context.decline(f"a branch calls {name}, which changes an object out of sight", _CURE)
+        return result
+
+    def _applied(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """An autograd.Function. All the user's code in it is interpreted, so it needs no snapshot."""
+        context = self.context
+        context.note_settings()
+        try:
+            if not context.heap.is_apart or context.is_unwinding:
+                return self._call(at, function, args, kwargs)
+            return self._minding_holders(at, function, args, kwargs)
+        finally:
+            context.note_settings()
+
+    def _minding_holders(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        context, heap = self.context, self.context.heap
+        given = [x for x in (*args, *kwargs.values()) if id(x) in heap.made and not callable(x)]
+        holders = list(map(sys.getrefcount, given))
+        result = (self._script if _is_script(function) else self._call)(at, function, args, kwargs)
+        for n, count in enumerate(map(sys.getrefcount, given)):
+            if count > holders[n]:  # it is kept, as for a backward pass
+                if not heap.is_private(given[n]):
+                    cause = f"a branch gives {name_of(function)} an object that it keeps"
+                    context.decline(cause, "Copy it.")
+                plain.pin(context, given[n])
         return result
 
     def _script(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -226,6 +239,14 @@ class Natives:
         if trace is not None:
             obstacle = obstacle or "library code that is not interpreted calls that line"
             signal.cause += f", and the examples cannot rejoin, since {obstacle}"
+
+
+def _calls_back(function: Any, args: Args) -> bool:
+    """Whether this is the `apply` of a Function that has no vmap rule of its own."""
+    if type(function) is types.FunctionType:
+        owner = args[0] if args and isinstance(args[0], type) else None
+        function = types.MethodType(function, owner) if owner else None
+    return patches.is_apply(function) and function.__self__.vmap is torch.autograd.Function.vmap
 
 
 def _is_script(function: object) -> bool:

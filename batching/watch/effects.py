@@ -39,6 +39,7 @@ _PURE = (
 _NAMES = {
     Effect.PURE: _PURE,
     Effect.VIEWS: (
+        "__deepcopy__ "  # it copies all the rows, so that two views of one tensor stay so
         "__get__ __len__ __hash__ __iter__ size dim ndimension numel nelement stride element_size "
         "contiguous is_contiguous is_floating_point is_complex get_device detach requires_grad_ "
         "t transpose "

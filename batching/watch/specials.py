@@ -115,16 +115,22 @@ def _read_memory(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) 
 
 
 def _deep_copy(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
-    """PyTorch would copy the storage. Two tensors that share one share the copy, so those loop."""
+    """PyTorch would copy the storage. Two views of one would share the copy, so those loop."""
     tensor, memo = args
     if not native.is_wrapped(tensor):
         return NotImplemented
-    others = memo.setdefault((_deep_copy, native.storage_id(tensor)), [])
-    others.append(tensor)
-    if native.needs_grad(tensor) or vars(tensor) or buffers.overlap(others):
+    earlier = memo.get(key := (_deep_copy, native.storage_id(tensor)), ())
+    for other, copy in earlier:
+        with native.without_transforms():
+            is_same = native.plain(tensor).is_set_to(native.plain(other))
+        if is_same and other.stride() == tensor.stride() and not native.needs_grad(tensor):
+            return copy.detach()  # as tied weights are in a state_dict
+    shares = buffers.overlap([tensor, *(other for other, _ in earlier)])
+    if native.needs_grad(tensor) or vars(tensor) or shares:
         cause = "deepcopy meets a mapped tensor that requires grad, or that shares its memory"
         levels.refuse(cause, "Use .detach().clone().", level=level)
-    return tensor.clone()
+    memo[key] = *earlier, (tensor, copy := tensor.clone())
+    return copy
 
 
 def _show(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> str:

@@ -64,7 +64,7 @@ class Watcher(modes.Mode):
             function = partial(_uncompiled, function)
         try:
             if run.needs and Need.GRAD_LEVEL in run.needs:
-                self.grad = GradLevel(self.level)
+                self.grad, run.watch = GradLevel(self.level), partial(call_under, self)
                 result = self.grad.call(call_under, self, function, *args)
             else:
                 result = call_under(self, function, *args)
@@ -72,7 +72,7 @@ class Watcher(modes.Mode):
                 run.copies.finish(args, result)
             return result
         finally:
-            self.is_over = True
+            self.is_over, run.watch = True, None
 
     def outcome(self, error: Exception | None) -> Signal | None:
         """What has to follow the run, which has returned or raised this error."""

@@ -24,6 +24,19 @@ set_grad_mode: Callable[[bool], None] = _C._set_grad_enabled
 jvp_level = eager_transforms.jvp_increment_nesting
 
 
+# A Function that records a node at the innermost grad level alone, without PyTorch's wrapping.
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+
+
+def apply_at_level(function: Any, *args: object) -> Any:
+    allowed = _C._functorch.get_single_level_autograd_function_allowed()
+    try:
+        _C._functorch.set_single_level_autograd_function_allowed(True)
+        return function.apply(*args)
+    finally:
+        _C._functorch.set_single_level_autograd_function_allowed(allowed)
+
+
 def transforms() -> list[str]:
     """The kind of each open transform, outermost first: "Vmap", "Grad", "Jvp" or another."""
     return [layer.key().name for layer in _C._functorch.get_interpreter_stack() or ()]

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 import types
 from typing import Any
 
@@ -27,6 +28,11 @@ TRANSFORMS = (
 )
 # These leave nothing behind but what the user's code does, which they run natively.
 SELF_CONTAINED = checkpoint.checkpoint, checkpoint.checkpoint_sequential
+CAPTURE_CHECKS = [
+    check
+    for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check")
+    if (check := getattr(torch.optim.Optimizer, name, None))
+]
 OVERRIDE_TESTS = (
     _C._has_torch_function,
     _C._has_torch_function_unary,
@@ -65,6 +71,24 @@ def operators() -> frozenset[object]:
         )
     found |= {torch.autograd.grad, torch.autograd.backward, Tensor.backward, torch.cdist}
     return frozenset(found - {Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__setstate__})
+
+
+def _inner_code(function: Any) -> list[types.CodeType]:
+    return [x for x in function.__code__.co_consts if type(x) is types.CodeType]
+
+
+_LAZILY_UNCOMPILED = _inner_code(torch._disable_dynamo)
+
+
+def without_compiler_guard(function: types.FunctionType) -> Any:
+    """What a wrapper from `torch.compiler.disable` calls, or None for any other function."""
+    code, frames = function.__code__, sys.modules.get("torch._dynamo.eval_frame")
+    if "fn" not in code.co_freevars or not code.co_filename.startswith(_FOLDER):
+        return None
+    guards = _inner_code(frames.DisableContext.__call__) if frames else ()
+    if not any(code is x for x in (*_LAZILY_UNCOMPILED, *guards)):
+        return None
+    return function.__closure__[code.co_freevars.index("fn")].cell_contents  # type: ignore[index]
 
 
 def only_forwards(module: Any) -> bool:

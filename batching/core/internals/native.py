@@ -14,6 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C._functorch
 _VMAP = _C.TransformType.Vmap
+_GRAD = _C.TransformType.Grad
 # The level of a wrapper whose transform has ended.
 _DEAD = -2
 
@@ -111,6 +112,11 @@ def is_decomposed_in_python(name: str) -> bool:
 def innermost_is_vmap() -> bool:
     layer = _C.peek_interpreter_stack()
     return layer is not None and layer.key() == _VMAP
+
+
+def innermost_is_grad() -> bool:
+    layer = _C.peek_interpreter_stack()
+    return layer is not None and layer.key() == _GRAD
 
 
 def innermost_is_jvp() -> bool:

@@ -15,10 +15,13 @@ import time
 import types
 import warnings
 import weakref
+from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 from batching.core import objects
 from batching.python import plain
+from batching.python.heap import reachable
 from batching.python.machine import Machine, sinks
 from batching.python.syntax.program import At
 from batching.python.values import TENSORS, Number, Uncovered
@@ -110,7 +113,20 @@ def _follow(machine: Machine, at: At, _: Any, reference: Any, /) -> Any:
 def _copy(machine: Machine, at: At, function: Any, value: Any, /, *memo: Any) -> Any:
     if type(value) is Number or type(value) in (bool, int, float, str, type(None)):
         return value
-    raise Uncovered
+    if function is not copy.deepcopy or memo:
+        raise Uncovered
+    found = reachable([value], ()).values()
+    numbers = {id(x): x for x in found if type(x) is Number}
+    if {Number, tuple, list, dict, OrderedDict}.issuperset(map(type, found)):
+        copier = partial(_deep_copy, value, numbers)
+        return machine.heap.adopt([machine.call_torch(at, copier, (), {})])
+    if numbers:
+        raise Uncovered
+    return machine.call_checked(at, function, (value,), {})
+
+
+def _deep_copy(value: Any, numbers: dict[int, Any]) -> Any:
+    return copy.deepcopy(value, dict(numbers))
 
 
 @functools.cache

@@ -1,9 +1,12 @@
 """The functions of PyTorch. What they do with tensors is for the machine to say."""
 
+import functools
+import types
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.profiler import record_function
 
 from batching.core import objects, settings
 from batching.core.internals import callers, dispatcher
@@ -35,7 +38,31 @@ def _operator(machine: Machine, at: At, function: Any, /, *args: Any, **kwargs: 
 
 
 def model_of(function: Any) -> Any:
+    if type(function) is types.FunctionType and callers.without_compiler_guard(function):
+        return _unguarded
     return _operator if function in callers.operators() else None
+
+
+def _unguarded(machine: Machine, at: At, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return machine.call(at, callers.without_compiler_guard(function), args, kwargs)
+
+
+def _label(machine: Machine, at: At, _: Any, label: Any, /, *error: Any) -> Any:
+    """A range for the profiler, which groups would open and close out of order."""
+    if error:
+        return None
+    machine.store(vars(label), "run_callbacks_on_exit", False)
+    return label
+
+
+def _new_label(machine: Machine, at: At, function: Any, label: Any, /, *args: Any) -> None:
+    if not (machine.heap.is_private(label) and ATOMS.issuperset(map(type, args))):
+        raise Uncovered
+    at(function, label, *args)
+
+
+def _nothing(machine: Machine, at: At, _: Any, owner: Any, /) -> None:
+    """A check for the capture of a CUDA graph, during which no function is interpreted."""
 
 
 def _as_number(kind: type | None) -> Any:
@@ -83,6 +110,13 @@ def _of_module(machine: Machine, at: At, function: Any, module: Any, name: Any) 
     return at(function, module, name) if found is MISSING else found
 
 
+def _copied(machine: Machine, at: At, function: Any, tensor: Any, memo: Any, /) -> Any:
+    if type(tensor) not in TENSORS or type(memo) is not dict:
+        raise Uncovered
+    machine.heap.change(memo)
+    return machine.call_torch(at, functools.partial(function, tensor, memo), (), {})
+
+
 def _size(machine: Machine, at: At, function: Any, /, *args: Any) -> Any:
     return at(function, *plain.settled(machine, args))
 
@@ -106,6 +140,10 @@ MODELS: dict[Any, Any] = {
     **dict.fromkeys(callers.SELF_CONTAINED, _checked),
     **dict.fromkeys((torch.Size, torch.device, torch.finfo, torch.iinfo), _size),
     **{x: plain.pure for x in vars(torch.Size).values() if type(x) in classes.NATIVE},
+    **dict.fromkeys((record_function.__enter__, record_function.__exit__), _label),
+    Tensor.__deepcopy__: _copied,
+    record_function.__init__: _new_label,
+    **dict.fromkeys(callers.CAPTURE_CHECKS, _nothing),
     Tensor.item: _as_number(None),
     Tensor.__bool__: _as_number(bool),
     Tensor.__int__: _as_number(int),

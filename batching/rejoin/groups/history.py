@@ -14,6 +14,7 @@ from torch import Tensor
 
 from batching.core.internals import messages, native, nodes
 from batching.core.internals.messages import Message
+from batching.rejoin.groups.rows import Rows
 
 # All the derivatives of these are finite wherever the tensors that they have saved are.
 _TAME = re.compile(
@@ -30,6 +31,8 @@ class History:
         self.searched: set[int] = set()
         # Whether some rows have written into a tensor that has other rows too.
         self.has_partial_writes = False
+        # By the number of a node, the rows whose backward pass would have freed it in a loop.
+        self.spent: dict[int, tuple[Rows, ...]] = {}
 
     def _nodes(self, start: Any, seen: set[int], first: int) -> Iterable[Any]:
         pending = [start]
@@ -74,6 +77,19 @@ class History:
         later = [x for layer in layers for x in self._nodes(layer.grad_fn, set(), first)]
         return not all(_gives_zero(x) for x in later if callable(x))
 
+    def spend(self, outputs: Iterable[Tensor], rows: Rows, frees: bool) -> bool:
+        """Note a backward pass. True if one of its rows needs what an earlier pass has freed."""
+        seen: set[int] = set()
+        for output in outputs if frees or self.spent else ():
+            start = next((x.grad_fn for x in native.layers(output) if x.requires_grad), None)
+            for node in self._nodes(start, seen, 0):
+                earlier = self.spent.get(number := nodes.number_of(node), ())
+                if any(map(rows.meets, earlier)) and _has_saved_values(node):
+                    return True
+                if frees and rows not in earlier:
+                    self.spent[number] = *earlier, rows
+        return False
+
     def is_spoilt(self, outputs: Iterable[Tensor]) -> bool:
         """Whether a tensor has been changed that a backward pass from these would need."""
         seen: set[int] = set()
@@ -84,6 +100,14 @@ class History:
                 except RuntimeError as error:
                     if messages.identify(error) is Message.SAVED_WAS_CHANGED:
                         return True
+        return False
+
+
+def _has_saved_values(node: Any) -> bool:
+    """A move saves only indices or a mask."""
+    try:
+        return any(x.is_floating_point() or x.is_complex() for x in nodes.saved_by(node))
+    except RuntimeError:  # the pass itself will say so
         return False
 
 

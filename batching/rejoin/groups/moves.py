@@ -1,12 +1,13 @@
 """Linear maps across the examples of one level, applied from anywhere inside that level."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.core.internals import autograd, dispatcher, native
 from batching.rules.arguments import batch_first
 
 
@@ -34,6 +35,11 @@ class Move:
                 inner, dims = zip(*(native.detach(tensor, number) for tensor in tensors))
                 result = self.outside(inner, dims)
                 return native.attach(result, 0, number) if self.maps else result
+            if _are_under_grad(number, tensors):
+                if torch.is_grad_enabled() and any(_is_tracked(x, number) for x in tensors):
+                    recorded: Tensor = autograd.apply_at_level(_AtGradLevel, self, *tensors)
+                    return recorded
+                return below_grad(number, self, tensors)
             # PyTorch skips the levels at which nothing is mapped.
             with native.without_transforms():
                 anchor = native.attach(torch.empty(1), 0, number)
@@ -47,6 +53,44 @@ class Move:
                 for tensor, dim, size in zip(tensors, dims, self.sizes)
             )
         )
+
+
+def _are_under_grad(number: int, tensors: Sequence[Tensor]) -> bool:
+    """Whether the level has one transform inside it, which is a grad level."""
+    if native.depth() != number + 1 or not native.innermost_is_grad() or dispatcher.inside_kernel():
+        return False
+    return all(-1 <= native.level_of(x) <= number + 1 for x in tensors)
+
+
+def _is_tracked(tensor: Tensor, number: int) -> bool:
+    return native.level_of(tensor) > number and tensor.requires_grad
+
+
+def _are_constant(number: int, tensors: Sequence[Tensor]) -> bool:
+    """Whether there is a grad level inside, and it would record nothing for these."""
+    if not _are_under_grad(number, tensors):
+        return False
+    return not (torch.is_grad_enabled() and any(_is_tracked(x, number) for x in tensors))
+
+
+def below_grad(number: int, move: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+    """Make a move out of the grad level's sight, for a tenth of the cost."""
+    inner = [native.detach_grad(x, number + 1) for x in tensors]
+    with native.innermost_lifted():
+        moved = move(*inner)
+    return native.attach_grad(moved, number + 1)
+
+
+class _AtGradLevel(autograd.SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, move: Move, *tensors: Tensor) -> Tensor:
+        ctx.move = move
+        with torch.enable_grad(), autograd.forward_mode_enabled(True):  # for the levels below
+            return below_grad(move.number, move, tensors)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, *ctx.move.backward(grad)
 
 
 class _Through(torch.autograd.Function):
@@ -152,6 +196,8 @@ def in_order(move: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 
 
 def take(tensor: Tensor, number: int, size: int, rows: Tensor) -> Tensor:
+    if _are_constant(number, (tensor,)):
+        return below_grad(number, lambda x: take(x, number, size, rows), (tensor,))
     inner, dim = native.detach(tensor, number)
     if dim is None or number != native.depth():
         return Take(number, size, rows)(tensor)
@@ -163,6 +209,8 @@ def take(tensor: Tensor, number: int, size: int, rows: Tensor) -> Tensor:
 
 def choose(mask: Tensor, number: int, chosen: Tensor, other: Tensor) -> Tensor:
     """The rows of one tensor where the mask holds, and those of the other elsewhere."""
+    if _are_constant(number, (chosen, other)):
+        return below_grad(number, partial(choose, mask, number), (chosen, other))
     mask = _near(mask, chosen)
     (first, dim), (second, other_dim) = native.detach(chosen, number), native.detach(other, number)
     if dim or other_dim or not _are_direct(number, (chosen, other)):
@@ -173,6 +221,8 @@ def choose(mask: Tensor, number: int, chosen: Tensor, other: Tensor) -> Tensor:
 
 def join(number: int, size: int, rows: list[Tensor], parts: Sequence[Tensor]) -> Tensor:
     """One tensor from parts that have all of its rows between them."""
+    if _are_constant(number, parts):
+        return below_grad(number, lambda *xs: join(number, size, rows, xs), parts)
     if not _are_direct(number, parts):
         return Join(number, size, rows)(*parts)
     return _place(None, number, rows, parts)
@@ -182,6 +232,8 @@ def put(
     tensor: Tensor, number: int, size: int, rows: list[Tensor], parts: Sequence[Tensor]
 ) -> Tensor:
     """A copy of a tensor with parts in some of its rows."""
+    if _are_constant(number, given := (tensor, *parts)):
+        return below_grad(number, lambda x, *xs: put(x, number, size, rows, xs), given)
     if _are_direct(number, (tensor, *parts)):
         return _place(batch_first(*native.detach(tensor, number), size), number, rows, parts)
     with native.without_transforms():

@@ -19,6 +19,7 @@ from batching.core.internals import dispatcher, modes, native
 from batching.core.levels import Level, Split, state
 from batching.rejoin.groups import moves
 from batching.rejoin.groups.aliases import Aliases
+from batching.rejoin.groups.grads import Grads
 from batching.rejoin.groups.history import History
 from batching.rejoin.groups.rows import Rows
 from batching.rules import counters
@@ -33,6 +34,9 @@ _SHARED_WRITE = (
     "a branch changes in place a tensor that all the examples share",
     "Make that tensor inside the function.",
 )
+_RETAIN = "Pass retain_graph=True to the first."
+_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
+_ABOUT_GRADS = {_SET_GRAD, Tensor.backward, torch.autograd.backward}
 
 
 class Subset(Protocol):
@@ -64,12 +68,18 @@ class Narrowing(modes.Mode):
         # How many PyTorch calls have written into a tensor.
         self.writes = 0
         self.is_over = False
+        self.has_parted = False
+        self.grads = Grads(self)
 
     def call_under(self, function: Callable[..., T], *args: Any) -> T:
         try:
             try:
-                state.subset = self
-                return modes.call_over(self, function, *args)
+                state.subset, self.level.run.row_grads = self, self.grads
+                result = modes.call_over(self, function, *args)
+                if self.grads.entries:
+                    self.enter(self.all)
+                    self.grads.settle(result)
+                return result
             finally:
                 self._close()
         except KeyboardInterrupt:  # it may have landed in `_close`
@@ -78,6 +88,7 @@ class Narrowing(modes.Mode):
 
     def _close(self) -> None:
         state.subset, self.is_over = self.outer, True
+        self.level.run.row_grads = self.grads.narrowing = self.grads.doubt = None
         self.enter(self.all)
         self.aliases.close()
         self.cuts.clear()
@@ -93,6 +104,7 @@ class Narrowing(modes.Mode):
                 self.partial,
             )
         else:
+            self.has_parted = True
             vars(level).pop("rows", None)
             level.find_rows = lambda: rows.members
             level.full_size, level.partial = self.all.size, "only some examples take this branch"
@@ -211,6 +223,8 @@ class Narrowing(modes.Mode):
             and (storage := native.storage_id(args[0])) in self.compacted
         ):
             self.keep_apart({self.compacted[storage]})
+        if func in _ABOUT_GRADS and native.depth() <= self.number + 1 and not self._is_bystander():
+            return self._fill_grads(func, args, kwargs)
         if kwargs or (effect is not Effect.PURE and effect is not Effect.COMPUTES):
             if effect is Effect.VIEWS and args and isinstance(args[0], Tensor):
                 if self.rows is self.all or len(args) + len(kwargs) == 1:
@@ -233,9 +247,33 @@ class Narrowing(modes.Mode):
         """The gradients have the rows of the inputs, which are therefore left as they are."""
         self.check_history(tensors_of(args[:1]))
         outputs, rest, kwargs = modes.substitute(self.cut, (args[0], args[2:], kwargs))
-        if self.rows is not self.all:  # the other rows may yet need the graph
-            kwargs = {**kwargs, "retain_graph": True}
+        kwargs = self._retaining(outputs, kwargs)
         return self.proceed(torch.autograd.grad, (outputs, args[1], *rest), kwargs)
+
+    def _fill_grads(self, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Any:
+        if func == _SET_GRAD:
+            return self.proceed(func, args, kwargs)
+        self.check_history(tensors_of(args[:1]))
+        inputs = kwargs.get("inputs")
+        args, kwargs = modes.substitute(self.cut, (args, {**kwargs, "inputs": None}))
+        spent = self.history.spent.copy()
+        try:
+            return self.proceed(func, args, {**self._retaining(args[0], kwargs), "inputs": inputs})
+        except Split:  # the groups come here again
+            self.history.spent = spent
+            raise
+
+    def _retaining(self, outputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Other rows may yet need the graph, and so may a later pass, where it only moves rows."""
+        if not self.has_parted:
+            return kwargs
+        retain = kwargs.get("retain_graph")
+        is_last = not (kwargs.get("create_graph") if retain is None else retain)
+        with native.without_modes():
+            is_spent = self.history.spend(tensors_of([outputs]), self.rows, is_last)
+        if is_spent:
+            self.decline("a backward pass may go through a graph that another has freed", _RETAIN)
+        return {**kwargs, "retain_graph": True}
 
     def check_history(self, outputs: Iterable[Tensor]) -> None:
         """Call before a backward pass from these tensors can begin."""

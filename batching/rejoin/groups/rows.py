@@ -75,6 +75,13 @@ class Rows:
     def is_within(self, other: "Rows") -> bool:
         return self.ancestor(other.size) is other
 
+    def meets(self, other: "Rows") -> bool:
+        mine, theirs = self.members, other.members
+        if mine is None or theirs is None:
+            return True
+        with native.without_transforms():
+            return bool(torch.isin(mine, theirs).any())
+
     def index_in(self, wider: "Rows") -> Tensor:
         """Where these rows are among rows that include them."""
         if not self.is_within(wider):

@@ -6,6 +6,7 @@ of that dtype. A call that is not listed here gets a real value.
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from batching.python.values import Number, kind_of
 from batching.rejoin.context import Context
 from batching.rejoin.numbers.storage import stacked, substitute, value_of, values_of
 from batching.rules.arguments import tensors_of
+from batching.rules.operators import factors, optimisers
 from batching.watch import effects
 
 Call = tuple[Any, Any, dict[str, Any]]
@@ -85,6 +87,11 @@ def lowered(context: Context, func: TorchFunction, args: Args, kwargs: dict[str,
         name = ""
     if name in ("__getitem__", "__setitem__"):
         args = (args[0], _key(context, args[1]), *args[2:])
+    if func in optimisers.SPECIAL and (call := _settings(context, func, args, kwargs)) is not None:
+        return call
+    if func in factors.SPECIAL and args and _is_float(args[0]):
+        scale = functools.partial(_as_setting, context, args[0])
+        kwargs = {key: scale(x) if key in factors.KEYWORDS else x for key, x in kwargs.items()}
     if name in _PROMOTING and all(type(x) is not Number for x in kwargs.values()):
         return _promoted(context, func, name, args, kwargs)
     first = args[0] if args else None
@@ -108,6 +115,37 @@ def lowered(context: Context, func: TorchFunction, args: Args, kwargs: dict[str,
     if slot is not None and len(args) > slot and not kwargs.get("requires_grad"):
         return _made(context, func, name, slot, args, kwargs)
     return func, _concrete(context, tuple(args)), _concrete(context, kwargs)
+
+
+def _is_float(value: object) -> bool:
+    with native.without_modes():
+        return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _as_setting(context: Context, like: Tensor, value: Any) -> Any:
+    """A factor such as `alpha=`, in the dtype that PyTorch computes in."""
+    if type(value) is not Number or value.kind is bool:
+        return value
+    with native.without_modes():
+        dtype, device = torch.promote_types(like.dtype, torch.float32).to_real(), like.device
+    return as_tensor(context, value, dtype, device)
+
+
+def _settings(
+    context: Context, func: TorchFunction, args: Args, kwargs: dict[str, Any]
+) -> Call | None:
+    """For an operator on lists of tensors, which have to be of one wide dtype."""
+    targets = args[0] if args and isinstance(args[0], (list, tuple)) else [None]
+    if not (targets and all(map(_is_float, targets))):
+        return None
+    with native.without_modes():
+        if len({(x.dtype, x.device) for x in targets}) > 1 or targets[0].dtype in _HALVES:
+            return None
+    convert: Callable[[Number], Any] = functools.partial(_as_setting, context, targets[0])
+    if func in optimisers.FUSED and targets[0].is_cpu:  # `1 - beta ** step` needs all the digits
+        convert = functools.partial(as_tensor, context, dtype=torch.float64)
+    args, kwargs = substitute(convert, (tuple(args), kwargs))
+    return func, _concrete(context, args), _concrete(context, kwargs)
 
 
 def _key(context: Context, key: object) -> Any:

@@ -139,4 +139,5 @@ SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], Any]] = {
     for name in (*_METHODS, *_ALIASES)
     for suffix in ("", "_")
 }
-SPECIAL |= {lists.fused_step(name): partial(_fused, step) for name, step in _STEPS.items()}
+FUSED = {lists.fused_step(name): partial(_fused, step) for name, step in _STEPS.items()}
+SPECIAL |= FUSED

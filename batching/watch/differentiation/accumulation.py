@@ -46,9 +46,9 @@ def _backward(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> 
     ledger, create_graph = ledger_of(level), bool(kwargs.get("create_graph"))
     retain = kwargs.get("retain_graph")
     retain = create_graph if retain is None else retain
-    # Other groups may have yet to pass through the graph. A part of it may also be from before the
-    # call, which one example may use up, but not in a run that is then given up.
-    retain = retain or level.rows is not None or level.size == 1
+    # A part of the graph may be from before the call. One example may use that up, but not in a
+    # run that is then given up.
+    retain = retain or level.size == 1
     if level.run.reenter is not None:
         refuse(level, "the loss of a gradient function calls .backward() itself")
     if not outputs or len(listed) != len(outputs):

@@ -5,6 +5,7 @@ together if none of them depends on that: they only add to it, or they clear it 
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from batching.core import levels, updates
 from batching.core.annotations import TorchFunction
 from batching.core.internals import autograd, native
 from batching.core.levels import Level, Need
+from batching.core.values.unstacking import Inseparable
 from batching.watch.differentiation.ledger import Ledger, refuse
 
 _CARRIED_OVER = "the function uses a .grad that the examples before it have added to"
@@ -20,7 +22,7 @@ _CARRIED_OVER = "the function uses a .grad that the examples before it have adde
 _CLEARERS = {Tensor.zero_, Tensor.requires_grad_, Tensor.detach_}
 
 
-class _Entry:
+class Entry:
     """The `.grad` of one leaf."""
 
     value: Tensor | None = None
@@ -33,6 +35,11 @@ class _Entry:
     shown: Tensor | None = None
     # Whether the leaf stands for one in each item of `each`.
     is_member = False
+    # Once examples have parted: the values of its groups, which `run.row_grads` keeps, and whether
+    # a row of zeros may be one that the backward pass of a loop would not have reached.
+    by_rows: Any = None
+    is_doubtful = False
+    storage = 0
 
     def __init__(self, parameter: Tensor | None) -> None:
         """`parameter` is the leaf from outside that all the examples share, if this is one."""
@@ -53,9 +60,9 @@ class OwnGrads:
         self.stand_in = stand_in
         self.original = original
         # By the id of a leaf at the grad level.
-        self.entries: dict[int, tuple[Tensor, _Entry]] = {}
+        self.entries: dict[int, tuple[Tensor, Entry]] = {}
         # By the id of what stands in for a gradient that the function has peeked at.
-        self.shown: dict[int, _Entry] = {}
+        self.shown: dict[int, Entry] = {}
         self.level.run.when_done += (self,)
 
     def __call__(self) -> None:
@@ -63,13 +70,14 @@ class OwnGrads:
         self.entries, self.shown = {}, {}
         del self.stand_in, self.original
 
-    def _entry(self, leaf: Tensor) -> _Entry:
+    def _entry(self, leaf: Tensor) -> Entry:
         if id(leaf) not in self.entries:
             original = self.original(leaf)
             with native.without_modes():
                 is_shared = original is not None and not native.is_wrapped(original)
                 is_parameter = is_shared and original.is_leaf and original.requires_grad  # type: ignore[union-attr]
-            self.entries[id(leaf)] = leaf, (entry := _Entry(original if is_parameter else None))
+            self.entries[id(leaf)] = leaf, (entry := Entry(original if is_parameter else None))
+            entry.storage = native.storage_id(leaf)
             if original is not None and (column := leaves_of(self.level, original)):
                 entry.is_member, entry.value = True, self._stacked_grads(column)
         return self.entries[id(leaf)][1]
@@ -88,6 +96,8 @@ class OwnGrads:
         """Once the level has closed, the `.grad` of a leaf that the function made."""
         for leaf, entry in self.entries.values():
             if leaf is tensor or self.original(leaf) is tensor:
+                if entry.by_rows is not None:
+                    raise Inseparable("a .grad that only some examples have")
                 return entry.value
         return None
 
@@ -97,8 +107,19 @@ class OwnGrads:
             if id(tensor) in self.shown and func not in _CLEARERS:
                 self.shown[id(tensor)].is_read = True
 
+    def _groups_for(self, entry: Entry) -> Any:
+        """What keeps the entry's value for each group, while the examples may part."""
+        if entry.parameter is None:
+            return self.level.run.row_grads
+        if self.level.rows is not None:
+            refuse(self.level, "a branch uses the .grad of a tensor that all the examples share")
+        return None
+
     def get(self, tensor: Tensor) -> Tensor | None:
         entry = self._entry(self.stand_in(tensor))
+        if (groups := self._groups_for(entry)) is not None:
+            value: Tensor | None = groups.read(entry)
+            return value
         if entry.parameter is None or entry.is_reset:
             return entry.value
         self.ledger.looked_at.add(id(entry.parameter))
@@ -117,9 +138,11 @@ class OwnGrads:
     def set(self, tensor: Tensor, value: Tensor | None) -> None:
         self._set(self._entry(self.stand_in(tensor)), value)
 
-    def _set(self, entry: _Entry, value: Tensor | None) -> None:
-        entry.is_reset = entry.is_reset or not entry.is_read
-        entry.value = None if value is None else self.stand_in(value)
+    def _set(self, entry: Entry, value: Tensor | None) -> None:
+        value = None if value is None else self.stand_in(value)
+        if (groups := self._groups_for(entry)) is not None:
+            return groups.set(entry, value)
+        entry.is_reset, entry.value = entry.is_reset or not entry.is_read, value
         self.ledger.looked_at.discard(id(entry.parameter))
 
     def zero(self, tensor: Tensor) -> Tensor | None:
@@ -136,9 +159,14 @@ class OwnGrads:
         retain: bool,
         create_graph: bool,
     ) -> None:
-        if self.level.rows is not None:
-            refuse(self.level, "a branch calls .backward(), and the function uses .grad")
         leaves = autograd.leaves(outputs) if inputs is None else inputs
+        if (groups := self.level.run.row_grads) is not None:
+            leaves = list(filter(groups.reaches, leaves))
+            # The examples may part here, and must do so before anything has changed.
+            for leaf in leaves:
+                groups.get(self._entry(leaf))
+        if not leaves:
+            return
         self.ledger.check_hooks(leaves)
         grads = torch.autograd.grad(outputs, leaves, seeds, retain, create_graph, allow_unused=True)
         for leaf, grad in zip(leaves, grads):
@@ -147,11 +175,22 @@ class OwnGrads:
                 if self._has_history(leaf, entry):
                     self._owe(leaf, grad)
                     continue
-                # A copy, since the function may change it in place.
-                entry.value = grad.clone() if entry.value is None else entry.value + grad
-                entry.is_filled = True
+                if groups is not None and entry.parameter is None:
+                    groups.add(entry, grad, create_graph)
+                else:
+                    self._add(entry, grad, create_graph)
 
-    def _has_history(self, leaf: Tensor, entry: _Entry) -> bool:
+    def _add(self, entry: Entry, grad: Tensor, create_graph: bool) -> None:
+        before, entry.is_filled = entry.value, True
+        if before is None:
+            entry.value = grad.clone()  # since the function may change it in place
+        elif create_graph or not native.is_mapped_at(before, self.level.number):
+            entry.value = before + grad
+        else:
+            with torch.no_grad():
+                before.add_(grad)
+
+    def _has_history(self, leaf: Tensor, entry: Entry) -> bool:
         """Whether the gradient passes on through this tensor in the loop, where it is no leaf."""
         original = self.original(leaf)
         is_leaf = entry.parameter is not None or entry.is_member
@@ -186,7 +225,7 @@ class OwnGrads:
             elif entry.value is not None:
                 self._owe(leaf, entry.value)
 
-    def _check(self, entry: _Entry) -> None:
+    def _check(self, entry: Entry) -> None:
         is_cleared_last = entry.before is None and entry.value is None
         is_invented = entry.shown is not None and entry.before is None
         if is_invented and not entry.is_reset:
@@ -199,7 +238,7 @@ class OwnGrads:
         if not entry.is_reset and (entry.is_read or entry.is_peeked):
             refuse(self.level, _CARRIED_OVER)
 
-    def _leave(self, entry: _Entry) -> None:
+    def _leave(self, entry: Entry) -> None:
         parameter = entry.parameter
         assert parameter is not None
         with native.without_modes():
