@@ -21,7 +21,7 @@ class FunctionContext(FunctionCtx):
     materialize_grads = True
     needs_input_grad: tuple[bool, ...] = ()
     saved_tensors: tuple[Any, ...] = ()
-    # The attributes that were Python numbers which differ between examples, and are kept as tensors.
+    # The attributes that were Python numbers with a value for each example, and are now tensors.
     batching_numbers: tuple[str, ...] = ()
 
     def maybe_clear_saved_tensors(self) -> None:

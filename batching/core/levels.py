@@ -326,6 +326,10 @@ class Refusal(Signal):
     is_for_speed = False
 
 
+class Failure(Refusal):
+    """A kernel has raised for all the examples. Plain calls tell which one is at fault."""
+
+
 class OutsideWrite(Refusal):
     """An example was about to be written into a tensor that outlives the run."""
 
@@ -341,6 +345,8 @@ class Need(enum.Enum):
     ACTIVATIONS_IN_BRANCHES = enum.auto()
     # Functions from torch.compile that run as they were written, since it rejects mapped tensors.
     UNCOMPILED = enum.auto()
+    # Items of `each` in groups with equal numbers, for a function that cannot be interpreted.
+    EQUAL_NUMBERS = enum.auto()
     # A transaction, for a function that seemed to need none.
     TRANSACTION = enum.auto()
     # A graph for parameters that are left out, for code that asks whether its input has one.

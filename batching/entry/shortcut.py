@@ -97,7 +97,7 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     held = [result]
     del result
     batch = inputs.read(plan.options, args, kwargs)
-    outcome = runner.conclude(level, held, leaves, batch.dims)
+    outcome = runner.conclude(plan, level, held, leaves, batch.dims)
     results = steps.Schedule(plan, batch).resume(level, outcome, Changes(list(args), before))
     return calls.result_of(plan, batch, results)
 

@@ -131,6 +131,9 @@ class Machine:
         """The ids of objects from before the run, and what native code has since put into those."""
         return (), []
 
+    def compare(self, one: object, other: object) -> None:
+        """The function is about to ask whether two objects are the same."""
+
     # Tensors.
 
     def call_torch(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -81,6 +81,8 @@ def _binary(machine: Machine, at: At, function: AnyFunction, left: Any, right: A
             return plain.pure(machine, at, function, left, right)
         except Uncovered:
             pass
+    if function is operator.eq or function is operator.ne:
+        machine.compare(left, right)
     methods = classes.attempts(kind, other, names)
     return machine.call(at, protocols.binary, (methods, function, left, right), {})
 
@@ -152,6 +154,7 @@ def identical(machine: Machine, at: At, left: Any, right: Any) -> Any:
         if kind in TENSORS and type(right) in TENSORS:
             machine.identify(left, right)
         return False
+    machine.compare(left, right)
     if kind in TENSORS:
         if left is not right:
             machine.identify(left, right)

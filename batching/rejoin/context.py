@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
 
-from torch import Tensor
+from torch import Tensor, is_inference_mode_enabled
 
 from batching.core import draws, fallbacks, levels, questions, settings
 from batching.core.annotations import Args
@@ -85,7 +85,7 @@ class Context(Narrowing, Stepper):
         watcher = self.below
         return (
             type(watcher) is Watcher
-            and (watcher.grad is None or not watcher.grad.grads.shown)
+            and (watcher.grad is None or not (watcher.grad.grads.shown or is_inference_mode_enabled()))
             and self.level.run.copies is None
             and is_alone(self)
             and depth() == self.number + (watcher.grad is not None)
@@ -137,7 +137,7 @@ class Context(Narrowing, Stepper):
         if self.has_step:
             self.check_step()
         if self.scopes and not self.is_unwinding:
-            self.decline("a branch sets a context variable, and does not reset it")
+            self.decline("a branch parts or ends with a context variable set, or in inference mode")
         if self.same is not None and self.same.count != self.counted:
             self.world.draw_count += self.same.count - self.counted
             self.counted = self.same.count

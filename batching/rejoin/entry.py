@@ -9,7 +9,8 @@ import torch
 from batching.core import levels, objects
 from batching.core.annotations import TorchFunction
 from batching.core.internals import dispatcher, modes, native
-from batching.core.levels import Level, Retry, Signal, state
+from batching.core.levels import Level, Need, Retry, Signal, state
+from batching.core.outside.records import Inseparable
 from batching.core.outside.unread import Unread
 from batching.core.values import trees
 from batching.python import calls
@@ -20,6 +21,7 @@ from batching.rejoin.hints import Hints
 from batching.rejoin.interpreter import Interpreter
 from batching.rejoin.numbers import storage
 from batching.rules.arguments import tensors_of
+from batching.schedule import items
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,13 +35,33 @@ class Interpreted:
         self.may_flatten = True
         self.flattened: nesting.Flattened | None = None
 
+    @staticmethod
+    def new_number(kind: type) -> Number:
+        """For the arguments of a run, whose machine gives it its values."""
+        return Number(kind, None, None)  # type: ignore[arg-type]
+
+    @staticmethod
+    def numbers_of(value: object, size: int) -> list[Any] | None:
+        """After a run, each example's value of a number. None for anything else."""
+        if type(value) is not Number:
+            return None
+        if len(value.data.tensor) != size:
+            raise Inseparable("a number from a branch")
+        with native.without_transforms():
+            return list(value.data.tensor.tolist())
+
+    def _natively(self, level: Level, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _check_members(level)
+        return self.func(*args, **kwargs)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         level = state.top
         if level is None or not (level.vectorised and level.run.scheduled):
             return self.func(*args, **kwargs)
         if state.shapes_only or dispatcher.is_tracing() or not level.size:
-            return self.func(*args, **kwargs)
+            return self._natively(level, args, kwargs)
         if self.flattened is not None and len(nest := nesting.nest_of(level)) > 1:
+            _check_members(level)
             try:
                 return self.flattened.call(nest, args, kwargs)
             except nesting.CannotFlatten:
@@ -57,11 +79,11 @@ class Interpreted:
         levels.retry("the examples of nested maps disagree", "", None, level=level)
 
     def _interpret(self, level: Level, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if level.size == 1:
+        if level.size == 1 and not (level.run.members and level.run.members.are_reachable):
             return self.func(*args, **kwargs)
         if self.hints.is_paused(level.size):
             try:
-                return self.func(*args, **kwargs)
+                return self._natively(level, args, kwargs)
             except Signal as signal:
                 if signal.level is level and level.run.questions and type(signal) is not Retry:
                     signal.cause += f", and {self.hints.pause_reason}"
@@ -78,6 +100,7 @@ class Interpreted:
                 level.run.signal = machine.ending
             level.run.work = machine.work()
             machine.release()
+        holders += len(level.run.members.numbers) if level.run.members else 0
         if level.run.keeps_examples and sys.getrefcount(machine.token) > holders:
             cause = "the backward pass may need a Python number that differs between the examples"
             self.hints.start_pause(level.size, cause)
@@ -86,7 +109,22 @@ class Interpreted:
         return result
 
 
+def _check_members(level: Level) -> None:
+    """Before the function runs uninterpreted."""
+    if (members := level.run.members) is not None and members.numbers:
+        cause = "the items of each differ in a number, and the function cannot be interpreted"
+        levels.retry(cause, "Pass that number as a tensor.", Need.EQUAL_NUMBERS, level=level)
+    if members is not None and members.are_reachable:
+        levels.refuse(*items.REACHED, level=level)
+
+
 def _run(machine: Interpreter, func: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (members := machine.level.run.members) is not None:
+        machine.hints.is_thorough |= members.are_reachable
+        for number, column in members.numbers:
+            with native.without_modes(), native.without_transforms():
+                values = torch.tensor(column, dtype=storage.DTYPES[number.kind], device="cpu")
+            number.data, number.machine = storage.number_of(machine, values).data, machine
     for value in (*args, *kwargs.values()):
         _own(machine, value)
     try:
@@ -105,6 +143,9 @@ def _own(machine: Interpreter, value: Any) -> None:
         or isinstance(value, torch.Tensor)
         or id(value) in machine.natives.known
     ):
+        return
+    members = machine.level.run.members
+    if members is not None and id(value) in members.columns:  # its changes outlive the run
         return
     if not any(native.level_of(x) == machine.number for x in trees.tensors_in(value)):
         return

@@ -25,7 +25,9 @@ from batching.rejoin.joins import Joins
 from batching.rejoin.natives import Natives
 from batching.rejoin.numbers import arithmetic, operands, readings, storage
 from batching.rules.arguments import tensors_of
+from batching.schedule.items import REACHED
 from batching.watch import writes
+from batching.watch.differentiation.grad_level import outside_inference
 
 _FLAG = vars(Tensor.__base__)["requires_grad"]
 # Whether each of these sets the flag, or reads it.
@@ -83,6 +85,11 @@ class Interpreter(Context):
         if hiding is None or not hiding.absorb(part, key, value):
             self.heap.put(part, key, value)
 
+    def compare(self, one: object, other: object) -> None:
+        members = self.level.run.members
+        if members and (members.stands_for(one, other) or members.stands_for(other, one)):
+            self.decline(*REACHED)
+
     # Tensors.
 
     def call_torch(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -113,6 +120,8 @@ class Interpreter(Context):
         return self.heap.add(result) if type(result) is list else result
 
     def handle(self, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Any:
+        if native.depth() > self.number and torch.is_inference_mode_enabled():
+            return outside_inference(self.handle, func, args, kwargs)
         with native.without_modes():
             self.count_call(args)
         if func in _MINDED:

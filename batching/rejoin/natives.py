@@ -128,7 +128,7 @@ class Natives:
         return result
 
     def _applied(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        """An autograd.Function. All the user's code in it is interpreted, so it needs no snapshot."""
+        """The user's code in an autograd.Function is interpreted, so it needs no snapshot."""
         context = self.context
         context.note_settings()
         try:

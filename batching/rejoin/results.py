@@ -39,6 +39,9 @@ def collect(context: Context, groups: list[Group]) -> Any:
         if context.unfinished.cell_contents:
             context.decline("a generator is left inside a `try` or a `with`", "Close it.")
         _leave_state(context, len(groups) > 1)
+        members = context.level.run.members
+        if len(groups) > 1 and not failed and members and members.has_changed_objects():
+            _split(context, groups)
         if not failed and (len(groups) > 1 or context.has_numbers):
             leaves, tree = trees.flatten(_settled(context, group.registers[RESULT]))
             if (order := trees.align(structure := structure if table else tree, tree)) is None:

@@ -13,7 +13,7 @@ from batching.core import fallbacks, questions, updates
 from batching.core.draws import Draw, Draws, tape_for
 from batching.core.errors import FallbackError, Place, user_place
 from batching.core.internals import dispatcher, modes, native
-from batching.core.levels import Level, Refusal, Retry, Signal, Split, Update, state
+from batching.core.levels import Failure, Level, Refusal, Retry, Signal, Split, Update, state
 from batching.core.outside.transaction import Transaction
 from batching.core.outside.verdicts import Verdict
 from batching.core.seeding import Probes, SeedDetector
@@ -74,6 +74,8 @@ class Groups:
 
     transaction: Transaction | None = None
     loop_reason: Reason
+    # Whether examples are looped to find the one that raises.
+    has_failed = False
 
     def __init__(self, call: Call, chunk: Selection) -> None:
         self.call, self.plan, self.batch = call, call.plan, call.batch
@@ -121,6 +123,9 @@ class Groups:
             effect()
         if self.looped:
             self._loop()
+        if self.has_failed:
+            level = runner.new_level(self.plan, self.chunk.size)
+            fallbacks.fall_back("loop", level, *self.loop_reason)
         if self.updates:
             updates.apply(self.updates)
         return self.results
@@ -249,6 +254,9 @@ class Groups:
         if isinstance(outcome, Split):
             fallbacks.record("split", level, *reason)
             return self._split(group, outcome.labels, tape or [], level.run.calls)
+        if isinstance(outcome, Failure):
+            self.loop_reason, self.has_failed = reason, True
+            return self.looped.append(group._replace(tape=tape))
         is_for_speed = isinstance(outcome, Refusal) and outcome.is_for_speed
         plain = PlainCalls(reason, self.batch.size if is_for_speed else None)
         self._send_to_loop([group._replace(tape=tape)], reason)

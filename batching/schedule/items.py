@@ -1,47 +1,82 @@
 """The start and the end of a run that has items of `each`, or returns a module."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from batching.core import questions
 from batching.core.internals import native
-from batching.core.levels import Level, Refusal, Signal, Split, state
+from batching.core.levels import Level, Need, Refusal, Signal, Split, state
+from batching.core.outside.records import Inseparable
+from batching.core.outside.snapshot import Snapshot
+from batching.core.outside.verdicts import Verdict
 from batching.core.values import stacking
-from batching.core.values.members import Members
+from batching.core.values.members import Members, share_changes
 from batching.core.values.outputs import Objects, Piece
 from batching.core.values.selections import Items
-from batching.core.values.unstacking import Inseparable, Unstacker
+from batching.core.values.unstacking import Unstacker
+from batching.schedule.plan import Plan
 from batching.watch.differentiation.own_grads import own_grads_of
 
+_CURE = "Give more items the same form, or pass what differs as a tensor."
+REACHED = (
+    "the function also gets at the items of each by another way than its argument",
+    "Use only the argument.",
+)
 
-def stand_in(level: Level, leaves: Sequence[Any]) -> list[Any] | Signal:
-    """The leaves with one value in place of each `Items`, or how they have to be split for that."""
-    level.run.members = Members(level.number)
-    cure = "Give more items the same form, or pass what differs as a tensor."
+
+def stand_in(plan: Plan, level: Level, leaves: Sequence[Any]) -> list[Any] | Signal:
+    """The leaves with one value in place of each `Items`, or what has to happen first."""
+    run, interpreter = level.run, cast(Any, plan.rejoin)
+    members = run.members = Members(level.number)
+    maps_numbers = interpreter is not None and Need.EQUAL_NUMBERS not in run.needs
     try:
-        return level.run.members.stand_in(leaves, None)
+        leaves = members.stand_in(leaves, interpreter.new_number if maps_numbers else None)
     except RecursionError:
-        return Refusal(level, "the items of each are nested too deeply", cure)
+        return Refusal(level, "the items of each are nested too deeply", _CURE)
     except stacking.Differ:
-        split = Split(level, "the items of each differ in their types, shapes or settings", cure)
-        labels = stacking.forms([x for x in leaves if type(x) is Items], False)
-        split.labels = questions.labels_of(labels)
+        split = Split(level, "the items of each differ in their types, shapes or settings", _CURE)
+        columns = [x for x in leaves if type(x) is Items]
+        split.labels = questions.labels_of(stacking.forms(columns, maps_numbers))
         return split
+    if (transaction := run.transaction) is not None:
+        if members.shared and not transaction.include(members.shared):
+            return Refusal(level, "the items of each share an iterator", "Pass a list.")
+        members.are_reachable = not transaction.snapshot.found.keys().isdisjoint(
+            map(id, members.originals())
+        )
+        snapshot = transaction.snapshot
+        if members.are_reachable and (interpreter is None or _are_keys(members, snapshot)):
+            return Refusal(level, *REACHED)
+    if members.numbers or members.are_reachable:
+        plan.start_rejoining()
+    return leaves
 
 
-def separate(level: Level, piece: Piece) -> Refusal | None:
+def _are_keys(members: Members, snapshot: Snapshot) -> bool:
+    """What stands for the items would not be found in that dict or set."""
+    others = (state.keys for _, state in snapshot.others)
+    keys = {x if type(x) is int else id(x) for x in chain(*snapshot.dicts, *others)}
+    return not keys.isdisjoint(map(id, members.originals()))
+
+
+def separate(plan: Plan, level: Level, piece: Piece) -> Refusal | None:
     """Give each example its own returned modules, and have the items changed once it is done."""
-    run, own = level.run, own_grads_of(level)
+    run, own, transaction = level.run, own_grads_of(level), level.run.transaction
+    known = (transaction.snapshot if transaction else Snapshot([level.options.func])).found
 
     def is_outside(value: object) -> bool:
         if isinstance(value, Tensor):
-            return native.storage_id(value) not in run.made
-        held = [*value.parameters(), *value.buffers()] if isinstance(value, nn.Module) else []
-        return bool(held) and all(not native.is_wrapped(x) and is_outside(x) for x in held)
+            return id(value) in known or native.storage_id(value) not in run.made
+        return id(value) in known
 
-    unstacker = Unstacker(level.number, level.size, is_outside, own.held_by if own else _no_grad)
+    def numbers_of(value: object) -> list[Any] | None:
+        return None if plan.rejoin is None else cast(Any, plan.rejoin).numbers_of(value, level.size)
+
+    grad_of = own.held_by if own else lambda tensor: None
+    unstacker = Unstacker(level.number, level.size, is_outside, grad_of, numbers_of)
     try:
         if run.members is not None:
             unstacker.met |= run.members.columns
@@ -54,8 +89,20 @@ def separate(level: Level, piece: Piece) -> Refusal | None:
     except Inseparable as what:
         cause = f"an item or a returned module holds {what}, which no copy can stand for"
         return Refusal(level, cause, "Keep its state in tensors of its own.")
-    return None
+    return None if run.members is None or transaction is None else _check_order(level, run.members)
 
 
-def _no_grad(tensor: Tensor) -> None:
-    return None
+def _check_order(level: Level, members: Members) -> Refusal | None:
+    """The items are changed at the end, which must not show to any other example."""
+    transaction = level.run.transaction
+    transaction.members.append(members)
+    tensors = [x for x in members.changed if isinstance(x, Tensor)]
+    is_reached = members.are_reachable and bool(members.changed)
+    if is_reached or any(map(transaction.is_shared, tensors)):
+        cause, cure = REACHED
+    elif share_changes(transaction.members):
+        cause, cure = "the function changes what several items of each share", "Copy it for each."
+    else:
+        return None
+    transaction.verdict = Verdict(cause, cure, may_settle=False)
+    return Refusal(level, cause, cure)

@@ -48,12 +48,12 @@ def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Outcome
         ]
     if batch.irregular and Items in map(type, given):
         dims = [None if type(x) is Items else dim for x, dim in zip(given, dims)]
-        if isinstance(given := items.stand_in(level, given), Signal):
+        if isinstance(given := items.stand_in(plan, level, given), Signal):
             return given
     leaves = [x if dim is None else attach(x, dim, number) for x, dim in zip(given, dims)]
     if batch.has_subclasses:
         leaves = list(map(_with_class, leaves, given, dims))
-    return conclude(level, [call(plan, level, batch.call, (plan.func, leaves))], leaves, dims)
+    return conclude(plan, level, [call(plan, level, batch.call, (plan.func, leaves))], leaves, dims)
 
 
 def _with_class(example: Any, given: Any, dim: int | None) -> Any:
@@ -103,7 +103,7 @@ def _may_rejoin_with(plan: Plan, outer: Level) -> bool:
 
 
 def conclude(
-    level: Level, result: list[Any], leaves: list[Any], dims: Sequence[int | None]
+    plan: Plan, level: Level, result: list[Any], leaves: list[Any], dims: Sequence[int | None]
 ) -> Outcome:
     """The outcome of a call. Its result comes in a list to be emptied, so that we alone hold it."""
     run = level.run
@@ -113,7 +113,7 @@ def conclude(
         return run.signal
     piece = outputs.read(level.options, result.pop())
     if run.members is not None or outputs.Objects in map(type, piece.leaves):
-        run.signal = items.separate(level, piece)
+        run.signal = items.separate(plan, level, piece)
         if run.signal is not None:
             return run.signal
     try:

@@ -8,9 +8,9 @@ from torch import Tensor
 from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import CannotRunAgain, FallbackError, describe, user_place
-from batching.core.internals import messages, modes, native
+from batching.core.internals import dispatcher, messages, modes, native
 from batching.core.internals.messages import Message
-from batching.core.levels import Level, Refusal, Signal, state
+from batching.core.levels import Failure, Level, Refusal, Signal, state
 from batching.core.values import outputs
 from batching.rules.arguments import tensors_of
 from batching.watch import layouts, refusals
@@ -65,6 +65,9 @@ class Failures:
                 cause = f"the function catches {describe(caught)} that only some examples may cause"
                 cure = "Test for the cause with an `if` instead."
                 return Refusal(self.level, cause, cure, user_place(caught.__traceback__))
+        if error is not None and self._may_blame(error):
+            cause = f"a kernel raises {describe(error)} for the batch, and for no example alone"
+            return Failure(self.level, cause, refusals.PER_EXAMPLE, user_place(error.__traceback__))
         if error is None or error is self.last:
             return None
         # Functions, extensions and other threads reach PyTorch without passing a mode.
@@ -72,6 +75,17 @@ class Failures:
         if message is None or message is Message.CANNOT_BATCH:
             return None
         return refusals.signal_for(message, error, self.level, self.has_grad_level)
+
+    def _may_blame(self, error: Exception) -> bool:
+        """Whether the error may be the fault of one example, and plain calls can show which."""
+        options = self.level.options
+        if options.owner != "vmap" or options.axis_name is not None or self.level.parent:
+            return False
+        if state.shapes_only or dispatcher.is_tracing():
+            return False
+        if messages.identify(error) is Message.OUT_OF_MEMORY:
+            return False
+        return any(_led_to(x, error) and not is_for_all() for x, _, is_for_all in self.doubts)
 
     def _ends_all(self, caught: Exception, size: int, error: Exception | None) -> bool:
         """Whether all the examples that met `caught`, and so the one at fault, raise `error`."""

@@ -19,7 +19,7 @@ from batching.rules.arguments import tensors_of
 from batching.rules.operators import scalars
 from batching.watch import writes
 from batching.watch.differentiation import flags_and_hooks
-from batching.watch.differentiation.grad_level import GradLevel
+from batching.watch.differentiation.grad_level import GradLevel, outside_inference
 from batching.watch.effects import READERS
 from batching.watch.failures import Failures
 from batching.watch.sites import Sites
@@ -142,6 +142,8 @@ class Watcher(modes.Mode):
         if self.is_over or native.depth() < level.number or dispatcher.inside_kernel():
             return func(*args, **kwargs)
         if self.grad is not None:
+            if torch.is_inference_mode_enabled():
+                return outside_inference(self._inspect, func, args, kwargs)
             args, kwargs = self.grad.prepare(func, args, kwargs)
         if run.copies is not None:
             run.copies.before_read((*args, *kwargs.values()))

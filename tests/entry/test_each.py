@@ -218,3 +218,54 @@ def test_gradient_functions_take_unpadded_rows():
         each(rows)
     )
     assert_same(model.weight.grad, (want * scales[:, None, None]).sum(0), 1e-4)
+
+
+def test_numbers_that_differ_run_together():
+    def func(item, x):
+        item["total"] += x.sum().item() * item["rate"]
+        for _ in range(item["steps"]):
+            x = x * item["rate"]
+        return -x if item["flips"] else x
+
+    items = [{"rate": n / 90, "steps": n % 3, "flips": n % 2 == 0, "total": 0.0} for n in range(90)]
+    assert_like_loop(func, items, observe=lambda item: item["total"])
+
+
+def test_a_sweep_over_optimisers():
+    start = nn.Linear(3, 1)
+
+    def fit(settings, x):
+        model = copy.deepcopy(start)
+        kind = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}[settings["kind"]]
+        optimizer = kind(model.parameters(), lr=settings["lr"])
+        model(x).square().mean().backward()
+        optimizer.step()
+        return model.weight.detach()
+
+    assert_like_loop(fit, [{"kind": ("adam", "sgd")[n % 2], "lr": n / 999} for n in range(150)])
+
+
+def test_items_that_the_function_can_also_reach():
+    models, x = [nn.Linear(3, 2) for _ in range(4)], torch.randn(3)
+    holder, scales = SimpleNamespace(models=models, bias=1), {models[2]: 3}
+    for func, fallback in [
+        (lambda m: m(x) + holder.bias, "error"),
+        (lambda m: m(x) * (m is holder.models[1]), "allow"),
+        (lambda m: m(x) * (m in models[2:]), "allow"),
+        (lambda m: m(x) * (m == models[2]), "allow"),
+        (lambda m: m(x) * scales.get(m, 1), "allow"),
+    ]:
+        assert_same(vmap(func, fallback=fallback)(each(models)), torch.stack([*map(func, models)]))
+    rows = [torch.ones(2) for _ in range(3)]
+    vmap(lambda row: row.add_(rows[0]), fallback="allow")(each(rows))
+    assert [row[0] for row in rows] == [2, 3, 3]
+
+
+def test_what_items_share_is_changed_in_turn():
+    def func(item, x):
+        item["counter"]["calls"] += 1
+        return x * item["counter"]["calls"] + item["row"].sum()
+
+    counter = {"calls": 0}
+    items = [{"counter": counter, "row": torch.ones(1 + n // 4)} for n in range(5)]
+    assert_like_loop(func, items, "allow", lambda item: item["counter"])

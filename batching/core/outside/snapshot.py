@@ -79,11 +79,16 @@ class Snapshot:
         self.named: list[tuple[Any, State]] = []
         self._modules: list[tuple[dict[str, Any], set[str]]] = []
         self._names: list[frozenset[str]] = []
+        self.dict_copies: list[dict[Any, Any]] = []
+        self.list_copies: list[list[Any]] = []
+        self.extend(roots)
+
+    def extend(self, roots: Iterable[object]) -> None:
         layer = list(roots)
         while layer:
             layer = self._expand(layer) or (self._from_modules() if self._modules else [])
-        self.dict_copies = list(map(dict.copy, self.dicts))
-        self.list_copies = list(map(list.copy, self.lists))
+        self.dict_copies += map(dict.copy, self.dicts[len(self.dict_copies) :])
+        self.list_copies += map(list.copy, self.lists[len(self.list_copies) :])
 
     def _expand(self, layer: list[Any]) -> list[Any]:
         self.size += len(layer)

@@ -57,6 +57,8 @@ class Transaction:
         self.starts = self.hidden = [*hidden.global_generators(), *self.snapshot.hidden]
         self.versions = self._versions() if self.snapshot.tensors else []
         self.journal = Journal()
+        # What has stood for the items of `each`, in the runs that have returned.
+        self.members: list[Any] = []
         self.thread = threading.get_ident()
         # Those of other threads that have been open at the same time.
         self.rivals: list[Snapshot] = []
@@ -72,6 +74,16 @@ class Transaction:
         if self.snapshot.streams or self.suspects:
             self.hiding = Hiding(self.snapshot, self._record, self._on_read)
             self.hiding.hide(self.suspects, self.arguments)
+
+    def include(self, roots: list[Any]) -> bool:
+        """The function is about to get these too. False if their use cannot be undone."""
+        snapshot = self.snapshot
+        count, before = len(snapshot.hidden), (len(snapshot.streams), snapshot.has_variables)
+        snapshot.extend(roots)
+        found = snapshot.hidden[count:]
+        self.starts, self.hidden = self.starts + found, self.hidden + found
+        self.versions, self.storages = self._versions(), None
+        return before == (len(snapshot.streams), snapshot.has_variables)
 
     def _versions(self) -> list[int]:
         with native.without_modes():

@@ -1,7 +1,9 @@
 """The items of `each` during one run: what stands for them, and how its changes reach them."""
 
-from collections.abc import Callable, Sequence, Set
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import partial
+from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -9,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from batching.core.internals import lists, native
+from batching.core.outside.records import Inseparable
 from batching.core.values import buffers
 from batching.core.values.selections import Items, versions
-from batching.core.values.stacking import Column, Container, Stacker
-from batching.core.values.unstacking import Inseparable, Unstacker
+from batching.core.values.stacking import DICTS, Column, Container, Stacker
+from batching.core.values.unstacking import Unstacker
 
 Effect = Callable[[], None]
+_HOLDERS = {*DICTS, list, set}
 
 
 class _Stack(NamedTuple):
@@ -35,12 +39,27 @@ class Members:
         self.grads: dict[int, Tensor | None] = {}
         self.containers: list[Container] = []
         self.columns: dict[int, tuple[Any, Column]] = {}
+        self.shared: list[Any] = []
+        # The interpreter's numbers that stand for columns, which it has yet to fill.
+        self.numbers: list[tuple[Any, Column]] = []
+        # Whether the function can also get at items without its arguments.
+        self.are_reachable = False
+        # The tensors and containers of the items that the run has changed.
+        self.changed: list[Any] = []
 
-    def stand_in(self, leaves: Sequence[Any], number: Callable[[Column], Any] | None) -> list[Any]:
+    def stand_in(
+        self, leaves: Sequence[Any], new_number: Callable[[type], Any] | None
+    ) -> list[Any]:
         """The leaves, with one value in place of all the `Items`, which have to be of one form."""
-        stacker = Stacker(self._stack, number)
+
+        def number(column: Column) -> Any:
+            assert new_number is not None
+            self.numbers.append((new_number(type(column[0])), column))
+            return self.numbers[-1][0]
+
+        stacker = Stacker(self._stack, number if new_number else None)
         leaves = [stacker.value(x) if type(x) is Items else x for x in leaves]
-        self.containers = stacker.containers
+        self.containers, self.shared = stacker.containers, stacker.shared
         self.columns = {id(x): (x, column) for column, x in stacker.met.values()}
         self.columns |= {id(x.stand_in): (x.stand_in, x.column) for x in self.containers}
         return leaves
@@ -55,6 +74,22 @@ class Members:
         example.__class__ = nn.Parameter if type(column[0]) is nn.Parameter else Tensor
         return example
 
+    def originals(self) -> Iterator[Any]:
+        """The objects and tensors in the items for which something else stands."""
+        for stand_in, column in self.columns.values():
+            if stand_in is not column[0] and (type(stand_in) not in _HOLDERS or stand_in):
+                yield from column
+
+    def tensors(self) -> Iterator[Tensor]:
+        return (tensor for stack in self.stacks.values() for tensor in stack.column)
+
+    def stands_for(self, stand_in: object, other: object) -> bool:
+        _, column = self.columns.get(id(stand_in), (None, ()))
+        return stand_in is not other and any(x is other for x in column)
+
+    def has_changed_objects(self) -> bool:
+        return not all(map(_is_unchanged, self.containers))
+
     def leaves_of(self, tensor: Tensor) -> Column | None:
         """The leaves of autograd's graph for which this tensor stands, if it does for any."""
         stack = self.stacks.get(id(native.plain(tensor)))
@@ -64,7 +99,6 @@ class Members:
     def changes(self, unstacker: Unstacker, written: Set[int]) -> list[Effect]:
         """What it takes to change the items as the run has changed their copies."""
         effects: list[Effect] = []
-        targets: list[Tensor] = []
         for key, stack in self.stacks.items():
             if native.storage_id(stack.data) != stack.storage:
                 effects.append(partial(_set_each, "data", stack.column, _rows(stack.data)))
@@ -74,21 +108,31 @@ class Members:
                 effects.append(partial(_copy_into, stack.column, stack.data))
             elif key not in self.grads:
                 continue
-            targets += stack.column
+            self.changed += stack.column
             if key in self.grads:
                 grad = self.grads[key]
                 rows = [None] * len(stack.column) if grad is None else unstacker.rows_of(grad, True)
                 effects.append(partial(_set_each, "grad", stack.column, rows))
-        if targets and buffers.overlap(x for stack in self.stacks.values() for x in stack.column):
-            raise Inseparable("a tensor that is changed, in items that share memory")
         for container in self.containers:
             if not _is_unchanged(container):
-                if len(set(map(id, container.column))) < len(container.column):
-                    raise Inseparable("an object that is changed, and is in several items")
+                self.changed += container.column
                 contents = [type(container.stand_in)() for _ in container.column]
                 unstacker.fill(contents, container.stand_in)
                 effects.append(partial(_refill, container.column, contents))
         return effects
+
+
+def share_changes(runs: Sequence[Members]) -> bool:
+    """Whether something has been changed that several items have, so that their order matters."""
+    changed = [x for members in runs for x in members.changed]
+    if not changed:
+        return False
+    columns = [each.column for members in runs for each in members.containers]
+    counts = Counter(map(id, chain(*columns, *(members.shared for members in runs))))
+    return any(counts[id(x)] > 1 for x in changed) or (
+        any(isinstance(x, Tensor) for x in changed)
+        and buffers.overlap(x for members in runs for x in members.tensors())
+    )
 
 
 def _rows(data: Tensor) -> list[Tensor]:

@@ -122,7 +122,7 @@ class Stacker:
             raise Differ(map(type, column))
         if kind in ATOMS or kind is float or kind is complex:
             return self._atom(column, is_setting)
-        is_one = first is column[-1] and len(set(map(id, column))) == 1
+        is_one = len(column) > 1 and first is column[-1] and len(set(map(id, column))) == 1
         if kind in (*DICTS, list, set) and not (is_one or any(column)) and kind is not defaultdict:
             # A module has a dozen of these, for hooks.
             if id(first) not in self.empties:
@@ -134,10 +134,14 @@ class Stacker:
         if (ids := tuple(map(id, column))) in self.met:
             return self.met[ids][1]
         self._check_ties(ids, column)
-        if is_one:
-            self.shared.append(first)
-            return self._remember(ids, column, first)
-        return self._object(ids, column, is_setting)
+        try:
+            if not is_one:
+                return self._object(ids, column, is_setting)
+        except Differ:
+            if len(column) > 1:
+                raise
+        self.shared.append(first)
+        return self._remember(ids, column, first)
 
     def _atom(self, column: Column, is_setting: bool) -> Any:
         first = column[0]

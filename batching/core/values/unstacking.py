@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from batching.core.errors import describe
 from batching.core.internals import native
+from batching.core.outside.records import Inseparable
 from batching.core.values import buffers, stacking
 from batching.core.values.stacking import Column
 
@@ -19,10 +20,6 @@ _CONSTANTS: tuple[type, ...] = (float, complex, type, enum.Enum, types.ModuleTyp
 _CONSTANTS += (torch.layout, torch.memory_format, types.CodeType)
 # What a built-in function may be bound to without having state.
 _OWNERS = type, types.ModuleType, type(None)
-
-
-class Inseparable(Exception):
-    """No copy can be made for each example. The text says of what."""
 
 
 class Unstacker:
@@ -34,11 +31,13 @@ class Unstacker:
         size: int,
         is_outside: Callable[[object], bool],
         grad_of: Callable[[Tensor], Tensor | None],
+        numbers_of: Callable[[object], Column | None],
     ) -> None:
         self.number = number
         self.size = size
         self.is_outside = is_outside
         self.grad_of = grad_of
+        self.numbers_of = numbers_of
         # By its id, each object that has been met and its column.
         self.met: dict[int, tuple[Any, Column]] = {}
         self.copied: list[Tensor] = []
@@ -49,8 +48,10 @@ class Unstacker:
 
     def column(self, value: Any) -> Column:
         kind = type(value)
-        if kind in stacking.ATOMS or isinstance(value, _CONSTANTS):
+        if kind in stacking.ATOMS or issubclass(kind, _CONSTANTS):
             return [value] * self.size
+        if (numbers := self.numbers_of(value)) is not None:
+            return numbers
         if id(value) in self.met:
             return self.met[id(value)][1]
         if isinstance(value, Tensor):

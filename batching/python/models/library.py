@@ -19,6 +19,8 @@ from collections import OrderedDict
 from functools import partial
 from typing import Any
 
+import torch
+
 from batching.core import objects
 from batching.python import plain
 from batching.python.heap import reachable
@@ -173,6 +175,8 @@ MODELS: dict[Any, Any] = {
     **dict.fromkeys((contextvars.ContextVar.get, weakref.ref), _reads_only),
     weakref.ref.__call__: _follow,
     contextvars.ContextVar.set: enters,
+    torch.inference_mode.__enter__: enters,
+    torch.inference_mode.__exit__: leaves,
     contextvars.ContextVar.reset: leaves,
 }
 

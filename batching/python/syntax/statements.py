@@ -110,8 +110,10 @@ class _Statements(Blocks, Patterns):
         match node:
             case ast.Pass() | ast.Global() | ast.Nonlocal() | ast.AnnAssign(ast.Name(), _, None):
                 pass
+            case ast.AnnAssign(ast.Attribute(owner), _, None):
+                self.value(owner)
             case ast.AnnAssign(value=None):
-                raise Unsupported("annotates an attribute or an item without a value")
+                raise Unsupported("annotates an item without a value")
             case ast.Expr(value):
                 self.value(value)
             case ast.Assign([target], value) | ast.AnnAssign(target, _, value):

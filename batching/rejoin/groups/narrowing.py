@@ -62,7 +62,7 @@ class Narrowing(modes.Mode):
         self.cuts: dict[int, tuple[object, Tensor, object]] = {}
         self.history = History(level.run.first_node)
         # By storage, the places of the joined tensors that lack the gaps which their parts have.
-        self.compacted: dict[int, Hashable] = {}
+        self.compacted: dict[int, tuple[Hashable, object]] = {}
         # Whether a branch has advanced a shared count, which only a norm layer can take back.
         self.has_step = False
         # How many PyTorch calls have written into a tensor.
@@ -92,6 +92,7 @@ class Narrowing(modes.Mode):
         self.enter(self.all)
         self.aliases.close()
         self.cuts.clear()
+        self.compacted.clear()
 
     def enter(self, rows: Rows) -> None:
         level, self.rows = self.level, rows
@@ -126,6 +127,12 @@ class Narrowing(modes.Mode):
         """End the run, since what was joined at these places should have stayed apart."""
         cause = "a tensor is changed in place while a branch gives it another name"
         self.decline(cause, "Clone it first.")
+
+    def note_compacted(self, joined: Tensor, place: Hashable) -> None:
+        """The entry dies with the storage, whose address another will get."""
+        key = native.storage_id(joined)
+        forget = functools.partial(self.compacted.pop, key)
+        self.compacted[key] = place, weakref.ref(native.storage_of(joined), forget)
 
     def before_write(self, target: Tensor) -> None:
         if self.aliases.families and (places := self.aliases.places_of(target)):
@@ -222,7 +229,7 @@ class Narrowing(modes.Mode):
             and func in effects.MINDS_LAYOUT
             and (storage := native.storage_id(args[0])) in self.compacted
         ):
-            self.keep_apart({self.compacted[storage]})
+            self.keep_apart({self.compacted[storage][0]})
         if func in _ABOUT_GRADS and native.depth() <= self.number + 1 and not self._is_bystander():
             return self._fill_grads(func, args, kwargs)
         if kwargs or (effect is not Effect.PURE and effect is not Effect.COMPUTES):

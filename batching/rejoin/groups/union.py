@@ -40,7 +40,7 @@ class Union:
             and not all(map(Tensor.is_contiguous, values))
             and not all(moves.is_dense(x) for x in values)
         ):
-            narrowing.compacted[native.storage_id(joined)] = place
+            narrowing.note_compacted(joined, place)
         return joined
 
     def copy(self, values: Sequence[Tensor]) -> Tensor:

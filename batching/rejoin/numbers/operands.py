@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from batching.core.annotations import Args, TorchFunction
 from batching.core.internals import native
@@ -145,7 +146,9 @@ def _settings(
     if func in optimisers.FUSED and targets[0].is_cpu:  # `1 - beta ** step` needs all the digits
         convert = functools.partial(as_tensor, context, dtype=torch.float64)
     args, kwargs = substitute(convert, (tuple(args), kwargs))
-    return func, _concrete(context, args), _concrete(context, kwargs)
+    # PyTorch would reject a tensor in the place of a number before it asks the modes.
+    call = functools.partial(handle_torch_function, func, ())
+    return call, _concrete(context, args), _concrete(context, kwargs)
 
 
 def _key(context: Context, key: object) -> Any:

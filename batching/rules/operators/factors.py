@@ -64,7 +64,7 @@ def _is_usual(first: object, operands: list[Any], factors: list[Tensor], count: 
     return (
         (dtype in _WIDE or dtype.is_floating_point)
         and all(isinstance(x, (Tensor, int, float)) for x in operands)
-        and all(x.dtype == dtype for x in operands if isinstance(x, Tensor))
+        and (count == 1 or all(x.dtype == dtype for x in operands if isinstance(x, Tensor)))
         and all(torch.result_type(first, x) == dtype for x in operands)
         and all(x.dtype != torch.bool and torch.can_cast(x.dtype, dtype) for x in factors)
         and not any(map(native.needs_grad, factors))

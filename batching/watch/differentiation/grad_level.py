@@ -112,3 +112,9 @@ class GradLevel:
             if node is not None and node not in seen:
                 seen.add(node)
                 pending += [after for after, _ in node.next_functions]
+
+
+def outside_inference(call: Callable[..., Any], *args: object) -> Any:
+    """A grad level fails on views in inference mode, so `no_grad` takes the place of that."""
+    with torch.inference_mode(False), torch.no_grad():
+        return call(*args)

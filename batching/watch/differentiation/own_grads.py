@@ -14,7 +14,7 @@ from batching.core import levels, updates
 from batching.core.annotations import TorchFunction
 from batching.core.internals import autograd, native
 from batching.core.levels import Level, Need
-from batching.core.values.unstacking import Inseparable
+from batching.core.outside.records import Inseparable
 from batching.watch.differentiation.ledger import Ledger, refuse
 
 _CARRIED_OVER = "the function uses a .grad that the examples before it have added to"
