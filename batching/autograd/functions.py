@@ -106,9 +106,9 @@ class _Application:
         # Per-sample gradients never look at `.grad`.
         is_tapped = self.level is not None and self.level.run.reenter is not None
         if not (self.records and (self.is_old_style or is_tapped)):
-            return call(args, kwargs)
+            return call(args, kwargs, self.records)[0]
         guard = _OnlyInputs([args[n] for n in self.positions], self._give_up)
-        return modes.call_over(guard, call, args, kwargs)
+        return modes.call_over(guard, call, args, kwargs, True)[0]
 
     def _unlinked(self, result: object) -> object:
         """A result that has no gradient, although it may be an input or a view of one."""
@@ -206,7 +206,10 @@ class _Application:
 
 
 @rejoin.transparent
-def _forward(ctx: Any, function: Any, is_old_style: bool, args: Args, kwargs: Kwargs) -> Any:
+def _forward(
+    ctx: Any, function: Any, is_old_style: bool, args: Args, kwargs: Kwargs, keeps: bool
+) -> tuple[Any, object]:
+    """Returning the context has the examples agree on the numbers that are deeper in it."""
     if is_old_style:
         result = function.forward(ctx, *args)
     else:
@@ -218,7 +221,7 @@ def _forward(ctx: Any, function: Any, is_old_style: bool, args: Args, kwargs: Kw
             dtype = torch.float64 if isinstance(value, float) else None
             setattr(ctx, name, torch.tensor(value, dtype=dtype))
             ctx.batching_numbers = (*ctx.batching_numbers, name)
-    return result
+    return result, ctx if keeps else None
 
 
 class _OnlyInputs(modes.Mode):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from batching import rejoin
 from batching.core import devices
 from batching.core.internals import lists, native, tensors
 from batching.distributed.models import is_sharded
@@ -77,10 +78,15 @@ def feeds(optimizer: Optimizer) -> list[Delivery]:
     return [delivery for delivery in _recent if any(map(delivery.made, grads))]
 
 
+def _in_a_map(*arguments: object) -> None:
+    """An optimizer that examples step together holds their own tensors, and none of a model."""
+
+
 @functools.cache
 def _follow_optimizers() -> None:
     """A fused optimizer leaves the version counters alone, and at a rate of 0 the values too."""
 
+    @rejoin.means(_in_a_map)
     @native.never_compiled
     def after_step(optimizer: Optimizer, *arguments: object) -> None:
         for delivery in feeds(optimizer):

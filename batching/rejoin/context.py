@@ -85,7 +85,10 @@ class Context(Narrowing, Stepper):
         watcher = self.below
         return (
             type(watcher) is Watcher
-            and (watcher.grad is None or not (watcher.grad.grads.shown or is_inference_mode_enabled()))
+            and (
+                watcher.grad is None
+                or not (watcher.grad.grads.shown or is_inference_mode_enabled())
+            )
             and self.level.run.copies is None
             and is_alone(self)
             and depth() == self.number + (watcher.grad is not None)

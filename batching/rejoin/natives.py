@@ -130,6 +130,8 @@ class Natives:
     def _applied(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """The user's code in an autograd.Function is interpreted, so it needs no snapshot."""
         context = self.context
+        if context.has_numbers and torch.is_grad_enabled():  # its backward may need them
+            args = [x if type(x) is Number else self.settle(x, "it is kept") for x in args]
         context.note_settings()
         try:
             if not context.heap.is_apart or context.is_unwinding:

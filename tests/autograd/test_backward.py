@@ -164,7 +164,7 @@ def test_a_hook_on_a_parameter_sees_each_example():
     ("f", "message"),
     [
         (lambda x: x.detach().sum(), "does not require grad"),
-        (torch.sin, "Reduce it to a real scalar"),
+        (torch.sin, "only for scalar outputs"),
     ],
 )
 def test_bad_input(f, message):

@@ -168,6 +168,16 @@ def test_a_backward_pass_frees_its_graph(own_leaf):
     assert_same(w.grad, 2 * (x * (w * x).exp()).sum(0))
 
 
+def test_a_kernel_error_names_its_example_and_keeps_the_work_before_it():
+    table, totals = torch.arange(3.0), torch.zeros(4)
+    with pytest.raises(IndexError) as caught:
+        vmap(lambda total, k: total.add_(1) + table[k], fallback="error")(
+            totals, torch.tensor([0, 1, 5, 2])
+        )
+    assert "example 2" in caught.value.__notes__[0]
+    assert totals.tolist() == [1, 1, 1, 0]
+
+
 def test_a_write_reaches_the_members_of_a_lazy_stack():
     members = [TensorDict(a=torch.full((2,), float(n)), b=torch.ones(())) for n in range(3)]
     stack = LazyStackedTensorDict(*members)

@@ -224,7 +224,7 @@ def test_an_except_that_catches_nothing_stays_vectorised():
     assert explain(vmap(bare), x, n).runs == [3]
 
 
-def test_an_error_that_is_not_caught_surfaces_after_one_run():
+def test_an_error_that_is_not_caught_surfaces_as_in_the_loop():
     runs = []
 
     def f(x, n):
@@ -236,7 +236,7 @@ def test_an_error_that_is_not_caught_surfaces_after_one_run():
 
     with pytest.raises(IndexError):
         vmap(f)(torch.randn(2, 3), torch.tensor([1, 5]))
-    assert len(runs) == 1
+    assert runs == [1, 5]
 
 
 @pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")

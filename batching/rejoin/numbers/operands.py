@@ -136,7 +136,7 @@ def _settings(
     context: Context, func: TorchFunction, args: Args, kwargs: dict[str, Any]
 ) -> Call | None:
     """For an operator on lists of tensors, which have to be of one wide dtype."""
-    targets = args[0] if args and isinstance(args[0], (list, tuple)) else [None]
+    targets = args[0] if args and isinstance(args[0], (list, tuple)) else []
     if not (targets and all(map(_is_float, targets))):
         return None
     with native.without_modes():

@@ -139,5 +139,7 @@ SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], Any]] = {
     for name in (*_METHODS, *_ALIASES)
     for suffix in ("", "_")
 }
-FUSED = {lists.fused_step(name): partial(_fused, step) for name, step in _STEPS.items()}
+FUSED: dict[object, Any] = {
+    lists.fused_step(name): partial(_fused, step) for name, step in _STEPS.items()
+}
 SPECIAL |= FUSED
