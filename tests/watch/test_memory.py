@@ -36,13 +36,17 @@ def test_a_compiled_result_is_no_view_of_the_input():
     assert not x.any()
 
 
-def test_a_graph_breaks_where_it_would_see_the_batch():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_breaks_where_it_would_see_the_batch(dynamic):
+    torch.compiler.reset()
     w, x = torch.randn(3, 5, requires_grad=True), torch.randn(3, 4, 5)
     for func in (
         lambda x: x if (x * w).grad_fn is None else 2 * x,
         lambda x: (x * 1).as_strided((3, 2), (2, 1)),
     ):
-        mapped = torch.compile(vmap(func, 1, fallback="allow"), backend="aot_eager")
+        mapped = torch.compile(
+            vmap(func, 1, fallback="allow"), backend="aot_eager", dynamic=dynamic
+        )
         assert_same(mapped(x), loop(func, 1)(x))
 
 

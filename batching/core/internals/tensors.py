@@ -28,6 +28,12 @@ def keeping_versions(*tensors: Tensor) -> AbstractContextManager[None]:
     return torch.autograd._unsafe_preserve_version_counter(tensors)
 
 
+def traced_value(size: Any) -> int | None:
+    """What a symbolic size is in the call that is traced, if that does not depend on the data."""
+    found: int | None = size if type(size) is int else size.node.hint
+    return found
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 

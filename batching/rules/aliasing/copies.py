@@ -310,13 +310,17 @@ def breaks_layout(level: Level | None, x: Tensor) -> bool:
         return False
     if not tensors.has_storage(data := native.plain(inner)):
         return False
-    strides = inner.stride()
-    # Sizes that are symbols must not be compared, or the graph would hold for fewer of them.
-    if type(data) is not Tensor and not all(type(n) is int for n in (*strides, *inner.shape)):
-        return dim > 0
-    if (step := strides[dim]) == max(strides) or inner.shape[dim] < 2:
+    strides: Any = inner.stride()
+    shape: Any = inner.shape
+    if type(data) is not Tensor:
+        # Sizes that are symbols must not be compared, or the graph would hold for fewer of them.
+        # The order of the strides is that of the values with which it is traced.
+        strides, shape = (list(map(tensors.traced_value, x)) for x in (strides, shape))
+        if None in strides or None in shape:
+            return dim > 0
+    if (step := strides[dim]) == max(strides) or shape[dim] < 2:
         return False
-    if not any(n > 1 and 0 < step < stride for n, stride in zip(inner.shape, strides)):
+    if not any(n > 1 and 0 < step < stride for n, stride in zip(shape, strides)):
         return False
     # The examples of an argument have those gaps in a loop too.
     storage = native.storage_id(data)
