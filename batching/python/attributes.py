@@ -229,9 +229,8 @@ def _set_by(machine: Machine, at: At, method: Any, found: Any, owner: Any, *give
         return machine.call(at, protocols.without_result, (function, owner, *given), {})
     if type(owner) in TENSORS:
         return machine.call_torch(at, method, (found, owner, *given), {})
-    if found in objects.slots_of(type(owner)) and (
-        given or objects.get(owner, found) is not MISSING
-    ):
+    is_slot = found in objects.slots_of(type(owner)) and objects.base_of(type(owner)) is object
+    if is_slot and (given or objects.get(owner, found) is not MISSING):
         return machine.store(owner, found, given[0] if given else MISSING)
     is_described = isinstance(owner, (types.FunctionType, BaseException))
     if not (is_described and machine.heap.is_private(owner)) or found.__name__ == "__dict__":

@@ -251,6 +251,8 @@ class Match:
         parts, heap = objects.parts_of(value), self.heap
         if not parts or _is_watched(value) or classes.native_base(type(value)) not in _REBUILT:
             return False
+        if isinstance(value, objects.CONTAINERS) and objects.slots_of(type(value)):
+            return False
         return all(id(x) in heap.made and id(x) not in heap.pinned for x in (value, *parts))
 
     def join(self) -> Group:

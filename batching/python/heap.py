@@ -83,6 +83,8 @@ class Heap:
         self.foreign: dict[int, Patch] = {}
         # By id, the sets that have gone back to an earlier state, and so lost their order.
         self.scrambled: dict[int, object] = {}
+        # By id, how often the containers that a loop has read have changed in more than one slot.
+        self.upheavals: dict[int, int] = {}
         self.sweep_at = 64
 
     @property
@@ -127,6 +129,7 @@ class Heap:
             for key in dead:
                 del self.made[key], self.births[key]
                 self.pinned.discard(key)
+                self.upheavals.pop(key, None)
         self.sweep_at = 64 + 2 * len(self.made)
 
     def is_private(self, value: object) -> bool:
@@ -149,6 +152,8 @@ class Heap:
 
     def change(self, part: object) -> None:
         """Call before any other change."""
+        if id(part) in self.upheavals:
+            self.upheavals[id(part)] += 1
         for patch in self._patches(part):
             if patch.state is None:
                 patch.state = objects.read(part)

@@ -43,7 +43,8 @@ class Listing(NamedTuple):
     owner: Any
     entries: tuple[Any, ...]
     # For a dict: "keys", "values" or "items".
-    view: str = ""
+    view: str
+    upheavals: int
 
 
 class Zipped(NamedTuple):
@@ -71,13 +72,19 @@ def source_by(machine: Machine, at: At, method: Any, items: Any) -> Any:
     if base in plain.VIEWS:
         owner = gc.get_referents(items)[-1]
         ordered = OrderedDict if kind.__name__.startswith("o") else dict
-        return Listing(owner, tuple(ordered.__iter__(owner)), plain.VIEWS[base])
+        return _listing(machine, owner, tuple(ordered.__iter__(owner)), plain.VIEWS[base])
     if base is types.MappingProxyType and type(owner := gc.get_referents(items)[0]) is dict:
-        return Listing(owner, tuple(owner), "keys")
+        return _listing(machine, owner, tuple(owner), "keys")
     if base in (dict, OrderedDict, set, frozenset, deque):
         plain.check_order(machine, items)
-        return Listing(items, tuple(method(items)), "keys" if issubclass(base, dict) else "")
+        return _listing(
+            machine, items, tuple(method(items)), "keys" if issubclass(base, dict) else ""
+        )
     return None
+
+
+def _listing(machine: Machine, owner: Any, entries: tuple[Any, ...], view: str) -> Listing:
+    return Listing(owner, entries, view, machine.heap.upheavals.setdefault(id(owner), 0))
 
 
 def iterate(machine: Machine, at: At, items: Any) -> Any:
@@ -140,20 +147,17 @@ def fetch(machine: Machine, at: At, source: Any, index: Any) -> Any:
 
 
 def _listed(machine: Machine, source: Listing, index: int) -> Any:
-    owner, entries, view = source
+    owner, entries, view, upheavals = source
     base: Any = frozenset if isinstance(owner, frozenset) else objects.base_of(type(owner))
     is_same = base.__len__(owner) == len(entries)
-    if is_same and entries and base is not frozenset:
-        entry = entries[min(index, len(entries) - 1)]
-        if base is deque:
-            is_same = deque.__getitem__(owner, min(index, len(entries) - 1)) is entry
-        elif base is set:
-            is_same = set.__contains__(owner, entry)
-        else:
-            last = next(base.__reversed__(owner))
-            is_same = dict.__contains__(owner, entry) and (
-                last is entries[-1] or last == entries[-1]
-            )
+    is_same = is_same and machine.heap.upheavals.get(id(owner), upheavals) == upheavals
+    if is_same and index < len(entries):  # native code may have changed it
+        entry = entries[index]
+        is_same = (
+            base.__getitem__(owner, index) is entry
+            if base is deque
+            else base.__contains__(owner, entry)
+        )
     if not is_same:
         machine.decline("a container changes while a loop reads it")
     if index >= len(entries):

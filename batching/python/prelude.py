@@ -262,7 +262,14 @@ def order(ranks: Any, reverse: Any) -> Any:
 
 
 def sort(items: Any, /, **options: Any) -> None:
-    list.__setitem__(items, slice(None), sorted_(list.copy(items), **options))
+    found = list.copy(items)
+    list.clear(items)  # as the key finds it
+    try:
+        found = sorted_(found, **options)
+    finally:
+        if list.__len__(items):
+            decline("a list changes while it is sorted")
+        list.extend(items, found)
 
 
 # Methods of lists, tuples, deques and dicts.
@@ -285,7 +292,7 @@ def index(items: Any, wanted: Any) -> Any:
     for n, item in enumerate(items):
         if same(item, wanted):
             return n
-    return items[:0].index(None)  # it raises
+    return type(items)().index(None)  # it raises
 
 
 def occurrences(items: Any, wanted: Any) -> Any:
@@ -301,8 +308,12 @@ def remove(items: Any, wanted: Any) -> None:
 
 
 def compare(function: Any, is_equality: bool, left: Any, right: Any) -> Any:
-    for n in range(min(len(left), len(right))):
-        if not same(left[n], right[n]):
+    sizes = len(left), len(right)
+    for n in range(min(sizes)):
+        is_same = same(left[n], right[n])
+        if len(left) != sizes[0] or len(right) != sizes[1]:
+            decline("a list changes while it is compared")
+        if not is_same:
             return function(0, 1) if is_equality else function(left[n], right[n])
     return function(len(left), len(right))
 
@@ -357,7 +368,3 @@ def dotted(owner: Any, path: str) -> Any:
     for name in path.split("."):
         owner = getattr(owner, name)
     return owner
-
-
-def then(outer: Any, inner: Any, /, *args: Any) -> Any:
-    return outer(inner(*args))

@@ -5,6 +5,7 @@ This code is only ever interpreted. So examples may part inside those methods, a
 
 import dataclasses
 import operator
+import sys
 from typing import Any, NoReturn
 
 from batching.core.objects import MISSING
@@ -37,6 +38,11 @@ def converted(kind: type, method: Any, value: Any, /, *args: Any) -> Any:
     if type(result) is not kind:
         decline(f"a method that should give {kind.__name__} gives another type")
     return result
+
+
+def hashed(method: Any, value: Any) -> Any:
+    result = converted(int, method, value)
+    return result if result != -1 and -sys.maxsize - 1 <= result <= sys.maxsize else hash(result)
 
 
 def length(method: Any, value: Any) -> Any:
@@ -157,20 +163,22 @@ def leave_manager(leave: Any, error: Any) -> Any:
     return leave(type(error), error, error.__traceback__)
 
 
-def match_sequence(subject: Any, count: int, star: int | None) -> Any:
+def match_sequence(subject: Any, count: int, star: int | None, is_named: bool) -> Any:
     if not classes.matches_as_sequence(type(subject)):
         return None
+    if count == 1 and star == 0 and not is_named:
+        return (None,)
     if type(subject) not in (list, tuple, range):
         decline("a pattern takes apart a sequence of an unusual class")
     if star is None:
         return tuple(subject) if len(subject) == count else None
     if (end := len(subject) - (count - star - 1)) < star:
         return None
-    return *subject[:star], list(subject[star:end]), *subject[end:]
+    return *subject[:star], list(subject[star:end]) if is_named else None, *subject[end:]
 
 
 def match_mapping(subject: Any, keys: Any, rest: str | None) -> Any:
-    if not classes.matches_as_mapping(type(subject)) or len(subject) < len(keys):
+    if not classes.matches_as_mapping(type(subject)) or (keys and len(subject) < len(keys)):
         return None
     if len(set(keys)) < len(keys):
         decline("a pattern has one key twice")

@@ -171,7 +171,8 @@ class Stepper(Machine):
         self, program: Program, group: Group, instruction: Instruction, error: BaseException
     ) -> list[Group]:
         try:
-            if (worlds := self.examine(error)) is not None:
+            is_own = instruction.operation == "throw"
+            if not is_own and (worlds := self.examine(error)) is not None:
                 parts = self._part(group, worlds, None)
                 return [x for y in parts for x in self.advance(program, y, program.statements, 0)]
             if isinstance(error, RecursionError) and not self.is_unwinding:

@@ -130,6 +130,7 @@ def _run(machine: Interpreter, func: TorchFunction, args: Any, kwargs: dict[str,
     try:
         groups = machine.outcomes(func, args, kwargs)
     except RecursionError:
+        machine.ending = None
         machine.decline(*TOO_DEEP)
     if machine.ending is not None:
         raise machine.ending

@@ -131,6 +131,8 @@ def _inherits(machine: Machine, at: At, method: Any, kind: Any, other: Any, /) -
 
 @_for(lookup(type, "__call__"))
 def _construct(machine: Machine, at: At, _: Any, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if classes.in_python(kind, "__del__"):
+        machine.decline(f"a {kind.__name__} has a finalizer, which would run late")
     new, start = lookup(kind, "__new__"), lookup(kind, "__init__")
     if type(new) is not staticmethod and new not in MODELS:
         raise Uncovered
@@ -144,8 +146,6 @@ _BLANK = object, list, dict, set, deque, defaultdict, OrderedDict, types.SimpleN
 
 @_for(*(kind.__new__ for kind in _BLANK))
 def _blank(machine: Machine, at: At, new: Any, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if hasattr(kind, "__del__"):
-        raise Uncovered
     return machine.heap.add(at(new, kind, *args, **kwargs))
 
 
@@ -238,7 +238,7 @@ def _id(machine: Machine, at: At, function: Any, value: Any, /) -> int:
 @_for(hash)
 def _hash(machine: Machine, at: At, _: Any, value: Any, /) -> Any:
     if type(value) not in TENSORS and (method := classes.in_python(type_of(value), "__hash__")):
-        return machine.call(at, prelude.then, (hash, protocols.converted, int, method, value), {})
+        return machine.call(at, protocols.hashed, (method, value), {})
     return at(hash, plain.as_key(machine, value))
 
 
@@ -270,7 +270,8 @@ def _convert(machine: Machine, at: At, function: Any, /, *args: Any, **kwargs: A
             )
         if type(value) is Number and value.kind is kind:
             return value
-        if method := classes.in_python(type_of(value), f"__{function.__name__}__"):
+        is_int = function is operator.index and issubclass(type(value), int)
+        if not is_int and (method := classes.in_python(type_of(value), f"__{function.__name__}__")):
             return machine.call(at, protocols.converted, (kind, method, value), {})
     return plain.pure(machine, at, function, *args, **kwargs)
 

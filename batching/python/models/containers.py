@@ -142,7 +142,9 @@ def _search(machine: Machine, at: At, method: Any, owner: Any, item: Any, /, *re
         return machine.call(at, prelude.remove, (owner, item, *rest), {})
     if is_plain or rest or (type_of(item) is int and ATOMS.issuperset(map(type, items))):
         return plain.pure(machine, at, method, owner, item, *rest)
-    return machine.call(at, _SEARCHES[name], (owner if type(owner) is list else items, item), {})
+    return machine.call(
+        at, _SEARCHES[name], (owner if type(owner) in (list, deque) else items, item), {}
+    )
 
 
 @_for((list, tuple), "__eq__ __ne__ __lt__ __le__ __gt__ __ge__")
@@ -150,7 +152,7 @@ def _compare(machine: Machine, at: At, method: Any, left: Any, right: Any, /) ->
     base, name = method.__objclass__, method.__name__
     if not issubclass(type_of(right), base):
         return NotImplemented
-    left, right = (tuple(base.__iter__(x)) for x in (left, right))
+    left, right = (x if type(x) is base else tuple(base.__iter__(x)) for x in (left, right))
     is_equality = name in ("__eq__", "__ne__")
     if is_equality and base is list and len(left) != len(right):
         return name == "__ne__"
@@ -302,8 +304,8 @@ def _of_sets(machine: Machine, at: At, method: Any, owner: Any, /, *others: Any)
 
 def keys_of(machine: Machine, at: At, items: Any) -> Any:
     """What a set can natively take the keys from. None if that runs code."""
-    if type(items) in (set, frozenset, dict):
-        _check_keys(machine, *items)
+    if type(items) is dict or issubclass(type(items), (set, frozenset)):
+        _check_keys(machine, *classes.native_base(type(items)).__iter__(items))
         return items
     if (found := iteration.items_now(machine, at, items)) is None:
         return None

@@ -6,6 +6,7 @@ import cmath
 import contextvars
 import copy
 import functools
+import gc
 import heapq
 import inspect
 import logging
@@ -106,10 +107,13 @@ def leaves(machine: Machine, at: At, method: Any, owner: Any, /, *args: Any) -> 
 
 def _follow(machine: Machine, at: At, _: Any, reference: Any, /) -> Any:
     """Other groups, and the heap itself, keep alive what the function has made."""
-    machine.heap.sweep()
-    if id(target := weakref.ref.__call__(reference)) in machine.heap.made and machine.heap.is_apart:
-        raise Uncovered
+    if id(target := weakref.ref.__call__(reference)) in machine.heap.made:
+        machine.decline("a weak reference leads to an object that the function has made")
     return target
+
+
+def _watches_lifetime(machine: Machine, at: At, function: Any, /, *args: Any) -> None:
+    machine.decline(f"{function.__name__} would show how long objects live")
 
 
 def _copy(machine: Machine, at: At, function: Any, value: Any, /, *memo: Any) -> Any:
@@ -174,6 +178,7 @@ MODELS: dict[Any, Any] = {
     **dict.fromkeys(_natives(bisect), _twin(bisect)),
     **dict.fromkeys((contextvars.ContextVar.get, weakref.ref), _reads_only),
     weakref.ref.__call__: _follow,
+    **dict.fromkeys((weakref.proxy, gc.collect, sys.getrefcount), _watches_lifetime),
     contextvars.ContextVar.set: enters,
     torch.inference_mode.__enter__: enters,
     torch.inference_mode.__exit__: leaves,

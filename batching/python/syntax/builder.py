@@ -44,7 +44,11 @@ class Builder:
         }
         # From Python 3.14 on, a function's annotations are a function too.
         self.annotators = [x for x in sources.nested_codes(code) if x.co_name == "__annotate__"]
-        inner_codes = *self.nested.values(), *self.annotators
+        # The bodies of classes, which have no variables of their own.
+        self.bodies = [
+            x for x in sources.nested_codes(code) if not x.co_flags & inspect.CO_OPTIMIZED
+        ]
+        inner_codes = *self.nested.values(), *self.annotators, *self.bodies
         self.captured = {name for inner in inner_codes for name in inner.co_freevars}
         # The registers that hold a cell, and not the variable's value.
         self.cells: set[int] = set()

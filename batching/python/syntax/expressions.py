@@ -281,20 +281,22 @@ class Expressions(Builder):
 
     def _call(self, node: ast.Call) -> int:
         function = self.value(node.func)
-        names = [keyword.arg for keyword in node.keywords]
-        values = [keyword.value for keyword in node.keywords]
-        if not (node.args or names) and "__class__" in self.code.co_freevars:
+        if not (node.args or node.keywords) and "__class__" in self.code.co_freevars:
             # `super()` takes its arguments from the frame, under whatever name it is called.
             first = self.program.parameters[:1]
             is_cell = self.constant(bool(first) and first[0] in self.cells)
             return self.emit("call_bare", function, self.scopes[0]["__class__"], is_cell, *first)
-        if None in names or any(isinstance(argument, ast.Starred) for argument in node.args):
-            positional, keywords = self._tuple(node.args), self.emit("make_dict")
+        return self.call_with(function, node.args, node.keywords)
+
+    def call_with(self, function: int, args: list[ast.expr], named: list[ast.keyword]) -> int:
+        names, values = [x.arg for x in named], [x.value for x in named]
+        if None in names or any(isinstance(argument, ast.Starred) for argument in args):
+            positional, keywords = self._tuple(args), self.emit("make_dict")
             for name, value in zip(names, values):
                 more = value if name is None else ast.Dict([ast.Constant(name)], [value])
                 self.emit("merge", keywords, self.value(more), self.constant(True))
             return self.emit("call_spread", function, positional, keywords)
-        arguments = [self.value(argument) for argument in (*node.args, *values)]
+        arguments = [self.value(argument) for argument in (*args, *values)]
         return self.call(function, *arguments, keywords=tuple(filter(None, names)))
 
     def _short_circuit(self, node: ast.BoolOp | ast.Compare) -> int:

@@ -2,6 +2,7 @@
 
 import ast
 import operator
+from typing import Any
 
 from batching.python import protocols
 from batching.python.syntax.expressions import Expressions
@@ -27,7 +28,8 @@ class Patterns(Expressions):
                 return self._either(choices, subject, fails)
             case ast.MatchSequence(parts):
                 star = next((n for n, x in enumerate(parts) if isinstance(x, ast.MatchStar)), None)
-                shape = self.constant(len(parts)), self.constant(star)
+                is_named = any(isinstance(x, ast.MatchStar) and x.name for x in parts)
+                shape: Any = map(self.constant, (len(parts), star, is_named))
                 return self._each(parts, self.use(protocols.match_sequence, subject, *shape), fails)
             case ast.MatchMapping(keys, parts, rest):
                 wanted = self.emit("make_tuple", *map(self.value, keys))

@@ -30,7 +30,7 @@ class Mark(enum.Enum):
 
 
 class Unsupported(Exception):
-    """The function has no program. The argument says why, as in "defines a class"."""
+    """The function has no program. The argument says why, as in "is asynchronous"."""
 
 
 class Label:

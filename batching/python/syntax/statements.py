@@ -1,6 +1,8 @@
 """Statements as instructions, and so the program of a function."""
 
 import ast
+import builtins
+import functools
 import inspect
 import operator
 import sys
@@ -86,7 +88,11 @@ class _Statements(Blocks, Patterns):
         bound, outside = set(), set()
         for node in _own_nodes(body):
             match node:
-                case ast.Name(name, ast.Store() | ast.Del()) | ast.FunctionDef(name):
+                case (
+                    ast.Name(name, ast.Store() | ast.Del())
+                    | ast.FunctionDef(name)
+                    | ast.ClassDef(name)
+                ):
                     bound.add(name)
                 case ast.ExceptHandler(_, str(name)) | ast.MatchMapping(_, _, str(name)):
                     bound.add(name)
@@ -108,7 +114,7 @@ class _Statements(Blocks, Patterns):
 
     def _statement(self, node: ast.stmt) -> None:
         match node:
-            case ast.Pass() | ast.Global() | ast.Nonlocal() | ast.AnnAssign(ast.Name(), _, None):
+            case ast.Pass() | ast.Global() | ast.Nonlocal() | ast.AnnAssign(_, _, None, 1):
                 pass
             case ast.AnnAssign(ast.Attribute(owner), _, None):
                 self.value(owner)
@@ -172,7 +178,7 @@ class _Statements(Blocks, Patterns):
                     reads = result, self.constant(alias.name)
                     self.store(alias.asname or alias.name, self.emit("load_import", *reads))
             case ast.ClassDef():
-                raise Unsupported("defines a class")
+                self._define_class(node)
             case _:
                 raise Unsupported(f"uses `{ast.unparse(node).split()[0]}` in this way")
 
@@ -182,6 +188,20 @@ class _Statements(Blocks, Patterns):
         wrappers = [self.value(decorator) for decorator in node.decorator_list]
         result = self.function(node, *self.defaults(node.args))
         self._annotate(result, node)
+        for wrapper in reversed(wrappers):
+            result = self.call(wrapper, result)
+        self.store(node.name, result)
+
+    def _define_class(self, node: ast.ClassDef) -> None:
+        """Python itself runs the body."""
+        line = min(x.lineno for x in (node, *node.decorator_list))
+        found = [x for x in self.bodies if (x.co_name, x.co_firstlineno) == (node.name, line)]
+        if len(found) != 1 or getattr(node, "type_params", None):
+            raise Unsupported("defines a class in this way")
+        wrappers = [self.value(decorator) for decorator in node.decorator_list]
+        body = self.closure(found[0], *[self.constant(None)] * 2)
+        build = self.use(functools.partial, self.constant(builtins.__build_class__), body)
+        result = self.call_with(build, [ast.Constant(node.name), *node.bases], node.keywords)
         for wrapper in reversed(wrappers):
             result = self.call(wrapper, result)
         self.store(node.name, result)
@@ -281,6 +301,8 @@ def _own_nodes(nodes: list[Any]) -> Iterator[ast.AST]:
         match node:
             case ast.FunctionDef(_, arguments, _, decorators):
                 yield from _own_nodes([arguments, *decorators])
+            case ast.ClassDef(_, bases, keywords, _, decorators):
+                yield from _own_nodes([*bases, *keywords, *decorators])
             case ast.Lambda(arguments):
                 yield from _own_nodes([arguments])
             case ast.comprehension(_, items, conditions):
