@@ -11,7 +11,7 @@ from batching.core.annotations import TorchFunction
 from batching.core.internals import dispatcher, modes, native
 from batching.core.levels import Level, Need, Retry, Signal, state
 from batching.core.outside.records import Inseparable
-from batching.core.outside.unread import Unread
+from batching.core.outside.unread import STAND_INS
 from batching.core.values import trees
 from batching.python import calls
 from batching.python.stepper import TOO_DEEP
@@ -140,7 +140,7 @@ def _run(machine: Interpreter, func: TorchFunction, args: Any, kwargs: dict[str,
 def _own(machine: Interpreter, value: Any) -> None:
     """A container of mapped arguments was built for this run, as the loop builds one each time."""
     if (
-        type(value) in (*ATOMS, Unread)
+        type(value) in (*ATOMS, *STAND_INS)
         or isinstance(value, torch.Tensor)
         or id(value) in machine.natives.known
     ):

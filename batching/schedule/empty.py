@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batching.core.errors import add_note
-from batching.core.internals import native
+from batching.core.internals import modes, native
 from batching.core.levels import OutsideWrite
 from batching.core.outside.transaction import Transaction
 from batching.core.values.inputs import Batch
@@ -15,14 +15,20 @@ from batching.core.values.selections import Selection
 from batching.schedule import loop, trial
 from batching.schedule.plan import Plan
 from batching.schedule.runner import Done
+from batching.watch import writes
 
 
 def run(plan: Plan, batch: Batch) -> Piece:
     transaction = Transaction(
         [plan.options.func, batch.kwargs], batch.leaves, batch.dims, frozenset()
     )
+
+    def before_write(target: Tensor | None) -> None:
+        if target is not None and transaction.is_shared(target):
+            transaction.journal.note(target, True)
+
     try:
-        return _shapes(plan, batch)
+        return modes.call_under(writes.Guard(before_write), _shapes, plan, batch)
     finally:
         transaction.undo()
 

@@ -15,7 +15,7 @@ from batching.core.errors import FallbackError, Place, user_place
 from batching.core.internals import dispatcher, modes, native
 from batching.core.levels import Failure, Level, Refusal, Retry, Signal, Split, Update, state
 from batching.core.outside.transaction import Transaction
-from batching.core.outside.verdicts import Verdict
+from batching.core.outside.verdicts import SEEDED, Verdict
 from batching.core.seeding import Probes, SeedDetector
 from batching.core.values.inputs import Batch, overrides_functions
 from batching.core.values.outputs import Piece
@@ -44,7 +44,7 @@ class Call:
 
     # Whether something may have happened that must not happen twice.
     has_effects = False
-    has_drawn = has_looped = False
+    has_drawn = has_looped = has_doubted = False
     last_reason: Reason | None = None
 
     def __init__(self, plan: Plan, batch: Batch) -> None:
@@ -165,6 +165,7 @@ class Groups:
         try:
             outcome = transaction.call(runner.run, self.plan, batch, selection, level)
         except Exception as error:
+            transaction.note_error(error)
             # In the loop, the state that the examples before had left might have spared this one.
             if not (isinstance(error, FallbackError) or memory.ran_out(error) or batch.is_isolated):
                 self._judge(level, transaction, changes)
@@ -205,7 +206,12 @@ class Groups:
         if not transaction.minds(verdict):
             return None
         level.run.signal = ABANDONED
-        if self.batch.is_isolated and not verdict.may_settle and self.chunk.size > 1:
+        is_doubtful = verdict is SEEDED and not self.call.has_doubted
+        if (
+            self.batch.is_isolated
+            and not (verdict.may_settle or is_doubtful)
+            and self.chunk.size > 1
+        ):
             return Refusal(level, verdict.cause, verdict.cure, verdict.place)
         self._undo(level, transaction)
         arguments.forbid_changes(self.batch, changes, level)

@@ -9,7 +9,7 @@ from torch import Tensor
 from batching.core import levels, seeding, settings
 from batching.core.internals import native
 from batching.core.levels import Level, Need, Refusal, Retry, Signal, state
-from batching.core.outside.unread import Unread
+from batching.core.outside import unread
 from batching.core.values import outputs, trees
 from batching.core.values.inputs import Batch, overrides_functions
 from batching.core.values.outputs import Piece
@@ -41,7 +41,7 @@ def new_level(plan: Plan, size: int) -> Level:
 def run(plan: Plan, batch: Batch, selection: Selection, level: Level) -> Outcome:
     number, attach, dims, given = level.number, native.attach, selection.dims, selection.leaves
     if selection.rows is None:
-        level.run.inputs = [x for x in given if type(x) is not Unread]
+        level.run.inputs = [x for x in given if type(x) not in unread.STAND_INS]
     if Need.OWN_VIEWS in level.run.needs:
         given = [
             x if dim is None or type(x) is Items else x.view_as(x) for x, dim in zip(given, dims)
@@ -112,6 +112,9 @@ def conclude(
         run.signal.__traceback__ = run.signal.__context__ = None
         return run.signal
     piece = outputs.read(level.options, result.pop())
+    for leaf in piece.leaves if run.transaction is not None and run.transaction.hiding else ():
+        if type(leaf) in unread.STAND_INS:
+            unread.read(leaf)
     if run.members is not None or outputs.Objects in map(type, piece.leaves):
         run.signal = items.separate(plan, level, piece)
         if run.signal is not None:
@@ -124,7 +127,9 @@ def conclude(
         cause = "the function writes examples into many new tensors, and returns one as shared"
         run.signal = Refusal(level, cause, "Make the shared one outside the function.")
         return run.signal
-    if leaves and not run.keeps_examples and max(map(sys.getrefcount, leaves)) > _HELD_BY_LIST:
+    # An example in a log becomes what each call of the loop would have put there.
+    is_kept = run.keeps_examples or (run.transaction is not None and run.transaction.hiding)
+    if leaves and not is_kept and max(map(sys.getrefcount, leaves)) > _HELD_BY_LIST:
         for leaf, dim in zip(leaves, dims):
             if dim is not None:
                 retire(leaf)

@@ -5,7 +5,7 @@ from batching.core.errors import user_place
 from batching.core.levels import Level, state
 from batching.core.outside.records import Inseparable
 from batching.core.outside.transaction import Transaction
-from batching.core.outside.verdicts import CURE, Verdict
+from batching.core.outside.verdicts import CURE, SEEDED, Verdict
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection
 from batching.schedule import cost, runner
@@ -72,6 +72,9 @@ class Schedule(Call):
 
     def _prefix(self, verdict: Verdict, chunk: Selection) -> int:
         """How many examples to run as plain calls before the next attempt."""
+        if verdict is SEEDED and not self.has_doubted:
+            self.has_doubted = True
+            return 0
         plan, hidden = self.plan, self.plan.suspects
         level = runner.new_level(plan, chunk.size)
         suspects = verdict.suspects
@@ -88,7 +91,9 @@ class Schedule(Call):
         if chunk.size == 1 or (verdict.may_settle and not is_read and self.prefixes):
             count = self.prefixes.pop(0) if chunk.size > 1 else 1
             if count == 1 or count <= chunk.size // 2:
-                fallbacks.record("watched", level, verdict.cause, CURE)
+                fallbacks.record(
+                    "watched", level, verdict.cause, CURE, verdict.place or user_place()
+                )
                 return count
         self.loop_always(PlainCalls((verdict.cause, verdict.cure, verdict.place or user_place())))
         return 0

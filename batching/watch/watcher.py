@@ -91,6 +91,8 @@ class Watcher(modes.Mode):
         # Without `types`, the call comes from a mode above, which has asked the compiler already.
         if (types is not None and is_dynamo_compiling()) or func in PASSIVE:
             return func(*args, **kwargs)
+        if types:
+            args, kwargs = modes.with_real_operands(types, args, kwargs)
         level = self.level
         run = level.run
         run.calls += 1

@@ -179,10 +179,13 @@ def test_explain_names_each_line_where_examples_part():
 
 
 def with_a_class(x, n):
-    class Local:
-        by = 2
+    if n > 2:
 
-    return x * Local.by if n > 2 else x
+        class Local:
+            by = 2
+
+        return x * Local.by
+    return x
 
 
 def looks_at_its_frame(x, n):
@@ -198,7 +201,7 @@ def in_a_checkpoint(x, n):
     ("f", "reason", "line"),
     [
         (eval("lambda x, n: x if n > 2 else -x"), "has no source", "<string>:1"),
-        (with_a_class, "defines a class", f"py:{with_a_class.__code__.co_firstlineno + 1})"),
+        (with_a_class, "a branch calls __build_class__", "class Local:"),
         (looks_at_its_frame, "with locals", "return y * len(locals())"),
         (in_a_checkpoint, "library code", "x if n > 2 else -x"),
     ],

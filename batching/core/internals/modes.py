@@ -99,7 +99,17 @@ class Mode(TorchFunctionMode):
     ) -> Any:
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        if types:
+            args, kwargs = with_real_operands(types, args, kwargs)
         return self.handle(func, args, kwargs or {})
+
+
+def with_real_operands(types: Any, args: Args, kwargs: Any) -> tuple[Args, Any]:
+    """Let a class among the operands, which would come after the modes, replace its instances."""
+    for kind in types:
+        if hasattr(kind, "before_modes"):
+            args, kwargs = kind.before_modes(args, kwargs)
+    return args, kwargs
 
 
 def call_over(mode: Mode, function: Callable[..., T], *args: object) -> T:

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from batching.core import objects
+from batching.core.internals import native
 from batching.core.objects import MISSING
 from batching.core.outside import records, unread
 from batching.core.outside.records import Record
 from batching.core.outside.snapshot import Snapshot
-from batching.core.outside.unread import Unread, Watched
+from batching.core.outside.unread import STAND_INS, Unread, Watched
 
 _DEFAULTS = vars(types.FunctionType)["__defaults__"]
 
@@ -54,16 +55,18 @@ class Hiding:
         snapshot = self.snapshot
         known = {**snapshot.found, **dict(zip(map(id, snapshot.empty), snapshot.empty))}
         wanted = [*map(id, snapshot.streams), *(x for x in suspects if type(x) is int)]
-        if stand_ins := {key: self._stand_in(known[key]) for key in wanted if key in known}:
+        if stand_ins := {
+            key: self._stand_in(known[key]) for key in wanted if _can_replace(known.get(key))
+        }:
             self._hide_objects(stand_ins, arguments)
         known.update((id(part), part) for part, _ in snapshot.named)
         for place, key in (x for x in suspects if type(x) is tuple):
             part = known.get(place)
-            if _has_slot(part, key) and can_hide(value := objects.get(part, key)):
+            if _has_slot(part, key) and _can_replace(value := objects.get(part, key)):
                 self._replace(part, key, value, self._stand_in(value))
         self.keep()
 
-    def _hide_objects(self, stand_ins: dict[int, Unread], arguments: Any) -> None:
+    def _hide_objects(self, stand_ins: dict[int, Any], arguments: Any) -> None:
         def replacement(value: Any) -> Any:
             if type(value) is types.BuiltinFunctionType and value.__name__ == "append":
                 found = stand_ins.get(id(value.__self__))
@@ -80,9 +83,9 @@ class Hiding:
             if any(id(x) in stand_ins for x in defaults):
                 self._replace(function, _DEFAULTS, defaults, tuple(map(replacement, defaults)))
 
-    def _stand_in(self, real: object) -> Unread:
+    def _stand_in(self, real: object) -> Any:
         self.watched.append(Watched(real, self.record, self.on_read))
-        return Unread(self.watched[-1])
+        return unread.stand_in_for(self.watched[-1])
 
     def _replace(self, part: Any, key: Any, real: Any, stand_in: Any) -> None:
         if (id(part), key) not in self.slots:
@@ -110,7 +113,7 @@ class Hiding:
                 objects.put(slot.part, slot.key, slot.stand_in)
                 if self.absorb(slot.part, slot.key, value):
                     continue
-                value = value if type(value) is Unread else export(value)
+                value = value if type(value) in STAND_INS else export(value)
                 first = value.values[0] if type(value) is records.PerExample else value
                 if can_hide(first) and type(first) is type(unread.real_of(slot.real)):
                     slot.values.append(self.record(value))
@@ -169,7 +172,7 @@ class Hiding:
         for watched in self.watched:
             watched.retire()
         for slot in self.slots.values():
-            if type(objects.get(slot.part, slot.key)) in (Unread, type(slot.stand_in)):
+            if type(objects.get(slot.part, slot.key)) in (*STAND_INS, type(slot.stand_in)):
                 objects.put(slot.part, slot.key, slot.real)
 
 
@@ -182,9 +185,15 @@ def _has_slot(part: Any, key: Any) -> bool:
     return key in objects.slots_of(kind)
 
 
+def _can_replace(value: Any) -> bool:
+    if issubclass(type(value), Tensor) and type(value) not in STAND_INS:
+        return type(value) is Tensor and not native.is_wrapped(value)
+    return can_hide(value)
+
+
 def can_hide(value: object) -> bool:
     """`is` needs no method, so a stand-in cannot tell that a singleton or a function is read."""
-    if type(value) is Unread:
+    if type(value) in STAND_INS:
         return True
     if value is None or value is MISSING or type(value) in (bool, object):
         return False

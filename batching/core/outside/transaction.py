@@ -28,6 +28,7 @@ from batching.core.values.selections import as_list, versions
 
 T = TypeVar("T")
 
+_IS_READ = "the function reads state that it also changes"
 _open: set["Transaction"] = set()
 
 
@@ -117,7 +118,13 @@ class Transaction:
         if any(watched.real is x for x in self.snapshot.streams):
             cause = f"the function uses a {type(watched.real).__name__} from outside it"
             self._end_run(Verdict(cause, may_settle=False))
-        self._end_run(Verdict("the function reads state that it also changes", is_read=True))
+        self._end_run(Verdict(_IS_READ, is_read=True))
+
+    def note_error(self, error: Exception) -> None:
+        """Code in C refuses a stand-in without a word to it."""
+        if self.hiding is not None and (isinstance(error, TypeError) or "Unread" in str(error)):
+            is_stream = not self.suspects
+            self._end_run(Verdict(_IS_READ, may_settle=not is_stream, is_read=True))
 
     def _end_run(self, verdict: Verdict) -> None:
         self.verdict = self.verdict or verdict._replace(place=user_place())
@@ -166,7 +173,7 @@ class Transaction:
         if self.verdict is not None:
             return self.verdict
         if not shares_draws and self.level is not None and self.level.run.has_entropy:
-            return verdicts.for_draw("a generator that the system has seeded")
+            return verdicts.SEEDED
         if not shares_draws and (moved := self._moved(is_generator=True)) is not None:
             return verdicts.for_draw(moved.name)
         if (verdict := self._judge_changes()) is None and self.versions and not self.is_isolated:

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
+from batching.core.internals import native
+
 
 class Watched:
     """A real object, and what has been added to its stand-in.
@@ -50,16 +52,22 @@ class Unread:
         object.__setattr__(self, "step", step)
 
     @staticmethod
-    def walked_as(snapshot: object, value: "Unread", onward: list[Any]) -> None:
+    def walked_as(snapshot: object, value: object, onward: list[Any]) -> None:
         if watched_by(value).is_on_duty:
             onward.append(watched_by(value).box)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("append", "extend", "add_") and _takes(self, name):
+        if name in ("append", "extend") and _takes(self, name):
             return vars(Unread)[name].__get__(self)
-        # The class is the same for every example, and with it the names of the attributes.
-        found = getattr(real_of(self), name)
-        return found if name == "__class__" else getattr(read(self), name)
+        # The class is the same for every example. Code in C believes that of other objects.
+        if name == "__class__":
+            return (
+                type(real_of(self))
+                if type(real_of(self)) in _BUILT_IN_CLASSES
+                else _class_read(self)
+            )
+        getattr(real_of(self), name)
+        return getattr(read(self), name)
 
     def append(self, entry: object) -> None:
         if not _takes(self, "append"):
@@ -71,18 +79,8 @@ class Unread:
         for entry in entries:
             Unread.append(self, entry)
 
-    def add_(self, step: Any, **options: Any) -> Any:
-        if options or type(step) not in (int, float) or not _takes(self, "add_"):
-            return read(self).add_(step, **options)
-        watched_by(self).box[0].append(step)
-        return self
-
     def __add__(self, step: Any) -> Any:
-        if (
-            type(step) in (int, float, bool)
-            and _takes(self, "__float__")
-            and not isinstance(real_of(self), Tensor)
-        ):
+        if type(step) in (int, float, bool) and _takes(self, "__float__"):
             return Unread(watched_by(self), step_of(self) + step)
         return read(self) + step
 
@@ -90,8 +88,6 @@ class Unread:
         if _takes(self, "extend"):
             Unread.extend(self, other)
             return self
-        if _takes(self, "add_"):
-            return Unread.add_(self, other)
         return self + other if _takes(self, "__float__") else operator.iadd(read(self), other)
 
     @classmethod
@@ -99,24 +95,69 @@ class Unread:
         return func(*_read_all(args), **{key: _read_all(x) for key, x in (kwargs or {}).items()})
 
 
-watched_by: Callable[[Unread], Watched] = vars(Unread)["watched"].__get__
-step_of: Callable[[Unread], float] = vars(Unread)["step"].__get__
+class UnreadTensor(Tensor):
+    """Stands for a plain tensor. It is one itself, since code in C may be handed it."""
+
+    watched: Watched
+    walked_as = staticmethod(Unread.walked_as)
+
+    def add_(self, step: Any, **options: Any) -> Any:  # type: ignore[override]
+        if options or type(step) not in (int, float) or not self.watched.is_on_duty:
+            return read(self).add_(step, **options)
+        self.watched.box[0].append(step)
+        return self
+
+    __iadd__ = add_
+
+    @staticmethod
+    def before_modes(args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """A mode may compute with its operands, and never ask their class."""
+        return _read_all(args), {key: _read_all(x) for key, x in (kwargs or {}).items()}
+
+    __torch_function__ = vars(Unread)["__torch_function__"]
+
+
+STAND_INS = Unread, UnreadTensor
+_BUILT_IN_CLASSES = {int, float, str, list, deque, tuple, dict}
+
+
+def stand_in_for(watched: Watched) -> Unread | UnreadTensor:
+    if type(watched.real) not in (Tensor, UnreadTensor):
+        return Unread(watched)
+    with native.without_modes(), native.without_transforms():
+        stand_in: UnreadTensor = watched.real.detach().as_subclass(UnreadTensor)
+    stand_in.watched = watched
+    return stand_in
+
+
+def watched_by(stand_in: Any) -> Watched:
+    watched: Watched = object.__getattribute__(stand_in, "watched")
+    return watched
+
+
+def step_of(stand_in: Any) -> float:
+    return object.__getattribute__(stand_in, "step") if type(stand_in) is Unread else 0
+
+
+def _class_read(stand_in: Unread) -> type:
+    read(stand_in)
+    return Unread
 
 
 def real_of(value: Any) -> Any:
     """Past the stand-ins of all the open maps."""
-    while type(value) is Unread:
+    while type(value) in STAND_INS:
         value = watched_by(value).real
     return value
 
 
 def _takes(stand_in: Unread, method: str) -> bool:
     real = real_of(stand_in)
-    is_known = type(real) in (list, deque, int, float, Tensor)
+    is_known = type(real) in (list, deque, int, float)
     return is_known and hasattr(real, method) and watched_by(stand_in).is_on_duty
 
 
-def read(stand_in: Unread) -> Any:
+def read(stand_in: Any) -> Any:
     watched = watched_by(stand_in)
     if watched.is_on_duty:
         watched.on_read(watched)
@@ -126,7 +167,7 @@ def read(stand_in: Unread) -> Any:
 def _read_all(value: Any) -> Any:
     if type(value) is list or type(value) is tuple:
         return type(value)(map(_read_all, value))
-    return read(value) if type(value) is Unread else value
+    return read(value) if type(value) in STAND_INS else value
 
 
 def _reading(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:

@@ -35,6 +35,10 @@ def for_draw(source: str) -> Verdict:
     return Verdict(f"the function draws from {source}", _DRAW_CURE, may_settle=False)
 
 
+# A module that the run has imported may have done that, and will not do it again.
+SEEDED = for_draw("a generator that the system has seeded")
+
+
 def for_change(name: object, **details: Any) -> Verdict:
     """`name` is the key of a slot, or a few words."""
     what = "a variable" if type(name) is not str else name if " " in name else f"`{name}`"
@@ -68,7 +72,7 @@ def differences(change: Change, only_counts: bool) -> Iterator[tuple[object, Has
 
 def _is_foreign(value: object) -> bool:
     """Whether it is a stand-in of another thread's."""
-    return type(value) is Unread and not unread.watched_by(value).is_on_duty
+    return type(value) in unread.STAND_INS and not unread.watched_by(value).is_on_duty
 
 
 def are_equal(old: Any, new: Any) -> bool:

@@ -305,7 +305,7 @@ def _of_sets(machine: Machine, at: At, method: Any, owner: Any, /, *others: Any)
 def keys_of(machine: Machine, at: At, items: Any) -> Any:
     """What a set can natively take the keys from. None if that runs code."""
     if type(items) is dict or issubclass(type(items), (set, frozenset)):
-        _check_keys(machine, *classes.native_base(type(items)).__iter__(items))
+        _check_keys(machine, *lookup(classes.native_base(type(items)), "__iter__")(items))
         return items
     if (found := iteration.items_now(machine, at, items)) is None:
         return None

@@ -194,7 +194,7 @@ class _Statements(Blocks, Patterns):
 
     def _define_class(self, node: ast.ClassDef) -> None:
         """Python itself runs the body."""
-        line = min(x.lineno for x in (node, *node.decorator_list))
+        line = min([node.lineno, *(x.lineno for x in node.decorator_list)])
         found = [x for x in self.bodies if (x.co_name, x.co_firstlineno) == (node.name, line)]
         if len(found) != 1 or getattr(node, "type_params", None):
             raise Unsupported("defines a class in this way")

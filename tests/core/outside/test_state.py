@@ -1,0 +1,359 @@
+"""State outside the function: what carries over is right, and a count or a log costs no loop."""
+
+import collections
+import contextvars
+import copy
+import itertools
+import queue
+import random
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from batching import FallbackWarning, explain, per_example, vmap
+from tests.oracle import assert_same, loop
+from tests.rejoin.checks import collector, name
+
+CARRYING, carries = collector()
+SETTLING, settles = collector()
+COUNT = 0
+
+
+def batch():
+    return torch.randn(130, 4, dtype=torch.float64)
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4, dtype=torch.float64))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x
+        return x - self.mean
+
+
+carries(Centred)
+
+
+@carries
+def spectral_norm():
+    return nn.utils.parametrizations.spectral_norm(nn.Linear(4, 40)).double()
+
+
+@carries
+def keys_and_values():
+    cache = []
+    return lambda x: cache.append(x) or torch.stack(cache).mean(0)
+
+
+@carries
+def a_count_that_matters_late():
+    state = types.SimpleNamespace(calls=0)
+
+    def f(x):
+        state.calls += 1
+        return x * (state.calls > 100)
+
+    return f
+
+
+@carries
+def a_count_in_a_branch():
+    stats = {"hits": 0}
+
+    def f(x):
+        if x[0] > 0:
+            stats["hits"] += 1
+        return torch.tensor(stats["hits"])
+
+    return f
+
+
+@carries
+def a_count_in_a_tensor():
+    steps = torch.tensor(0)
+    return lambda x: x * steps.add_(1)
+
+
+@carries
+def a_global():
+    global COUNT
+    COUNT = 0
+
+    def f(x):
+        global COUNT
+        COUNT += 1
+        return x * COUNT
+
+    return f
+
+
+@carries
+def an_attribute_of_a_class():
+    class Tally:
+        seen = 0
+
+    def f(x):
+        Tally.seen += 1
+        return x * Tally.seen
+
+    return f
+
+
+@carries
+def the_previous_example_returned():
+    state = {"last": torch.zeros(4, dtype=torch.float64)}
+
+    def f(x):
+        before, state["last"] = state["last"], x
+        return before
+
+    return f
+
+
+@carries
+def a_flag_that_an_example_sets():
+    state = {"last": None}
+
+    def f(x):
+        was_empty, state["last"] = state["last"] is None, x if x[0] > 0 else None
+        return x * was_empty
+
+    return f
+
+
+@carries
+def an_iterator():
+    numbers = itertools.count()
+    return lambda x: x * next(numbers)
+
+
+@carries
+def a_queue():
+    waiting = queue.SimpleQueue()
+    for n in range(300):
+        waiting.put(n)
+    return lambda x: x * waiting.get()
+
+
+@carries
+def an_array():
+    total = np.zeros(1)
+    return lambda x: x * np.add(total, 1, out=total).item()
+
+
+@carries
+def a_context_variable():
+    depth = contextvars.ContextVar("depth", default=0)
+    return lambda x: depth.set(depth.get() + 1) and x * depth.get()
+
+
+@carries
+def a_variable_of_the_thread():
+    local = threading.local()
+
+    def f(x):
+        local.n = getattr(local, "n", 0) + 1
+        return x * local.n
+
+    return f
+
+
+@carries
+def pythons_generator():
+    random.seed(0)
+    return lambda x: x * random.gauss(0, 1)
+
+
+@carries
+def numpys_generator():
+    np.random.seed(0)
+    return lambda x: x * np.random.randn()
+
+
+@carries
+def a_generator_of_its_own():
+    source = np.random.default_rng(0)
+    return lambda x: x * source.normal()
+
+
+@carries
+def only_some_examples_change_it():
+    seen = [0]
+
+    def f(x):
+        if x[0] > 1.5:
+            seen[0] += len(x.numpy())
+            return x
+        return x * (seen[0] > 8)
+
+    return f
+
+
+@settles
+def a_cache():
+    state = types.SimpleNamespace(table=None)
+
+    def f(x):
+        if state.table is None:
+            state.table = torch.arange(4.0)
+        return x * state.table
+
+    return f
+
+
+@settles
+def a_scale_from_the_first_example():
+    state = {}
+    return lambda x: x / state.setdefault("scale", x.abs().max())
+
+
+@settles
+def a_memo():
+    memo = {}
+
+    def f(x):
+        if (n := int(x[0] > 0)) not in memo:
+            memo[n] = torch.arange(4.0) ** n
+        return x * memo[n]
+
+    return f
+
+
+@settles
+def a_hook_that_is_removed_after_a_branch():
+    model = nn.Linear(4, 4).double()
+
+    def f(x):
+        handle = model.register_forward_hook(lambda module, given, out: out + 1)
+        y = model(model(x)) if x[0] > 0 else x
+        handle.remove()
+        return y
+
+    return f
+
+
+@settles
+def a_tensor_that_is_put_back():
+    shift = torch.zeros(4, dtype=torch.float64)
+
+    def f(x):
+        shift.add_(1)
+        y = x + shift if x[0] > 0 else x
+        shift.sub_(1)
+        return y
+
+    return f
+
+
+@settles
+def the_older_weight_norm():
+    with pytest.warns(FutureWarning):
+        return nn.utils.weight_norm(nn.Linear(4, 4).double())
+
+
+def twice(make, call):
+    torch.manual_seed(0)
+    batches, f = (batch(), batch()), call(make())
+    return [f(xs) for xs in batches]
+
+
+@pytest.mark.parametrize("chunk_size", [None, 50])
+@pytest.mark.parametrize("make", CARRYING, ids=name)
+def test_state_that_carries_over_is_the_loops_and_says_so(make, chunk_size):
+    with pytest.warns(FallbackWarning):
+        got = twice(make, lambda f: vmap(f, chunk_size=chunk_size))
+    assert_same(got, twice(make, loop))
+
+
+@pytest.mark.parametrize("make", SETTLING, ids=name)
+def test_state_that_comes_to_rest_stays_vectorised(make):
+    assert_same(twice(make, lambda f: vmap(f, fallback="error")), twice(make, loop))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.log, self.recent = 0, [], collections.deque(maxlen=3)
+        self.register_buffer("steps", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        self.steps += 1
+        self.last = x.sum()
+        if x[0] > 0:
+            self.calls += 1
+            self.log.append((x * 2, x[1].item()))
+        self.recent.append(x)
+        return x.sin()
+
+
+@pytest.mark.parametrize("chunk_size", [None, 50])
+def test_what_is_only_written_stays_vectorised_and_holds_the_examples(chunk_size):
+    ours = Counting()
+    theirs, mapped = copy.deepcopy(ours), vmap(ours, fallback="error", chunk_size=chunk_size)
+    for xs in batch(), batch():
+        assert_same(mapped(xs), loop(theirs)(xs))
+        assert_same(
+            (ours.log, ours.last, [*ours.recent]), (theirs.log, theirs.last, [*theirs.recent])
+        )
+    assert type(ours.calls) is int and 4 <= ours.calls < 30
+    assert type(ours.steps) is torch.Tensor and 2 <= ours.steps < 15
+
+
+def test_a_log_may_be_an_argument_a_default_or_a_bound_method():
+    logs = [], [], []
+    add = logs[2].append
+    first, second = logs[:2]
+    del logs
+
+    def f(x, given, kept=second):
+        given.append(x)
+        kept.append(x)
+        add(x)
+        return x
+
+    vmap(f, (0, None), fallback="error")(xs := batch(), first)
+    assert_same([first, second, add.__self__], [list(xs)] * 3)
+
+
+def test_a_failure_leaves_no_stand_in_and_no_change():
+    model, weight = Counting(), torch.ones(4)
+
+    def f(x):
+        weight.mul_(2)
+        raise KeyError(model(x).shape)
+
+    with pytest.raises(KeyError):
+        vmap(f)(batch())
+    assert weight.tolist() == [2] * 4
+    assert (type(model.calls), type(model.log), type(model.steps)) == (int, list, torch.Tensor)
+
+
+def test_a_generator_that_the_system_seeds_draws_for_each_example():
+    for draw in lambda: random.Random().random(), lambda: np.random.default_rng().random():
+        mapped = vmap(lambda x, draw=draw: x + draw(), fallback="allow")
+        assert len(mapped(torch.zeros(20, dtype=torch.float64)).unique()) == 20
+
+
+def test_one_draw_for_all_or_one_for_each_costs_no_loop_when_asked_for():
+    xs = torch.zeros(20, dtype=torch.float64)
+    same = vmap(lambda x: x + random.random(), randomness="same", fallback="error")
+    each = vmap(lambda x: x + per_example(random.random)(), fallback="error")
+    assert (len(same(xs).unique()), len(each(xs).unique())) == (1, 20)
+
+
+def test_an_empty_batch_changes_nothing():
+    model = Counting()
+    assert vmap(model)(batch()[:0]).shape == (0, 4)
+    assert (model.calls, model.log, model.steps) == (0, [], 0)
+
+
+def test_explain_names_what_carries_over():
+    report = explain(vmap(Centred()), batch())
+    assert report.step == "loop" and "`mean`" in str(report)
