@@ -48,6 +48,8 @@ class Derivatives(Protocol):
 
 def attach(derivatives: Derivatives, slots: Slots, operands: Sequence[Tensor]) -> list[Tensor]:
     """The outputs, now part of the graph. Call this with no mode enabled."""
+    if _is_for_one_grad_level(operands):
+        return list(autograd.apply_at_level(_NodeAtLevel, derivatives, slots, *operands))
     if not native.innermost_is_vmap():
         return list(native.apply_function(Node, derivatives, slots, *operands))
     if _serves_all(derivatives, slots, operands):
@@ -62,6 +64,15 @@ def attach(derivatives: Derivatives, slots: Slots, operands: Sequence[Tensor]) -
             return attach(derivatives, slots, operands)
         outputs = _attach_below(derivatives, slots, inner, dims, level, size)
     return [native.attach(x, 0, number) for x in outputs]
+
+
+def _is_for_one_grad_level(operands: Sequence[Tensor]) -> bool:
+    """Whether nothing below that level records these, so that the node need not go down."""
+    if native.depth() != 2 or not native.innermost_is_grad() or levels.find(1) is None:
+        return False
+    return not autograd.in_forward_mode() and all(
+        native.level_of(x) == 2 and not native.plain(x).requires_grad for x in operands
+    )
 
 
 def _serves_all(derivatives: Derivatives, slots: Slots, operands: Sequence[Tensor]) -> bool:
@@ -179,6 +190,12 @@ class Node(torch.autograd.Function):
         dims, level = in_dims[2:], levels.find(native.depth() + 1)
         size = next(x.shape[dim] for x, dim in zip(operands, dims) if dim is not None)
         return tuple(_attach_below(derivatives, slots, operands, dims, level, size)), 0
+
+
+class _NodeAtLevel(autograd.SingleLevelFunction):
+    forward = staticmethod(Node.forward)
+    setup_context = staticmethod(Node.setup_context)
+    backward = staticmethod(Node.backward)
 
 
 def _kept(ctx: Any) -> list[Tensor]:

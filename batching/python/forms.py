@@ -71,7 +71,12 @@ def match(machine: Machine, program: Program, groups: list[Group]) -> Iterator["
 
     Each match is to be joined, if at all, before the next is asked for.
     """
-    pending = [groups]
+    # Most groups that cannot join hold a number where others hold a tensor, which is soon seen.
+    live, by_kinds = program.live(groups[0].position), dict[Hashable, list[Group]]()
+    for group in groups:
+        kinds = tuple([type(group.registers[n]) in TENSORS for n in live])
+        by_kinds.setdefault(kinds, []).append(group)
+    pending = list(by_kinds.values())
     while pending:
         if len(alike := pending.pop()) == 1:
             yield alike[0]
@@ -166,14 +171,17 @@ class Match:
             n: self._column([x.registers[n] for x in groups], (program, n))
             for n in sorted(differing)
         }
-        if len(sorts := self._sorts()) > 1:
+        # What the registers lead to is alive for certain, so it comes first.
+        if len(sorts := self._read_all()) > 1:
             return sorts, True
         self.changed = [Opening([part] * len(groups), keys) for part, keys in changed]
         self.unread += self.changed
-        while self.unread and len(sorts) == 1:
+        return self._read_all(), not changed
+
+    def _read_all(self) -> list[list[Group]]:
+        while len(sorts := self._sorts()) == 1 and self.unread:
             self._read()
-            sorts = self._sorts()
-        return sorts, not changed
+        return sorts
 
     def _sorts(self) -> list[list[Group]]:
         first = self.forms[0]

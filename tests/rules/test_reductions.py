@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batching import vmap
-from tests.oracle import assert_same, loop
+from tests.oracle import assert_like_loop, assert_same, loop
 
 REDUCTIONS = ["all", "any", "amax", "amin", "aminmax", "argmax", "argmin", "count_nonzero"]
 REDUCTIONS += ["cummax", "cumprod", "cumsum", "hash_tensor", "logcumsumexp", "logsumexp", "max"]
@@ -40,3 +40,9 @@ def test_dims(name):
             assert_same(got, want)
             compared += 1
     assert compared
+
+
+@pytest.mark.parametrize("reduce", [torch.max, torch.min, torch.median, torch.nanmedian])
+def test_ties_share_the_gradient(reduce):
+    rows = [[1, 1, 1.0], [0, 2, 2], [torch.inf, 0, 0], [torch.nan, 1, torch.nan]]
+    assert_like_loop(reduce, torch.tensor(rows, requires_grad=True))

@@ -136,6 +136,8 @@ class Take(Move):
     def forward(self, *tensors: Tensor) -> Tensor:
         if isinstance(self.rows, int):
             return tensors[0].select(0, self.rows)
+        if not tensors[0].is_contiguous():  # `index_select` would be ten times slower
+            return tensors[0][self.rows].contiguous()
         return tensors[0].index_select(0, self.rows.to(tensors[0].device))
 
     def backward(self, grad: Tensor) -> list[Tensor]:
@@ -240,6 +242,24 @@ def put(
         kept = torch.ones(size, dtype=torch.bool, device="cpu")
         others = kept.index_fill_(0, torch.cat(rows), False).nonzero()[:, 0]
     return Join(number, size, [others, *rows])(take(tensor, number, size, others), *parts)
+
+
+def overwrite(tensor: Tensor, number: int, rows: Tensor, part: Tensor) -> bool:
+    """Write a part into some rows, if grad mode is off. False if that takes a `put` and a copy."""
+    if number != 1 or torch.is_grad_enabled() or autograd.in_forward_mode():
+        return False
+    if not (_are_direct(1, (tensor, part)) or _are_under_grad(1, (tensor, part))):
+        return False
+    (whole, dim), (values, part_dim) = (
+        native.detach(native.detach_grad(x, 2), 1) for x in (tensor, part)
+    )
+    if dim != 0 or part_dim != 0 or not whole.is_contiguous():
+        return False
+    with native.without_transforms():
+        whole.index_copy_(0, _near(rows, whole), values)
+    if native.level_of(tensor) > 1:
+        torch.autograd.graph.increment_version(tensor)
+    return True
 
 
 def _place(

@@ -25,7 +25,7 @@ from batching.rejoin.groups.rows import Rows
 from batching.rules import counters
 from batching.rules.arguments import tensors_of
 from batching.schedule.chunking import memory
-from batching.watch import effects
+from batching.watch import effects, writes
 from batching.watch.effects import Effect
 
 T = TypeVar("T")
@@ -352,6 +352,17 @@ class Narrowing(modes.Mode):
             self.prepare_move(tensor)
             return moves.put(self.from_outside(tensor), self.number, home.size, [index], [short])
 
+    def _overwrite(self, target: Tensor, home: Rows, short: Tensor) -> bool:
+        """The short way, for a write of which the watcher need not hear."""
+        run = self.level.run
+        with native.without_modes():
+            if run.copies is not None or self.outer or writes.is_argument(self.level, target):
+                return False
+            with native.without_transforms():
+                index = self.rows.index_in(home)
+            run.note_written([target])
+            return moves.overwrite(stand_in(target), self.number, index, short)
+
     def _write(
         self,
         func: TorchFunction,
@@ -410,7 +421,8 @@ class Narrowing(modes.Mode):
         result = self.proceed(func, args, kwargs)
         for key, (target, home) in wide.items():
             self.history.has_partial_writes = True
-            self.proceed(Tensor.copy_, (target, self._put(target, home, copies[key])), {})
+            if not self._overwrite(target, home, copies[key]):
+                self.proceed(Tensor.copy_, (target, self._put(target, home, copies[key])), {})
         originals = {id(copies[key]): target for key, (target, _) in wide.items()}
         return modes.substitute(lambda x: originals.get(id(x), x), result)
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from batching.core.internals import native
 from batching.core.internals.dispatcher import Op
 from batching.rules import registry
 from batching.rules.operators.annotations import Dims
@@ -37,6 +38,23 @@ def over_no_dims(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
 @decomposition("median.default", "nanmedian.default", when=lambda x: x.numel() == 0)
 def median_of_nothing(x: Tensor) -> Tensor:
     return (x.sum() + torch.nan).to(x.dtype)
+
+
+def _shared_among_ties(op: Op, x: Tensor) -> Tensor:
+    """The native kernels reduce along a dim, which gives the whole gradient to one element."""
+    value = op(x.detach())
+    ties = (x == value) | (x.isnan() & value.isnan())
+    result = (torch.where(ties, x, 0).sum() / ties.sum()).clone()
+    result.detach().copy_(value)
+    return result
+
+
+def _is_differentiated(x: Tensor) -> bool:
+    return x.numel() > 1 and native.needs_grad(x) and torch.is_grad_enabled()
+
+
+for _op in registry.overloads(f"{x}.default" for x in ("max", "min", "median", "nanmedian")):
+    decomposition(_op, when=_is_differentiated)(partial(_shared_among_ties, _op))
 
 
 @rule("_assert_async")
