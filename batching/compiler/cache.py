@@ -124,6 +124,8 @@ def _compile(options: Options, batch: Batch, call: Any, moving: set[Hashable]) -
     is_enough = batch.size * staged.inner_examples >= COMPILED_FROM["auto"]
     if not is_forced and not (staged.has_control_flow and is_enough):
         return Variant(found, paths, NO_NEED)
+    if not is_forced and staged.generators and options.randomness == "same":
+        return Variant(found, paths, Declined("its draws are to be those of one plain call"))
     if not is_forced and not staged.has_loop and staged.largest > limits.in_loop:
         return Variant(
             found,

@@ -151,6 +151,10 @@ def test_each_randomness():
     same = sample(draw, 50, randomness="same")
     assert (same == same[0]).all() and same[0, 0] != same[0, 1]
     assert not torch.equal(same, sample(draw, 50, randomness="same"))
+    torch.manual_seed(1)
+    by_default = sample(draw, 1000, randomness="same", compile="auto")[0]
+    torch.manual_seed(1)
+    assert torch.equal(by_default, torch.randn(2))
     with pytest.raises(RuntimeError, match="randomness"):
         sample(draw, 50, randomness="error")
     assert explain(vmap(draw, compile=True), -torch.ones(3)).step == "compiled"

@@ -209,10 +209,15 @@ def test_the_cache_is_bounded_and_keeps_no_tensor(monkeypatch):
     for size in range(1, 5):
         vmap(lambda x, weight=weight: x * weight, compile=True)(x := torch.ones(3, size))
     assert len(cache._entries) == 2
+    cycle = [*cache._entries.values()]
+    cycle.append(cycle)
     references = weakref.ref(weight), weakref.ref(x)
     del weight, x
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+    cache._entries.clear()
+    del cycle
+    gc.collect()
 
 
 @pytest.mark.parametrize("seen", ["globals", "vars"])

@@ -1,6 +1,6 @@
 """Compares generated programs with the loop.
 
-python -m tests.generated.judge COUNT [FIRST_SEED]
+python -m tests.generated.judge COUNT [FIRST_SEED] [compiled]
 """
 
 import linecache
@@ -10,7 +10,7 @@ from collections import Counter
 
 import torch
 
-from batching import vmap
+from batching import FallbackError, vmap
 from batching.core.levels import state
 from tests.generated.programs import GRAMMARS, program
 
@@ -28,7 +28,7 @@ def load(source, name):
 
 
 def _mapped(f, way):
-    options = {"in_dims": (0, 0, None), "fallback": "allow"}
+    options = {"in_dims": (0, 0, None), "fallback": "allow", "compile": way == "compiled"}
     if way != "nested":
         # The last chunk has exactly one example.
         return vmap(f, chunk_size=SIZE - 1 if way == "chunked" else None, **options)
@@ -88,6 +88,8 @@ def judge(source, seed, way):
             _observe(_mapped(f, way), (x, k, w), False)
             if not all(_VIEW_ERROR in str(error) for error in errors.values()):
                 return "wrong", f"the loop raises {kinds}, and the map does not"
+        except FallbackError as error:
+            return "declined", str(error)
         except Exception as error:
             if type(error) not in kinds:
                 return "error", f"the loop raises {kinds}, and the map {error!r}"
@@ -102,29 +104,33 @@ def judge(source, seed, way):
         # Where a program works in float32, so does the sum of the examples' gradients.
         tol = 1e-5 if ".float()" in source else 1e-7
         torch.testing.assert_close(actual, expected, rtol=tol, atol=tol, equal_nan=True)
+    except FallbackError as error:
+        return "declined", str(error)
     except Exception as error:
         return "wrong" if isinstance(error, AssertionError) else "error", repr(error)
     finally:
         state.events = None
     causes = {event.kind: event.cause for event in reversed(events)}
+    if way == "compiled":
+        return ("left", causes["left"]) if "left" in causes else ("compiled", "")
     for kinds, verdict in (("loop", "operator"), "looped"), (("split",), "split"):
         if found := [causes[kind] for kind in kinds if kind in causes]:
             return verdict, found[0]
     return "vectorised", ""
 
 
-def trial(seed):
+def trial(seed, way=None):
     """The family, the verdict and the details for the program with this seed."""
     family = list(GRAMMARS)[seed % len(GRAMMARS)]
-    way = WAYS[seed // len(GRAMMARS) % len(WAYS)]
+    way = way or WAYS[seed // len(GRAMMARS) % len(WAYS)]
     return family, *judge(program(family, seed), seed, way)
 
 
-def main(count, first_seed=0):
+def main(count, first_seed=0, way=None):
     warnings.simplefilter("ignore", UserWarning)
     tally = Counter()
     for seed in range(int(first_seed), int(first_seed) + int(count)):
-        family, verdict, detail = trial(seed)
+        family, verdict, detail = trial(seed, way)
         tally[verdict] += 1
         print(seed, family, verdict, detail, flush=True)
     print(dict(tally))

@@ -17,6 +17,13 @@ def test_none_is_wrong_and_nearly_all_are_vectorised(first_seed):
     assert Counter(verdict for _, verdict, _ in trials.values())["vectorised"] >= 64
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_no_kernel_is_wrong():
+    trials = {seed: trial(seed, "compiled") for seed in range(24)}
+    assert not {seed: found for seed, found in trials.items() if found[1] in ("wrong", "error")}
+    assert Counter(verdict for _, verdict, _ in trials.values())["compiled"] >= 12
+
+
 @pytest.mark.parametrize(
     ("body", "verdict"),
     [

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +53,11 @@ def attributes(target: Target) -> str:
     return f"attributes #0 = {{ noinline nounwind {' '.join(widths)} }}"
 
 
+def _free(*parts: Any) -> None:
+    for part in parts:
+        part.close()
+
+
 class Code:
     """A module in machine code, which lives as long as this object."""
 
@@ -60,8 +66,8 @@ class Code:
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             target.cpu, target.features, opt=1, jit=True
         )
-        self.context = llvm.create_context()
-        module = llvm.parse_assembly(text, self.context)
+        context = llvm.create_context()
+        module = llvm.parse_assembly(text, context)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         passes = llvm.create_new_module_pass_manager()
@@ -69,6 +75,8 @@ class Code:
         passes.add_simplify_cfg_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         self.engine = llvm.create_mcjit_compiler(module, machine)
+        # The garbage collector might free the context first, which the engine still needs.
+        weakref.finalize(self, _free, self.engine, context).atexit = False
         # LLVM ends the process at a symbol that it cannot find.
         if missing := sorted(x for x in imports if not llvm.address_of_symbol(x)):
             raise Unsupported(f"the C library has no function {missing[0]}")
