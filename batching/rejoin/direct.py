@@ -27,7 +27,7 @@ OPERATORS |= _ELEMENTWISE
 PURE = effects.pure_functions()
 
 _TENSORS = {Tensor, torch.nn.Parameter}
-_CONSTANTS = {int, float, bool, str, type(None), torch.dtype}
+_CONSTANTS = {int, float, bool, str, type(None), torch.dtype, torch.memory_format}
 _SCALARS = (int, float)
 _WIDE = (torch.float32, torch.float64)
 

@@ -45,6 +45,7 @@ _DESCRIPTIONS = {"shape", "dtype", "device", "ndim"}
 _SHORT_MASK = 64
 # Groups that wait are joined early once their tensors have so many times the rows of the run.
 _MOST_COPIES = 8
+_MISSES, _MISSES_AFTER_A_JOIN = 2, 8
 
 
 class Interpreter(Context):
@@ -52,6 +53,8 @@ class Interpreter(Context):
         super().__init__(level, hints)
         self.joins = Joins(self)
         self.natives = Natives(self)
+        # By position, how often groups have been there together since any last joined there.
+        self.misses: dict[tuple[Program, int], int] = {}
 
     # Code that has no model.
 
@@ -251,9 +254,18 @@ class Interpreter(Context):
 
     def meet(self, program: Program, groups: list[Group]) -> list[Group]:
         self.save()
-        self.tally.groups += len(groups)
+        place, count = (program, groups[0].position), len(groups)
+        # Where groups have never joined, they are compared less and less often.
+        misses = self.misses[place] = self.misses.get(place, 0) + 1
+        if misses > _MISSES and misses.bit_count() > 1 and place[1] < len(program.instructions) - 1:
+            self.stack[-1].group = groups[0]
+            return groups
+        self.tally.groups += count
         with native.without_modes():
-            return super().meet(program, groups)
+            groups = super().meet(program, groups)
+        if len(groups) < count:
+            self.misses[place] = -_MISSES_AFTER_A_JOIN
+        return groups
 
     def wait(self, program: Program, group: Group, others: list[Group]) -> None:
         """A group keeps the tensors of all the rows that ran with it, until it is joined."""

@@ -1,6 +1,6 @@
 """The `.grad` of a leaf that the function made, where only some rows have filled or cleared it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from batching.core import questions
 from batching.core.internals import native
 from batching.core.values import trees
+from batching.core.values.selections import as_list
 from batching.rejoin.groups import moves
 from batching.rejoin.groups.rows import Rows
 from batching.watch.differentiation.own_grads import Entry
@@ -19,22 +20,31 @@ _DIFFERS = "a .grad is None for only some examples", "Fill or clear it on all pa
 class Table:
     """For each row of the run, which value it has."""
 
-    def __init__(self, size: int, value: Tensor | None, rows: Rows) -> None:
-        # Each value with the rows for which it was set. Later ones cover the earlier ones.
-        self.values: list[tuple[Tensor | None, Rows]] = [(value, rows)]
-        self.size = size
+    def __init__(self, value: Tensor | None, rows: Rows) -> None:
+        # Each value with the rows for which it was set, by a key that `keys` has for each row.
+        self.values: dict[int, tuple[Tensor | None, Rows]] = {0: (value, rows)}
+        self.keys = [0] * rows.size
+        self.last = 0
 
     def put(self, value: Tensor | None, rows: Rows) -> None:
-        while len(self.values) > 1 and self.values[-1][1].is_within(rows):
-            self.values.pop()
-        self.values.append((value, rows))
+        if self.values[self.last][1] is not rows:
+            self.last += 1
+            for row in _members(rows):
+                self.keys[row] = self.last
+            self.values = {key: self.values[key] for key in set(self.keys) - {self.last}}
+        self.values[self.last] = value, rows
 
-    def places(self, rows: Rows) -> Tensor:
-        """For each of these rows, the place of its value. Call it without modes or transforms."""
-        places = torch.zeros(self.size, dtype=torch.int64, device="cpu")
-        for n, (_, part) in enumerate(self.values):
-            places[... if part.members is None else part.members] = n
-        return places if rows.members is None else places[rows.members]
+    def by_value(self, rows: Rows) -> dict[int, list[int]]:
+        """By key, the places among these rows that have its value."""
+        found: dict[int, list[int]] = {}
+        for n, row in enumerate(_members(rows)):
+            found.setdefault(self.keys[row], []).append(n)
+        return found
+
+
+def _members(rows: Rows) -> Sequence[int]:
+    with native.without_modes():
+        return range(rows.size) if rows.members is None else as_list(rows.members)
 
 
 class Grads:
@@ -55,7 +65,7 @@ class Grads:
         table: Table | None = entry.by_rows
         if table is None:
             return entry.value
-        value, part = table.values[-1]
+        value, part = table.values[table.last]
         if self.narrowing.rows.is_within(part):
             return value
         with native.without_modes():
@@ -80,7 +90,7 @@ class Grads:
             entry.value, entry.by_rows = value, None
             return
         if entry.by_rows is None:
-            entry.by_rows = Table(narrowing.all.size, entry.value, narrowing.all)
+            entry.by_rows = Table(entry.value, narrowing.all)
             self.entries.append(entry)
         entry.by_rows.put(value, narrowing.rows)
 
@@ -98,22 +108,24 @@ class Grads:
 
     def _gathered(self, table: Table) -> Tensor | None:
         narrowing, rows = self.narrowing, self.narrowing.rows
-        with native.without_transforms():
-            places = table.places(rows)
-            indices = questions.groups(places)
-            found = [table.values[int(places[index[0]])] for index in indices]
-            is_empty = torch.tensor([value is None for value, _ in table.values])[places]
-        questions.agree(native.attach(is_empty, 0, narrowing.number), *_DIFFERS)
+        places = table.by_value(rows)
+        found = [table.values[key] for key in places]
         values = [value for value, _ in found if value is not None]
         if not values or (len(found) == 1 and rows.is_within(found[0][1])):
             return found[0][0]
+        with native.without_transforms():
+            indices = [torch.tensor(each, device="cpu") for each in places.values()]
+            is_empty = torch.zeros(rows.size, dtype=torch.bool, device="cpu")
+            for index in (x for x, (value, _) in zip(indices, found) if value is None):
+                is_empty[index] = True
+        if len(values) < len(found):
+            questions.agree(native.attach(is_empty, 0, narrowing.number), *_DIFFERS)
         pieces = []
-        for (value, part), index in zip(found, indices):
-            home = narrowing.home(value, part)
-            with native.without_transforms():
-                members = index if rows.members is None else rows.members[index]
-                at = Rows(len(index), rows.depth, narrowing.all, members).index_in(home or part)
-            assert value is not None
+        for value, (_, part), index in zip(values, found, indices):
+            if (home := narrowing.home(value, part)) is not None:
+                with native.without_transforms():
+                    members = index if rows.members is None else rows.members[index]
+                    at = Rows(len(index), rows.depth, narrowing.all, members).index_in(home)
             pieces.append(moves.take(value, narrowing.number, home.size, at) if home else value)
         joined = moves.join(narrowing.number, rows.size, indices, pieces)
         narrowing.aliases.note((joined, *values), None)

@@ -59,7 +59,7 @@ def _are_under_grad(number: int, tensors: Sequence[Tensor]) -> bool:
     """Whether the level has one transform inside it, which is a grad level."""
     if native.depth() != number + 1 or not native.innermost_is_grad() or dispatcher.inside_kernel():
         return False
-    return all(-1 <= native.level_of(x) <= number + 1 for x in tensors)
+    return min(found := list(map(native.level_of, tensors))) >= -1 and max(found) <= number + 1
 
 
 def _is_tracked(tensor: Tensor, number: int) -> bool:
@@ -199,7 +199,12 @@ def in_order(move: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 
 def take(tensor: Tensor, number: int, size: int, rows: Tensor) -> Tensor:
     if _are_constant(number, (tensor,)):
-        return below_grad(number, lambda x: take(x, number, size, rows), (tensor,))
+        inner, dim = native.detach(native.detach_grad(tensor, number + 1), number)
+        if number > 1 or dim != 0 or not inner.is_contiguous():
+            return below_grad(number, lambda x: take(x, number, size, rows), (tensor,))
+        with native.without_transforms():
+            taken = inner.index_select(0, _near(rows, inner))
+        return native.attach_grad(native.attach(taken, 0, 1), 2)
     inner, dim = native.detach(tensor, number)
     if dim is None or number != native.depth():
         return Take(number, size, rows)(tensor)

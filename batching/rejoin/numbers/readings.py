@@ -54,7 +54,7 @@ def read(context: Context, tensor: Tensor, as_bool: bool = False) -> Number | No
 def truth(context: Context, value: Any) -> Tensor | None:
     """A mask of the rows for which the value is true, maybe its own data. Call it without modes."""
     if type(value) is Tensor and context.number == 1 and context.level.run.copies is None:
-        data, dim = native.detach(value, 1)
+        data, dim = native.detach(native.detach_grad(value, 2), 1)
         is_mask = dim == 0 and data.dtype is torch.bool and data.shape == (context.rows.size,)
         if is_mask and type(data) is Tensor and data.is_cpu:
             return data
