@@ -99,7 +99,7 @@ class Plan:
         if signal.need in signal.level.run.needs:
             return False
         if signal.need is not None:
-            self.needs |= {sites.widened(signal.need, self.needs)}
+            self.needs |= {sites.widened(signal.need, self.needs, signal.level.run.calls)}
             self.is_plain = False
         return True
 

@@ -16,7 +16,7 @@ from batching.core.values.outputs import Piece
 from batching.core.values.selections import Items, Selection
 from batching.schedule import items
 from batching.schedule.plan import Plan
-from batching.watch.sites import Kind
+from batching.watch.sites import is_wide
 from batching.watch.watcher import Watcher
 
 _HELD_BY_LIST = max(map(sys.getrefcount, [object()]))
@@ -122,7 +122,7 @@ def conclude(
     try:
         outputs.detach(level.options, piece, level.number, level.size)
     except outputs.NotShared:
-        if not any(isinstance(need, Kind) for need in run.needs):
+        if not any(is_wide(need) for need in run.needs):
             raise
         cause = "the function writes examples into many new tensors, and returns one as shared"
         run.signal = Refusal(level, cause, "Make the shared one outside the function.")

@@ -20,6 +20,7 @@ from batching.rules.arguments import tensors_of
 _BORROWERS = {torch.as_tensor, torch.asarray, torch.from_numpy, torch.frombuffer}
 _ATTRIBUTE_READER = type(Tensor.grad.__get__)  # type: ignore[union-attr]
 _SITES_BEFORE_KIND = 3
+_MANY_CALLS = 200
 
 
 class Kind(NamedTuple):
@@ -34,15 +35,27 @@ class Site(NamedTuple):
 
     kind: Kind
     shape: torch.Size
-    ordinal: int
+    # None for all of them.
+    ordinal: int | None
 
 
-def widened(need: Hashable, known: Set[Hashable]) -> Hashable:
-    """A loop may make any number of buffers, so after a few of a kind we map them all."""
+def widened(need: Hashable, known: Set[Hashable], calls: int) -> Hashable:
+    """A loop may make any number of buffers, so after a few of a kind we map them all.
+
+    After a run of many PyTorch `calls`, another for each of an optimiser's counts would cost more
+    than to map all of that shape.
+    """
     if not isinstance(need, Site):
         return need
     alike = sum(isinstance(other, Site) and other.kind == need.kind for other in known)
-    return need.kind if alike >= _SITES_BEFORE_KIND else need
+    if alike >= _SITES_BEFORE_KIND:
+        return need.kind
+    return need._replace(ordinal=None) if calls > _MANY_CALLS else need
+
+
+def is_wide(need: Hashable) -> bool:
+    """Whether it may map tensors into which no example is written."""
+    return isinstance(need, Kind) or (isinstance(need, Site) and need.ordinal is None)
 
 
 class Sites:
@@ -76,7 +89,7 @@ class Sites:
         key = kind, (result.shape if type(native.plain(result)) is Tensor else torch.Size())
         count = self.counts[key] = self.counts.get(key, 0) + 1
         site = Site(*key, count)
-        if site not in self.needs and kind not in self.needs:
+        if not self.needs or self.needs.isdisjoint((site, kind, Site(*key, None))):
             self.made[storage] = site
             return result
         self.made.pop(storage, None)
