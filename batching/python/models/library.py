@@ -106,9 +106,15 @@ def leaves(machine: Machine, at: At, method: Any, owner: Any, /, *args: Any) -> 
 
 
 def _follow(machine: Machine, at: At, _: Any, reference: Any, /) -> Any:
-    """Other groups, and the heap itself, keep alive what the function has made."""
+    """Other groups, and the heap itself, keep alive what the function has made.
+
+    What a variable of an open call leads to would be alive in a plain call too.
+    """
     if id(target := weakref.ref.__call__(reference)) in machine.heap.made:
-        machine.decline("a weak reference leads to an object that the function has made")
+        held = [x for call in machine.stack for x in call.group.registers]
+        is_held = any(x is target for x in held)
+        if not is_held and id(target) not in reachable(held, machine.outside()[0]):
+            machine.decline("a weak reference leads to an object that the function has made")
     return target
 
 
