@@ -29,7 +29,7 @@ from batching.core.values import inputs
 from batching.rules.dispatch.loader import load
 from batching.schedule import calls, runner, steps
 from batching.schedule.arguments import Changes
-from batching.schedule.plan import Plan
+from batching.schedule.plan import Plan, tiny_key
 from batching.watch.specials import SPECIAL
 from batching.watch.watcher import Watcher
 
@@ -41,7 +41,7 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return calls.call(plan, args, kwargs)
     if depth() or count_modes() or count_dispatch_modes() or saved_tensor_hooks(False):
         return calls.call(plan, args, kwargs)
-    if not is_quiet(func):
+    if not (is_quiet(func) and (plan.in_one_piece or tiny_key(args) in plan.tiny)):
         return calls.call(plan, args, kwargs)
     leaves: list[Tensor] = []
     size, before = 0, []

@@ -118,7 +118,7 @@ class GradientCall(Batch):
     def restart(self) -> None:
         self.collector.start_chunk()
 
-    def finish_run(self) -> None:
+    def finish_run(self) -> bool:
         """The backward pass has to find the model as the forward pass has left it."""
         assert self.finished is not None
         (run, numbers, losses), self.finished = self.finished, None
@@ -132,6 +132,7 @@ class GradientCall(Batch):
             self._backward(run.taps, losses)
         if has_functions and not written.issuperset(map(id, transaction.journal.changed())):
             raise bypasses.Bypassed("the backward pass of an autograd.Function changes a buffer")
+        return has_functions or run.level.run.keeps_examples or run.taps.spares_memory
 
     def _backward(self, taps: Taps, losses: Tensor) -> None:
         collector = self.collector

@@ -13,7 +13,7 @@ from batching.schedule import empty, steps
 from batching.schedule.assembly.assembler import Assembler
 from batching.schedule.chunking import chunks
 from batching.schedule.groups import Result
-from batching.schedule.plan import Plan
+from batching.schedule.plan import Plan, tiny_key
 
 
 def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -25,7 +25,8 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if native.saved_tensor_hooks(False) is not None:
         # A checkpoint makes the call again, and expects the same tensors to be saved both times.
         plan = plan.blank()
-    if not (plan.in_one_piece and batch.size and not batch.irregular):
+    is_tiny = plan.tiny and not (kwargs or native.depth()) and tiny_key(args) in plan.tiny
+    if not ((plan.in_one_piece or is_tiny) and batch.size and not batch.irregular):
         assembler = assemble(plan, batch)
         trees.write_back(batch.tree)
         return assembler.result(batch.leaves)

@@ -177,9 +177,9 @@ class Groups:
         if not isinstance(outcome, Done):
             self._undo(level, transaction)
         elif batch.is_isolated:
-            batch.finish_run()
+            is_as_judged = not batch.finish_run()
             level.run.updates = ()
-            transaction.isolate()
+            transaction.isolate(is_as_judged=is_as_judged)
         else:
             transaction.keep()
         self.act(group, level, outcome, changes)

@@ -1,7 +1,7 @@
 """What a mapped function remembers between calls, so that it pays for discovery once."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from batching.core.errors import Place
 from batching.core.internals import native
 from batching.core.levels import Retry, Signal
 from batching.core.options import Options
+from batching.core.outside.snapshot import Snapshot
 from batching.core.values.inputs import Batch
 from batching.watch import sites
 
@@ -51,6 +52,8 @@ class Plan:
     suspects: frozenset[Hashable] = frozenset()
     # Under isolation, that which it does read.
     read: frozenset[Hashable] = frozenset()
+    # That of the last call, for a gradient function.
+    snapshot: Snapshot | None = None
 
     def __init__(
         self, options: Options, rejoin: Rejoin | None = None, compiled: Compiled | None = None
@@ -66,15 +69,15 @@ class Plan:
         self.estimates: dict[Hashable, dict[tuple[int, ...], Any]] = {}
         self.outside_generators: dict[Hashable, Source] = {}
         # Whether a run of all the examples is the result as it stands.
-        self.in_one_piece = (
-            options.chunk_size is None
-            and options.reduce is None
-            and options.ragged != "list"
-            and not options.progress
-        )
+        is_stacked = options.reduce is None and options.ragged != "list" and not options.progress
+        self.in_one_piece = options.chunk_size is None and is_stacked
+        # Under "auto", the arguments that are known to be tiny, as `tiny_key` gives them.
+        self.tiny: set[Hashable] = set()
         # Whether a call on bare tensors may take the shortcut. It ends with the first lesson.
+        is_auto = options.chunk_size == "auto" and options.max_memory is None
         self.is_plain = (
-            self.in_one_piece
+            (options.chunk_size is None or is_auto)
+            and is_stacked
             and options.in_dims == options.out_dims == 0
             and options.randomness == "error"
             and options.batch_size is None
@@ -133,6 +136,13 @@ def _signature(batch: Batch) -> Hashable:
     """What a function may decide on without looking at the data, as far as the call shows it."""
     values = (*batch.leaves, *batch.kwargs.values())
     return torch.is_grad_enabled(), tuple(batch.kwargs), tuple(map(mark, values))
+
+
+def tiny_key(args: Sequence[Any]) -> Hashable:
+    try:
+        return tuple([(x.shape, x.dtype) if type(x) is torch.Tensor else None for x in args])
+    except RuntimeError:  # a nested tensor has no shape
+        return None
 
 
 def mark(value: object) -> Hashable:

@@ -3,6 +3,7 @@
 from batching.core import fallbacks
 from batching.core.errors import user_place
 from batching.core.levels import Level, state
+from batching.core.objects import ATOMS
 from batching.core.outside.records import Inseparable
 from batching.core.outside.transaction import Transaction
 from batching.core.outside.verdicts import CURE, SEEDED, Verdict
@@ -48,8 +49,13 @@ class Schedule(Call):
     def _in_transaction(self, groups: Groups) -> list[Result]:
         chunk, batch, suspects = groups.chunk, self.batch, self.plan.suspects
         given, chunk.leaves = chunk.leaves, list(chunk.leaves)
-        roots = [self.plan.options.func, batch.kwargs, batch.reach]
-        transaction = groups.transaction = Transaction(roots, chunk.leaves, chunk.dims, suspects)
+        roots = [self.plan.options.func, batch.kwargs or None, batch.reach]
+        transaction = Transaction(roots, chunk.leaves, chunk.dims, suspects, self.plan.snapshot)
+        groups.transaction = transaction
+        shared = (x for x, dim in zip(chunk.leaves, chunk.dims) if dim is None)
+        # It must not keep an argument alive.
+        if batch.is_isolated and not suspects and ATOMS.issuperset(map(type, shared)):
+            self.plan.snapshot = transaction.snapshot
         try:
             transaction.is_isolated, transaction.tried = batch.is_isolated, self.read | suspects
             transaction.open()

@@ -267,3 +267,18 @@ def test_auto_keeps_the_batch_whole_for_a_collective():
     xs = torch.randn(30)
     mapped = vmap(lambda x: x - pmean(x, "b"), axis_name="b", chunk_size="auto")
     assert_same([mapped(xs), mapped(xs)], [xs - xs.mean()] * 2)
+
+
+def test_auto_goes_by_the_device_that_the_function_moves_its_example_to(monkeypatch):
+    monkeypatch.setattr(memory, "_recent", {})
+    monkeypatch.setattr(memory, "free", lambda device: 1 << (22 if device.type == "meta" else 40))
+    mapped = vmap(lambda x: x.to("meta").outer(x.to("meta")).sum(), chunk_size="auto")
+    assert 11 < max(explain(mapped, torch.randn(4096, 64)).runs) <= (1 << 21) / (64 * 64 * 4)
+
+
+@pytest.mark.parametrize("f", [torch.sin, lambda x: x if x[0] > 0 else -x])
+def test_a_tiny_call_with_auto_and_then_a_larger_one(f):
+    mapped = vmap(f, chunk_size="auto", fallback="error")
+    for size in 8, 8, 8, 0, 300:
+        xs = torch.randn(size, 4)
+        assert torch.equal(mapped(xs), torch.stack([f(x) for x in xs]) if size else xs)

@@ -84,7 +84,7 @@ class Snapshot:
         self.extend(roots)
 
     def extend(self, roots: Iterable[object]) -> None:
-        layer = list(roots)
+        self.roots = layer = list(roots)
         while layer:
             layer = self._expand(layer) or (self._from_modules() if self._modules else [])
         self.dict_copies += map(dict.copy, self.dicts[len(self.dict_copies) :])
@@ -232,6 +232,12 @@ class Snapshot:
                 changes.append(Change(part, before, State(before.keys, values)))
         return changes
 
+    def serves(self, roots: list[object]) -> bool:
+        """Whether a new one of these roots would be the same. Comparing is faster than walking."""
+        if self.hidden or self.streams or self.has_variables:
+            return False
+        return objects.are_identical(_holders(roots), _holders(self.roots)) and not self.changes()
+
     def moved(self) -> list[hidden.Hidden]:
         return [each for each in self.hidden if each.mark() != each.before]
 
@@ -272,6 +278,10 @@ class Snapshot:
                 if other is part and (key in keys or not keys):
                     place = keys.index(key) if keys else key
                     table[n] = part, State(keys, (*values[:place], value, *values[place + 1 :]))
+
+
+def _holders(values: list[object]) -> list[object]:
+    return [x for x in values if type(x) not in ATOMS]
 
 
 def _is_same(one: State, other: State) -> bool:

@@ -44,16 +44,25 @@ class Transaction:
     context: contextvars.Context | None = None
     storages: set[int] | None = None
     has_drawn_apart = False
+    # Whether the last run that was judged has changed no object.
+    is_clean = False
     # Whether no example may see or leave what depends on another's data, so that such changes are
     # undone. Hiding the suspects that were `tried` has not helped.
     is_isolated = False
     tried: frozenset[Hashable] = frozenset()
 
     def __init__(
-        self, roots: list[Any], arguments: Any, dims: Any, suspects: frozenset[Hashable]
+        self,
+        roots: list[Any],
+        arguments: Any,
+        dims: Any,
+        suspects: frozenset[Hashable],
+        earlier: Snapshot | None = None,
     ) -> None:
         self.mapped = [x for x, dim in zip(arguments, dims) if dim is not None]
-        self.snapshot = Snapshot([*roots, *[x for x, dim in zip(arguments, dims) if dim is None]])
+        roots = [*roots, *[x for x, dim in zip(arguments, dims) if dim is None]]
+        is_valid = earlier is not None and not suspects and earlier.serves(roots)
+        self.snapshot = earlier if earlier is not None and is_valid else Snapshot(roots)
         # The hidden state at the start, and what a run has to leave it at.
         self.starts = self.hidden = [*hidden.global_generators(), *self.snapshot.hidden]
         self.versions = self._versions() if self.snapshot.tensors else []
@@ -169,6 +178,7 @@ class Transaction:
 
     def judge(self, shares_draws: bool) -> Verdict | None:
         """None if the run counts."""
+        self.is_clean = False
         self.collect()
         if self.verdict is not None:
             return self.verdict
@@ -176,7 +186,8 @@ class Transaction:
             return verdicts.SEEDED
         if not shares_draws and (moved := self._moved(is_generator=True)) is not None:
             return verdicts.for_draw(moved.name)
-        if (verdict := self._judge_changes()) is None and self.versions and not self.is_isolated:
+        self.is_clean = (verdict := self._judge_changes()) is None
+        if verdict is None and self.versions and not self.is_isolated:
             self._check_versions()
         return verdict
 
@@ -238,8 +249,13 @@ class Transaction:
         if self.hiding is not None:
             self.hiding.keep()
 
-    def isolate(self, keeps_logs: bool = True) -> None:
-        """The run counts, but of its changes only counts and logs stay, and none in a module."""
+    def isolate(self, keeps_logs: bool = True, is_as_judged: bool = False) -> None:
+        """The run counts, but of its changes only counts and logs stay, and none in a module.
+
+        `is_as_judged` says that no code of the user's has run since `judge`.
+        """
+        if is_as_judged and self.is_clean and self.hiding is None and not self.journal.entries:
+            return self.keep()
         if self.hiding is not None and keeps_logs:
             self.hiding.forget_in_modules()
             self.hiding.keep()

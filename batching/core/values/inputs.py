@@ -60,8 +60,9 @@ class Batch(Selection):
         args, kwargs = trees.unflatten(self.tree, leaves)
         return func(*args, **kwargs)
 
-    def finish_run(self) -> None:
-        """Under isolation: a run counts, and is about to be undone."""
+    def finish_run(self) -> bool:
+        """Under isolation, before a run that counts is undone. True if it runs the user's code."""
+        return False
 
     def restart(self) -> None:
         """The runs of the chunk so far do not count after all."""

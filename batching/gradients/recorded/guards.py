@@ -8,6 +8,7 @@ it may go on changing.
 import contextlib
 import functools
 from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -69,6 +70,8 @@ class Guard:
         self.snapshot = Snapshot(hiding.roots)
         self.free = [(x.part, x.key, type(x.real)) for x in hiding.slots.values()]
         self.last = [object()] * len(self.free)
+        self.variables = [x for x in self.snapshot.found.values() if type(x) is ContextVar]
+        self.beside = self._beside()
 
     def holds(self) -> bool:
         for n, (part, key, kind) in enumerate(self.free):
@@ -77,10 +80,17 @@ class Guard:
                     return False
                 self.snapshot.accept(part, key, value)
                 self.last[n] = value
+        if not objects.are_identical(self._beside(), self.beside):
+            return False
         changes = self.snapshot.changes()
         if not all(map(self._accept_if_equal, changes)):
             return False
         return all(each.is_generator for each in self.snapshot.moved())
+
+    def _beside(self) -> list[object]:
+        """What a snapshot does not compare. A notebook's reloading swaps the code of functions."""
+        code = [x.__code__ for x in self.snapshot.functions]
+        return code + [x.get(None) for x in self.variables]
 
     def _accept_if_equal(self, change: Change) -> bool:
         """A setting is often set again to the value that it has."""

@@ -17,7 +17,7 @@ from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection, versions
 from batching.schedule.chunking import memory
 from batching.schedule.chunking.meter import Cost, Meter, Usage
-from batching.schedule.plan import Plan, mark
+from batching.schedule.plan import Plan, mark, tiny_key
 
 Work = Callable[[Selection], None]
 
@@ -25,9 +25,10 @@ _SHARE_OF_FREE = 0.5
 # Kernels have scratch memory that no meter sees.
 _HEADROOM = 0.8
 _CACHE = 8 << 20
+_TINY = 1 << 20
 # The time of an operator's dispatch, and of a chunk's own, as bytes that could be moved instead.
 _OPERATOR = 60_000
-_CHUNK = 600_000
+_CHUNK = 3_000_000
 _WORK_PER_OVERHEAD = 20
 
 
@@ -92,7 +93,7 @@ def each(plan: Plan, batch: Batch, work: Work, start_over: Callable[[], bool]) -
         buffers.expect_scratch(estimate.fixed + (estimate.each - estimate.kept_each) * size)
     if size == batch.size and not done:
         if _fits(plan.options, batch, work):
-            return
+            return _note_if_tiny(plan, batch, estimate)
         size = estimate.most = batch.size // 2
     while done < batch.size:
         left = batch.size - done
@@ -102,6 +103,16 @@ def each(plan: Plan, batch: Batch, work: Work, start_over: Callable[[], bool]) -
                 size = estimate.most = chunk.size // 2
                 break
             done += chunk.size
+
+
+def _note_if_tiny(plan: Plan, batch: Batch, estimate: Estimate) -> None:
+    """Choosing a size would then cost more than the work, so the next such call runs whole."""
+    is_bare = batch.tree is None and not batch.kwargs and None not in batch.dims
+    if plan.is_plain and is_bare and estimate.fixed + estimate.each * batch.size < _TINY:
+        if len(plan.tiny) > 256:
+            plan.tiny.clear()
+        if (key := tiny_key(batch.leaves)) and all(type(x) is torch.Tensor for x in batch.leaves):
+            plan.tiny.add(key)
 
 
 def _fits(options: Options, chunk: Selection, work: Work) -> bool:
@@ -191,6 +202,7 @@ def _measure(
         if options.axis_name is None or versions(batch.leaves) != before or not start_over():
             raise
         return Estimate(Usage([Cost(0, 0)], Cost(0, 0), 0), 0, device), 0
+    device = meter.destination or device
     kept, done, wrote_outside = meter.kept(), 1, meter.wrote_outside
     estimate = Estimate(meter.usage(), kept / batch.size, device)
     estimate.fastest = math.inf

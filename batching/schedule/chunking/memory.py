@@ -4,6 +4,7 @@ import os
 import re
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -75,7 +76,7 @@ def _free_for(device: torch.device, need: float) -> int:
 def free(device: torch.device) -> int:
     if device.type == "cpu":
         return min(_free_on_host(), *_free_in_container(), 1 << 62)
-    module = torch.get_device_module(device)
+    module: Any = None if device.type == "meta" else torch.get_device_module(device)
     if hasattr(module, "mem_get_info"):
         cached = module.memory_reserved(device) - module.memory_allocated(device)
         return int(module.mem_get_info(device)[0] + cached)

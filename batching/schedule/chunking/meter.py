@@ -46,6 +46,8 @@ class Meter(dispatcher.DispatchMode):
         self.sizes = [size]
         self.outer = state.top
         self.operators = 0
+        # Where the function has moved tensors from the CPU to, if it has.
+        self.destination: torch.device | None = None
         # Whether the mapped function has changed a tensor from before the measurement.
         self.wrote_outside = False
         self.traffic = [0.0, 0.0]
@@ -87,6 +89,8 @@ class Meter(dispatcher.DispatchMode):
             for tensor in made:
                 if _storage(tensor) not in old:
                     self._allocated(tensor)
+                    if not tensor.is_cpu and given and given[0].is_cpu:
+                        self.destination = tensor.device
         return result
 
     def _cost(self, length: int, tensor: Tensor) -> Cost:
