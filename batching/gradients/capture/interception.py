@@ -20,6 +20,7 @@ from batching.core.internals import dispatcher, modes, native, operators
 from batching.gradients.capture import contractions, layers, linear, recurrent
 from batching.gradients.capture.forward import ForwardPass
 from batching.rules.arguments import tensors_of
+from batching.watch.effects import READERS
 from batching.watch.watcher import PASSIVE
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ T = TypeVar("T")
 _NO_KEYWORDS: dict[str, Any] = {}
 _SEQUENCES = (list, tuple)
 _TAPPED = {**linear.TAPPED, **layers.TAPPED, **contractions.TAPPED, **recurrent.TAPPED}
+# The watcher need not look for what these write.
+READERS.update(_TAPPED.values())
 
 
 def _named(names: str) -> set[object]:

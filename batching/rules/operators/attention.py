@@ -65,7 +65,9 @@ def of_single_rows(
         output = F.scaled_dot_product_attention(query, key, value, mask, p, causal, **options)
         output = output.unsqueeze(1)
     if p > 0:
-        random.conclude(level)
+        random.conclude(
+            level, has_drawn=p < 1 and output.is_cpu and output.numel() > 0 and key.numel() > 0
+        )
     return native.attach(output, 0, level.number)
 
 
