@@ -12,7 +12,7 @@ from benchmarks.harness import LOOP, OURS, Case, main
 
 HAND, JAX = "batched by hand", "JAX jit(vmap)"
 # By the number of examples.
-TARGETS = {4096: {HAND: 1 / 8}, 64: {LOOP: 1}, 8: {LOOP: 1 / 1.2}}
+TARGETS = {4096: {HAND: 1 / 1.5}, 64: {LOOP: 1}, 8: {LOOP: 1 / 1.2}}
 
 
 def algorithm(name: str, size: int) -> Case:

@@ -1,4 +1,4 @@
-"""Three of the algorithms as JAX needs them: with `lax.while_loop` and `where`, for one example."""
+"""The programs as JAX needs them: with `lax.while_loop`, `scan` and `where`, for one example."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
+
+from benchmarks.race_programs import lorenz_field, runge_kutta
 
 jax.config.update("jax_enable_x64", True)
 
@@ -61,11 +63,86 @@ def line_search(b: Any) -> Any:
     return lax.while_loop(goes_on, descend, (0, jnp.zeros(8), slope(jnp.zeros(8))))[1]
 
 
-REWRITTEN = {each.__name__: each for each in (adaptive_ode, bisection, line_search)}
+def metropolis(x: Any, moves: Any, coins: Any) -> Any:
+    def log_density(x: Any) -> Any:
+        return -jnp.square(jnp.square(x).sum() - 2)
+
+    def step(carry: Any, noise: Any) -> Any:
+        x, here, accepted = carry
+        there = log_density(proposal := x + 0.5 * noise[0])
+        accept = jnp.log(noise[1]) < there - here
+        x = jnp.where(accept, proposal, x)
+        return (x, jnp.where(accept, there, here), accepted + accept), x
+
+    (_, _, accepted), samples = lax.scan(step, (x, log_density(x), 0), (moves, coins))
+    return samples, accepted / len(samples)
 
 
-def compiled(name: str, args: tuple[torch.Tensor, ...]) -> Callable[[], Any]:
+def kalman_with_gaps(measurements: Any) -> Any:
+    move, noise = jnp.array([[1.0, 0.1], [0.0, 1.0]]), 0.05 * jnp.eye(2)
+
+    def step(carry: Any, z: Any) -> Any:
+        mean, cov = move @ carry[0], move @ carry[1] @ move.T + noise
+        use, gain = jnp.abs(z - mean[0]) <= 2, cov[:, 0] / (cov[0, 0] + 0.5)
+        updated = mean + gain * (z - mean[0]), cov - jnp.outer(gain, cov[0])
+        return (jnp.where(use, updated[0], mean), jnp.where(use, updated[1], cov)), mean
+
+    return lax.scan(step, (jnp.zeros(2), jnp.eye(2)), measurements)[1]
+
+
+def lorenz(rho: Any) -> Any:
+    def step(_: Any, u: Any) -> Any:
+        return runge_kutta(lorenz_field(jnp.stack, rho), u, 0.001)
+
+    return lax.fori_loop(0, 1000, step, jnp.array([1.0, 0.0, 0.0]))
+
+
+def escape_time(c: Any) -> Any:
+    def step(s: Any) -> Any:
+        return s[0] ** 2 - s[1] ** 2 + c[0], 2 * s[0] * s[1] + c[1], s[2] + 1
+
+    def is_inside(s: Any) -> Any:
+        return s[0] ** 2 + s[1] ** 2 <= 4
+
+    end = lax.while_loop(lambda s: is_inside(s) & (s[2] < 300), step, (0.0, 0.0, 0))
+    return jnp.where(is_inside(end), -1, end[2] - 1)
+
+
+def walk(key: Any) -> Any:
+    def step(carry: Any) -> Any:
+        x, steps = carry
+        return x + 0.1 * jax.random.normal(jax.random.fold_in(key, steps)), steps + 1
+
+    return lax.while_loop(lambda carry: jnp.abs(carry[0]) < 1, step, (0.0, 0))[1]
+
+
+REWRITTEN = {
+    each.__name__: each
+    for each in (
+        adaptive_ode,
+        bisection,
+        line_search,
+        metropolis,
+        kalman_with_gaps,
+        lorenz,
+        escape_time,
+    )
+}
+
+
+def _called(function: Any, *arrays: Any) -> Callable[[], Any]:
+    jitted = jax.jit(jax.vmap(function))
+    return lambda: jax.tree.map(torch.from_dlpack, jax.block_until_ready(jitted(*arrays)))
+
+
+def compiled(
+    name: str, args: tuple[torch.Tensor, ...], with_gradient: bool = False
+) -> Callable[[], Any]:
     """`jit(vmap(f))` on these arguments. Its first call compiles it."""
-    function = jax.jit(jax.vmap(REWRITTEN[name]))
-    arrays = [jnp.asarray(x.numpy()) for x in args]
-    return lambda: jax.tree.map(torch.from_dlpack, jax.block_until_ready(function(*arrays)))
+    function = REWRITTEN[name]
+    gradient = jax.value_and_grad(lambda *args: jax.tree.leaves(function(*args))[0].sum())
+    return _called(gradient if with_gradient else function, *(jnp.asarray(x.numpy()) for x in args))
+
+
+def walks(count: int) -> Callable[[], Any]:
+    return _called(walk, jax.random.split(jax.random.key(0), count))

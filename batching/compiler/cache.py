@@ -24,7 +24,7 @@ _MOST_FUNCTIONS, _MOST_VARIANTS = 64, 8
 # After so many stagings in a row that have given no kernel, "auto" asks only for `explain`.
 _MOST_FAILURES = 8
 _FORCED = Limits(size=30_000, product=1 << 22, in_loop=1 << 18, work=1 << 18)
-_AUTOMATIC = Limits(size=4_000, product=1 << 10, in_loop=1 << 9, work=1 << 15)
+_AUTOMATIC = Limits(size=4_000, product=4_000, in_loop=1 << 9, work=1 << 15)
 _EXAMPLES = {"error": None, "same": constant(0, INT), "different": EXAMPLE}
 
 NO_NEED = Declined("it has too few examples, or no branch and no long loop")

@@ -13,6 +13,7 @@ from batching.core import fallbacks
 from batching.core.errors import FallbackError, user_place
 from batching.core.internals import dispatcher, modes, native, operators
 from batching.core.levels import state
+from batching.core.options import Options
 from batching.core.values.inputs import Batch
 from batching.python.values import TENSORS
 from batching.rules.dispatch.loader import load
@@ -20,24 +21,32 @@ from batching.schedule import calls, runner
 from batching.schedule.plan import COMPILED_FROM, Plan
 
 
+_INSIDE = Declined("it runs inside another transform")
+
+
+def find(options: Options, batch: Batch) -> tuple[Program | Declined, list[Any]]:
+    """The kernel for a call, with the values that it reads, or why there is none."""
+    if native.depth() or state.top is not None or operators.in_forward_ad():
+        return _INSIDE, []
+    if (obstacle := _obstacle(batch)) is not None:
+        return obstacle, []
+    outcome, values = cache.find(options, _with_own_leaves(batch), state.events is not None)
+    if isinstance(outcome, Program) and outcome.staged.written and _overlaps(outcome, values):
+        return Declined("it writes into an argument that shares memory with another tensor"), []
+    return outcome, values
+
+
 def call(plan: Plan, batch: Batch) -> Any:
     """The result of the call, or NotImplemented if it is to run the ordinary way."""
     options = plan.options
     if state.only_loops or state.shapes_only or not batch.size:
         return NotImplemented
-    if native.depth() or state.top is not None or operators.in_forward_ad():
-        return _ordinary(plan, batch, Declined("it runs inside another transform"))
-    outcome: Program | Declined | None = _obstacle(batch)
-    if outcome is None:
-        own = _with_own_leaves(batch)
-        outcome, values = cache.find(options, own, state.events is not None)
-    if isinstance(outcome, Program) and not (outcome.staged.written and _overlaps(outcome, values)):
+    outcome, values = find(options, batch)
+    if isinstance(outcome, Program):
         if state.events is not None:
             fallbacks.record("compiled", runner.new_level(plan, batch.size))
         return Run(plan, batch, outcome, values).result()
-    if isinstance(outcome, Program):
-        outcome = Declined("it writes into an argument that shares memory with another tensor")
-    if options.compile is not True:
+    if options.compile is not True or outcome is _INSIDE:
         return _ordinary(plan, batch, outcome)
     if outcome.is_failure:
         load()
@@ -73,13 +82,9 @@ def _obstacle(batch: Batch) -> Declined | None:
 
 def _with_own_leaves(batch: Batch) -> Batch:
     """Each mapped leaf as an object that nothing else holds, since staging knows it by that."""
-    own = Batch(
-        [x if dim is None else _alias(x) for x, dim in zip(batch.leaves, batch.dims)],
-        batch.dims,
-        batch.size,
-        batch.kwargs,
-    )
-    own.tree = batch.tree
+    own = object.__new__(type(batch))
+    vars(own).update(vars(batch))
+    own.leaves = [x if dim is None else _alias(x) for x, dim in zip(batch.leaves, batch.dims)]
     return own
 
 
@@ -91,12 +96,12 @@ def _overlaps(program: Program, values: list[Any]) -> bool:
     tensors = [values[x.number] for x in program.staged.inputs]
     storages = list(map(native.storage_id, tensors))
     return any(
-        storages.count(storages[n]) > 1 or not is_without_overlap(tensors[n])
+        storages.count(storages[n]) > 1 or not _is_without_overlap(tensors[n])
         for n in program.staged.written
     )
 
 
-def is_without_overlap(tensor: Tensor) -> bool:
+def _is_without_overlap(tensor: Tensor) -> bool:
     reach = 0
     for stride, size in sorted(x for x in zip(tensor.stride(), tensor.shape) if x[1] > 1):
         if stride <= reach:

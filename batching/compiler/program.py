@@ -128,12 +128,8 @@ class Program:
         """An example that has left the kernel leaves it again, and gets no gradient here."""
         tensors, count = self._tensors(launch, inputs), launch.count
         for buffer, output, cotangent in zip(backward.cotangents, self.outputs, cotangents):
-            if buffer is not None and cotangent is None:
-                tensors[buffer] = torch.zeros(output.shape, dtype=output.dtype).expand(
-                    count, *output.shape
-                )
-            elif buffer is not None and cotangent is not None:
-                tensors[buffer] = cotangent.resolve_neg().contiguous()
+            if buffer is not None:
+                tensors[buffer] = _rows(cotangent, output, count)
         task = task_size(
             count, sum(x.size for x in backward.gradients if x and x.space is Space.SUM)
         )
@@ -161,6 +157,15 @@ class Program:
                 )
                 found.append(rows.as_strided(tensor.shape, (buffer.size, *given.strides)))
         return found
+
+
+def _rows(cotangent: Tensor | None, output: Output, count: int) -> Tensor:
+    """That of a sum is the same for every example, and needs no copy for each."""
+    if cotangent is None:
+        return torch.zeros(output.shape, dtype=output.dtype).expand(count, *output.shape)
+    if cotangent.stride(0):
+        return cotangent.resolve_neg().contiguous()
+    return cotangent[0].resolve_neg().contiguous().expand_as(cotangent)
 
 
 @functools.cache

@@ -161,7 +161,7 @@ def of_tensor(value: Any) -> Any:
         return MISSING
     if value.is_nested or value.is_neg():
         return MISSING
-    return type(value), value.dtype, value.shape, value.stride(), value.requires_grad
+    return type(value), value.dtype, value.shape, value.stride(), value.requires_grad, value.is_leaf
 
 
 def of_function(value: Any) -> Any:

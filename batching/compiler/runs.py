@@ -49,6 +49,11 @@ class Run:
         return leaf.movedim(dim, 0) if dim else leaf  # type: ignore[no-any-return]
 
     def run(self, chunk: Selection) -> list[Result]:
+        results, left = self.finished(chunk)
+        return results if left is None else results + self._left(chunk, left)
+
+    def finished(self, chunk: Selection) -> tuple[list[Result], Tensor | None]:
+        """What the kernel gives, and the rows of the examples that have left it."""
         program, staged = self.program, self.program.staged
         inputs = [
             laid_out(
@@ -75,12 +80,10 @@ class Run:
                     if seen == 1 << number
                     else (endings[: chunk.size] == number).nonzero()[:, 0]
                 )
-                results.append(self._finished(chunk, ending, own, rows))
-        if seen & 1:
-            results += self._left(chunk, (endings[: chunk.size] == 0).nonzero()[:, 0], launch)
-        return results
+                results.append(self._piece(chunk, ending, own, rows))
+        return results, (endings[: chunk.size] == 0).nonzero()[:, 0] if seen & 1 else None
 
-    def _finished(
+    def _piece(
         self, chunk: Selection, ending: Ending, outputs: Sequence[Tensor], rows: Tensor | None
     ) -> Result:
         like, staged = ending.piece, self.program.staged
@@ -100,13 +103,15 @@ class Run:
             else (piece, rows + chunk.start, len(rows))
         )
 
-    def _left(self, chunk: Selection, rows: Tensor, launch: Launch) -> list[Result]:
+    def _left(self, chunk: Selection, rows: Tensor) -> list[Result]:
         cause = f"{len(rows)} of {chunk.size} examples have left the kernel, and run again"
         cure = "Avoid errors, ints beyond 64 bits, and lists or recursion without a bound."
         fallbacks.record("left", runner.new_level(self.plan, len(rows)), cause, cure, user_place())
         selection = chunk.take(rows)
         before = versions(selection.leaves)
-        results = self.ordinary(self.plan.blank(), selection, rows + launch.first)
+        results = self.ordinary(
+            self.plan.blank(), selection, rows + self.batch.offset + chunk.start
+        )
         changed = zip(before, versions(selection.leaves), chunk.dims)
         for n, (old, new, dim) in enumerate(changed):
             if dim is not None and old != new:

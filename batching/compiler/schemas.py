@@ -39,6 +39,11 @@ def is_composite(op: Op) -> bool:
     return found == [True, False, False]
 
 
+def is_view(op: Op) -> bool:
+    """Some give views, although their schemas hide that from autograd."""
+    return op.is_view or dispatcher.base_name(op).startswith("unsafe_split")
+
+
 def written(op: Op) -> list[str]:
     listed = dispatcher.schema(op).arguments
     return [x.name for x in listed if x.alias_info is not None and x.alias_info.is_write]

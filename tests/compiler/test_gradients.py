@@ -233,3 +233,49 @@ def test_checkpoints():
     want = loop(settle, (0, None))(x, w)
     assert_same(*(torch.autograd.grad(z.sum(), (x, w)) for z in (y, want)))
     assert len(y) == SIZE
+
+
+class Settling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.unused = torch.nn.Linear(2, 2).double(), torch.nn.Parameter(shared(3))
+
+    def forward(self, x):
+        while x.norm() > 0.5:
+            x = self.layer(x).tanh() * x
+        return x
+
+
+@pytest.mark.parametrize("chunk_size", ["auto", 300])
+def test_the_gradient_functions_get_the_kernel(chunk_size):
+    model, x = Settling(), torch.randn(1000, 2, dtype=torch.float64)
+
+    def loss(x):
+        power = 10 ** int(x[0, 0].abs() * 8)  # a few examples leave
+        return model(x).square().sum() + power % 2
+
+    options = {"chunk_size": chunk_size, "fallback": "allow"}
+    parameters = dict(model.named_parameters())
+    rows = [
+        torch.autograd.grad(
+            loss(y[None]) + 0 * model.unused.sum(),
+            list(parameters.values()),
+            materialize_grads=True,
+        )
+        for y in x
+    ]
+    want = {name: torch.stack(column) for name, column in zip(parameters, zip(*rows))}
+    each = batching.per_sample_grad(loss, model, **options)
+    assert_same(each(x), want)
+    assert batching.explain(each, x).step == "compiled"
+    norms = torch.cat([y.flatten(1) for y in want.values()], 1).norm(dim=1)
+    assert_same(batching.per_sample_grad_norm(loss, model, **options)(x), norms)
+    scales = (0.01 / norms).clamp(max=1)
+    clipped = {name: torch.einsum("n,n...->...", scales, y) for name, y in want.items()}
+    assert_same(batching.clipped_grad_sum(loss, model, 0.01, **options)(x), clipped, 1e-5)
+
+
+def test_derivatives_by_tensors_from_outside():
+    w = shared(20)
+    assert_compiles(lambda x: torch.autograd.grad(energy(x.sum() * w), w)[0], examples(2))
+    assert_compiles(lambda x: x * torch.autograd.grad(energy(x), x)[0], examples(2, grad=True))

@@ -65,12 +65,23 @@ class Foresight:
 
     def options(self, value: Value, target: Block, most: int) -> list[Any] | None:
         """Those on any path to the target. None if they depend on data, or are too many."""
-        flow = self.flow
-        if target not in flow.position:
+        if target not in self.flow.position:
             return None
-        blocks = flow.reaching(target, set(flow.order)) | {target}
         wanted = self._needed_for([value])
-        ordered = list(wanted)
+        found = self._run(value, target, most, wanted, wanted)
+        if found is None:  # how often a loop runs may follow from an earlier one
+            loops = [x for x in self.flow.loops if wanted.intersection(x.head.params)]
+            exits = [x.exit for loop in loops for x in loop.blocks if x.exit.kind == "branch"]
+            if more := self._needed_for([x.args[0] for x in exits]) - wanted:
+                return self._run(value, target, most, wanted, wanted | more)
+        return found
+
+    def _run(
+        self, value: Value, target: Block, most: int, needed: set[Value], wanted: set[Value]
+    ) -> list[Any] | None:
+        """Paths that differ in a `wanted` parameter stay apart. The `needed` have to be known."""
+        flow, ordered = self.flow, list(wanted)
+        blocks = flow.reaching(target, set(flow.order)) | {target}
         conditions = [x.exit.args[0] for x in blocks if x.exit.kind == "branch"]
         tracked = wanted | self._needed_for(conditions)
         idle = {
@@ -111,7 +122,7 @@ class Foresight:
                     for param, given in zip(targets[0].params, args):
                         if param in tracked:
                             known[param] = self.evaluate(given, scratch)
-                            if known[param] is None and param in wanted:
+                            if known[param] is None and param in needed:
                                 return None
                 elif (
                     kind == "branch" and (holds := self.evaluate(args[0], dict(known))) is not None

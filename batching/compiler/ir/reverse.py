@@ -74,7 +74,7 @@ def differentiate(graph: Graph) -> None:
 def _split_at_cuts(graph: Graph, end: Block) -> tuple[Block, Block]:
     """The block that starts with the first of the cuts, and the one that now has the exit."""
     sources = end.exit.detail.sources
-    for block in Flow(graph).order:
+    for block in Flow(graph).order if all(isinstance(x, Cut) for x in sources) else ():
         for n, effect in enumerate(block.effects):
             if effect.op == "open" and effect.detail in sources:
                 start = Block(note=block.note)

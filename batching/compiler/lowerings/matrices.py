@@ -78,6 +78,8 @@ TABLE.composite("vdot")(lambda self, other: self @ other)
 @TABLE.composite("addmm addmv baddbmm")
 def _add_product(self: Tensor, beta: Any, alpha: Any, **factors: Tensor) -> Tensor:
     product = torch.matmul(*factors.values())
+    if not product.is_floating_point():
+        alpha, beta = int(alpha), int(beta)
     product = product if alpha == 1 else product * alpha
     return product if beta == 0 else product + (self if beta == 1 else self * beta)
 
@@ -179,9 +181,9 @@ def _solve_triangular(
 @TABLE.composite("cholesky_solve")
 def _cholesky_solve(self: Tensor, input2: Tensor, upper: bool) -> Tensor:
     lower = input2.mT if upper else input2
-    return _solve_triangular(
-        lower.mT, _solve_triangular(lower, self, False, True, False), True, True, False
-    )
+    # It reads one triangle, and gives a gradient to both.
+    used, whole = lower.detach().tril(), lower @ lower.mT
+    return _solve(used @ used.mT + (whole - whole.detach()), self)
 
 
 @TABLE.composite("linalg_cholesky_ex")

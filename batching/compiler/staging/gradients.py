@@ -94,6 +94,21 @@ def require_grad(machine: State, tensor: Tensor, requires_grad: bool = True) -> 
     return tensor
 
 
+def _source(machine: State, array: Array) -> Cut | Buffer:
+    """What stands for a tensor in a derivative."""
+    given = [buffer for _, own, buffer in machine.inputs.values() if own == array]
+    if given and array.is_tracked:
+        for tensor, own, _ in machine.inputs.values():
+            is_computed = id(tensor) in machine.mapped or not tensor.is_leaf
+            if own.is_tracked and is_computed and own != array:
+                raise Unsupported("a derivative may go through what was computed before the call")
+        return given[0]
+    is_whole = not array.is_detached and array.size == array.storage.size
+    if (cut := cut_of(machine.emitter, array.storage)) is None or not is_whole:
+        raise Unsupported("a derivative is taken by a tensor that the function has computed")
+    return cut
+
+
 def _gradients(
     machine: State,
     seeds: Sequence[tuple[Array, Array | None]],
@@ -101,13 +116,9 @@ def _gradients(
     is_tracked: bool,
 ) -> list[Tensor]:
     e, buffers = machine.emitter, dict[Any, Buffer]()
-    for array in sources:
-        is_whole = not array.is_detached and array.size == array.storage.size
-        if (cut := cut_of(e, array.storage)) is None or not is_whole:
-            raise Unsupported(
-                "a derivative is taken by a tensor that the function has not made a leaf"
-            )
-        buffers.setdefault(cut, Buffer(Space.SCRATCH, array.type, array.size))
+    keys = [_source(machine, array) for array in sources]
+    for key, array in zip(keys, sources):
+        buffers.setdefault(key, Buffer(Space.SCRATCH, array.type, array.size))
     derivative = Derivative(buffers)
     for output, weights in seeds:
 
@@ -118,11 +129,12 @@ def _gradients(
             e.effect("seed", e.read(output, index), weight, detail=derivative)
 
         e.each(output.shape, seed)
+    e.ledger.has_cuts = True
     e.block.note = str(machine.place or "")
     e.block.exit = Exit("differentiate", (), (after := Block(),), derivative)
     e.block, results = after, list[Tensor]()
-    for array in sources:
-        found = e.over(buffers[cut_of(e, array.storage)], array.shape, array.dtype, array.strides)
+    for key, array in zip(keys, sources):
+        found = e.over(buffers[key], array.shape, array.dtype, array.strides)
         found.storage.is_tracked = True
         out = e.new(array.shape, array.dtype, array.strides)
         e.copy(out, found._replace(is_detached=not is_tracked))

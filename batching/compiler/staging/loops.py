@@ -52,7 +52,8 @@ class Head:
         # The groups that have arrived, each with the head from whose body it came.
         self.arrivals: list[tuple[Group, Head | None]] = []
         self.exits: list[Group] = []
-        self.start = 0
+        # The time and the size of the graph when its body began.
+        self.start = self.size = 0
 
 
 class Loops(Joins):
@@ -179,6 +180,7 @@ class Loops(Joins):
         rolled.heads = [x.meeting.block for x in heads]
         rolled.counters = {x for each in heads for x in each.counters}
         running.world.known, head.start = {}, next(self.ledger.clock)
+        head.size = self.ledger.size
         # The head's own block keeps its place, whatever becomes of this body.
         running.world.emitter.jump(Block())
         back, head.exits = self._region(program, [running], running.position, last)
@@ -216,6 +218,7 @@ class Loops(Joins):
             stale, heads[heads.index(head) :] = heads[heads.index(head) :], []
             pending += [arrival, *unmatched, *(x for each in stale for x in each.arrivals)]
             pending, unmatched = [x for x in pending if x[1] not in stale], []
+            self.ledger.size = head.size
             wider, running = self._widen(program, head, match)
             heads.append(wider)
             pending += self._body(program, heads, running, last)

@@ -149,8 +149,12 @@ class Staging(Procedures):
         if isinstance(function, torch.nn.Module) and id(function) in self.reader.numbers:
             self.reader.take(self.reader.numbers[id(function)], reads.forwards, None)
             self.reader.attribute(function, "forward")
-        found = NotImplemented
-        if Series in map(type, (*args, *kwargs.values())):
+        found = (
+            self._combined(at, function, args)
+            if function is operator.add or function is operator.mul
+            else NotImplemented
+        )
+        if found is NotImplemented and Series in map(type, (*args, *kwargs.values())):
             found = self._with_series(at, function, args, kwargs)
         if found is NotImplemented and _is_known(function, _SPECIAL):
             return self._special(at, function, args, kwargs)
@@ -198,6 +202,20 @@ class Staging(Procedures):
             rows.put(found._count, item)
             found._count += 1
         return found
+
+    def _combined(self, at: At, function: Any, args: Args) -> Any:
+        """`a + b` and `a * n`, where a length is not known."""
+        kinds = list(map(type, args))
+        if function is operator.add and Series in kinds and {*kinds} <= {list, Series}:
+            definition: Any = series.joined
+        elif function is operator.mul and kinds == [list, Number] and args[1].kind is int:
+            definition = series.repeated
+        else:
+            return NotImplemented
+        if self.lessons.lists[site := self.site] > series.ALL_IN_ROWS:
+            return NotImplemented
+        self.rows.append(rows := Rows(self, site))
+        return self.call(at, definition, (self.heap.add(Series(rows, ())), *args), {})
 
     def _append(self, at: At, items: Any, item: Any) -> Any:
         if type(items) is Series:

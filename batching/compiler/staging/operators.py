@@ -75,7 +75,7 @@ class Operators(DispatchMode):
             return machine.tensor(first._replace(is_detached=name == "detach" or _is_hidden(first)))
         if name == "detach_" and not first.is_tracked:
             return args[0]
-        if op.is_view or torch.Tag.inplace_view in op.tags:
+        if schemas.is_view(op) or torch.Tag.inplace_view in op.tags:
             return self._view(op, args[0], given)
         if name in _PUTS and indexing.has_masks(tensors["indices"]):
             return self.within(
@@ -106,7 +106,7 @@ class Operators(DispatchMode):
             return Array(base.storage, tuple(like.shape), like.stride(), offset, _is_hidden(base))
 
         found = self.trial(op, given)
-        if op.is_view:
+        if schemas.is_view(op):
             return substitute(lambda like: machine.tensor(view(like)), found)
         if type(tensor) is not Staged or tensor._block is not machine.emitter.block:
             raise Unsupported("the shape of an older tensor is changed in place")
@@ -153,9 +153,10 @@ class Operators(DispatchMode):
         most = limits.in_loop if any(x.is_repeated for x in self.machine.loops) else limits.work
         if name in _PRODUCTS and len(arrays) > 1:
             left, right = arrays[-2:]
-            most, work = limits.product, left.size * (right.shape[-1] if right.shape[1:] else 1)
-        else:
-            self.largest = max(self.largest, work)
+            work = left.size * (right.shape[-1] if right.shape[1:] else 1)
+            # The gradients of a product pass through the tape an element at a time.
+            most = limits.in_loop if left.is_tracked or right.is_tracked else limits.product
+        self.largest = max(self.largest, work)
         if work > most:
             raise Unsupported(f"{name} is given tensors for which PyTorch's own kernel is better")
 

@@ -206,6 +206,19 @@ class Series:
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _unknown
 
 
+def joined(result: Series, left: Any, right: Any) -> Series:
+    """This and the next are interpreted."""
+    result.extend(left)
+    result.extend(right)
+    return result
+
+
+def repeated(result: Series, items: Any, count: Any) -> Series:
+    for _ in range(count):
+        result.extend(items)
+    return result
+
+
 def length(machine: State, series: Series) -> int:
     """The number of its rows, which all the examples that run then have."""
     count: int = machine.settle(machine.lift(series._count))

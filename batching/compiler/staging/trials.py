@@ -46,7 +46,7 @@ def _described(value: Any) -> Hashable:
 def _like(array: Array, op: Op) -> Tensor:
     shape, strides, dtype = array.shape, array.strides, array.dtype
     span = 1 + sum((n - 1) * step for n, step in zip(shape, strides)) if array.size else 0
-    if op.is_view:
+    if schemas.is_view(op):
         return torch.empty(span, dtype=dtype).as_strided(shape, strides)
     if span > _LARGEST_FILLED:
         span, strides = array.size, dense_strides(shape, strides)

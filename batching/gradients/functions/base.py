@@ -20,7 +20,7 @@ from batching.gradients import batches, lightning, mistakes, patterns
 from batching.gradients.collect import clipping, collectors
 from batching.gradients.models import ModelSnapshot
 from batching.rules.dispatch import loader
-from batching.schedule.plan import Plan
+from batching.schedule.plan import COMPILED_FROM, Plan
 
 ChunkSize = int | Literal["auto"] | None
 # It returns a scalar tensor, or with `has_aux` that and anything else.
@@ -138,7 +138,12 @@ class GradientFunction:
         make = self._recorded_call() if _compiling.callback else engine.GradientCall
         model = collector.model
         with model.uncompiled(), self.log.deferred([*model.modules[:2], owner]):
-            call = make(self.__batching_plan__, batch, collector, has_aux)
+            plan, call = self.__batching_plan__, None
+            if batch.size >= COMPILED_FROM["auto"] and not has_aux:
+                from batching.gradients import compiled  # most programs never need the compiler
+
+                call = compiled.call_for(plan, batch, collector)
+            call = call or make(plan, batch, collector, has_aux)
             call.on_start_over = self.log.forget
             losses = call.run()
         return Outcome(collector, losses, call.aux(), call.reached)
