@@ -20,7 +20,6 @@ from batching.rules.dispatch.loader import load
 from batching.schedule import calls, runner
 from batching.schedule.plan import COMPILED_FROM, Plan
 
-
 _INSIDE = Declined("it runs inside another transform")
 
 

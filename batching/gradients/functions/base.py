@@ -138,7 +138,8 @@ class GradientFunction:
         make = self._recorded_call() if _compiling.callback else engine.GradientCall
         model = collector.model
         with model.uncompiled(), self.log.deferred([*model.modules[:2], owner]):
-            plan, call = self.__batching_plan__, None
+            plan = self.__batching_plan__
+            call: Any = None
             if batch.size >= COMPILED_FROM["auto"] and not has_aux:
                 from batching.gradients import compiled  # most programs never need the compiler
 
