@@ -30,8 +30,8 @@ PEERS = {
 # The most time that each kind may take, in batch gradients.
 CEILINGS = {
     "mlp": (8, 1.5, 2),
-    "cnn": (1.3, 1.3, 1.35),
-    "transformer": (1.5, 1.25, 1.35),
+    "cnn": (1.3, 1.3, 1.25),
+    "transformer": (1.5, 1.25, 1.25),
     "lstm": (2.2, 2.2, 2.5),
     "strided": (1.6, 1.6, 1.6),
     "gpt2": (1.6, 1.6, 1.6),

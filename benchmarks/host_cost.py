@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import batching
@@ -41,8 +42,19 @@ class Count(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def calls_of(kind: str) -> dict[str, Call]:
-    """In training mode, so with dropout, on a padded batch."""
+class Reads(TorchFunctionMode):
+    """These wait too, and call no operator."""
+
+    def __init__(self, count: Count) -> None:
+        self.count = count
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count.waits += func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+        return func(*args, **(kwargs or {}))
+
+
+def workload(kind: str) -> tuple[nn.Module, Callable[..., Tensor], tuple[Tensor, Tensor]]:
+    """A model in training mode, so with dropout, its loss, and a padded batch."""
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -55,6 +67,11 @@ def calls_of(kind: str) -> dict[str, Call]:
     def loss(ids: Tensor, mask: Tensor) -> Tensor:
         return model(ids, attention_mask=mask, labels=ids).loss
 
+    return model, loss, (ids, mask)
+
+
+def calls_of(kind: str) -> dict[str, Call]:
+    model, loss, (ids, mask) = workload(kind)
     norms = batching.per_sample_grad_norm(loss, model, fallback="error")
     clipped = batching.clipped_grad_sum(loss, model, 1.0, fallback="error")
     return {
@@ -67,7 +84,7 @@ def calls_of(kind: str) -> dict[str, Call]:
 def counted(call: Call) -> Count:
     """Of a warm call."""
     call()
-    with Count() as count:
+    with Count() as count, Reads(count):
         call()
     return count
 

@@ -79,32 +79,34 @@ def has_shards(model: nn.Module) -> bool:
     return bool(_wrappers_in(model)[1])
 
 
-@contextlib.contextmanager
-def unwrapped(owner: str, model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Gather sharded parameters, and silence the wrappers. Gives the shards by name."""
+def unwrap(stack: contextlib.ExitStack, owner: str, model: nn.Module) -> dict[str, Tensor]:
+    """Gather sharded parameters and silence the wrappers, until the stack closes.
+
+    Returns the shards by name.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return {}
     replicas, sharded = _wrappers_in(model)
-    with contextlib.ExitStack() as stack:
-        for wrapper in replicas:
-            _silence(stack, wrapper)
-        for module in sharded:
-            # After a forward pass with no backward, some are still gathered.
-            module.reshard()
-        shards: dict[str, Tensor] = {}
-        if sharded:
-            shards = {name: x for name, x in model.named_parameters() if is_sharded(x)}
-            _move_inputs(stack, sharded[0], wrappers.shard_device(sharded[0]))
-        for module in sharded:
-            stack.callback(module.reshard)
-            module.unshard()
-            stack.enter_context(patches.quiet_shards(module))
-            if (dtype := wrappers.input_dtype(module)) is not None:
-                stack.enter_context(modules.hooked(module, before=_input_mover(dtype)))
-            if (dtype := wrappers.output_dtype(module)) is not None:
-                stack.enter_context(modules.hooked(module, after=_output_caster(dtype)))
-        if dist.is_available() and dist.is_initialized():
-            _refuse_pieces(owner, model)
-            stack.enter_context(_replicas_silenced())
-        yield shards
+    for wrapper in replicas:
+        _silence(stack, wrapper)
+    for module in sharded:
+        # After a forward pass with no backward, some are still gathered.
+        module.reshard()
+    shards: dict[str, Tensor] = {}
+    if sharded:
+        shards = {name: x for name, x in model.named_parameters() if is_sharded(x)}
+        _move_inputs(stack, sharded[0], wrappers.shard_device(sharded[0]))
+    for module in sharded:
+        stack.callback(module.reshard)
+        module.unshard()
+        stack.enter_context(patches.quiet_shards(module))
+        if (dtype := wrappers.input_dtype(module)) is not None:
+            stack.enter_context(modules.hooked(module, before=_input_mover(dtype)))
+        if (dtype := wrappers.output_dtype(module)) is not None:
+            stack.enter_context(modules.hooked(module, after=_output_caster(dtype)))
+    _refuse_pieces(owner, model)
+    stack.enter_context(_replicas_silenced())
+    return shards
 
 
 @contextlib.contextmanager

@@ -141,3 +141,17 @@ def is_library_operator(func: object) -> bool:
 def gradient_hooks(tensor: Tensor) -> Any:
     """The dict that `register_hook` fills, or None."""
     return tensor._backward_hooks
+
+
+class grad_mode:
+    """`torch.set_grad_enabled` as a context, in a third of the time."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+
+    def __enter__(self) -> None:
+        self.before = _C.is_grad_enabled()
+        _C._set_grad_enabled(self.enabled)
+
+    def __exit__(self, *error: object) -> None:
+        _C._set_grad_enabled(self.before)

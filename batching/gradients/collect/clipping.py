@@ -102,7 +102,10 @@ class ClippedSum(Collector):
 
     def take_sums(self, norms: Tensor, totals: Iterable[tuple[int, Tensor]]) -> None:
         """In place of `take` and `close`, for examples that have been clipped elsewhere."""
-        self.norms[:, self.rows] = norms
+        if self.count == self.size:
+            self.norms = norms.T
+        else:
+            self.norms[:, self.rows] = norms.T
         for number, total in totals:
             self.sums.add(number, total)
         self.examples_pending += self.count

@@ -1,7 +1,6 @@
 """What all the gradient functions share."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from batching import rejoin
 from batching.core import levels, pickles
 from batching.core.errors import describe
-from batching.core.internals import compiler, modules, native
+from batching.core.internals import autograd, compiler, modules, native
 from batching.core.options import Options
 from batching.core.values.inputs import Batch
 from batching.distributed import models
@@ -53,6 +52,7 @@ class GradientFunction:
 
     joined_by: int | str = 0
     recorder: Any = None
+    callback: object = None
 
     def __init__(self, maker: Callable[..., object], arguments: Mapping[str, Any]) -> None:
         self.maker, self.arguments = maker, dict(arguments)
@@ -109,12 +109,11 @@ class GradientFunction:
         loader.load()
         if native.depth():
             self._refuse_transforms()
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            models.unwrapped(self.options.name, self.model) as shards,
-        ):
-            yield shards
+        with contextlib.ExitStack() as stack:
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(autograd.grad_mode(True))
+            yield models.unwrap(stack, self.options.name, self.model)
 
     def snapshot(self) -> ModelSnapshot:
         name, given = self.options.name, self.arguments["parameters"]
@@ -150,14 +149,18 @@ class GradientFunction:
         return Outcome(collector, losses, call.aux(), call.reached)
 
     def _recorded_call(self) -> Callable[..., Any]:
-        # These import the compiler, which takes seconds.
-        from batching.core.internals import recording
-        from batching.gradients.recorded.recorder import RecordedCall, Recorder
+        if self.callback is not _compiling.callback:
+            # These import the compiler, which takes seconds.
+            from batching.core.internals import recording
+            from batching.gradients.recorded.recorder import Recorder
 
-        backend = recording.backend_of(_compiling.callback)
-        if self.recorder is None or self.recorder.backend != backend:
-            self.recorder = Recorder(backend, self.warner, bool(self.arguments.get("return_norms")))
-        return functools.partial(RecordedCall, self.recorder)
+            backend = recording.backend_of(_compiling.callback)
+            if self.recorder is None or self.recorder.backend != backend:
+                wants_norms = bool(self.arguments.get("return_norms"))
+                self.recorder = Recorder(backend, self.warner, wants_norms)
+            self.callback = _compiling.callback
+        make: Callable[..., Any] = self.recorder.call
+        return make
 
     def check_reached(self, snapshot: ModelSnapshot, size: int, reached: bool) -> None:
         if size and not reached:

@@ -66,9 +66,9 @@ class _Clipped(ClippedSum):
         numbers = list(self.sums.totals)
 
         def deliver(collector: ClippedSum, results: Sequence[Tensor], pick: Any) -> None:
-            collector.take_sums(pick(results[0].T).T, zip(numbers, results[1:]))
+            collector.take_sums(pick(results[0]), zip(numbers, results[1:]))
 
-        return Ending([self.norms, *self.sums.totals.values()], deliver, self.doubts)
+        return Ending([self.norms.T, *self.sums.totals.values()], deliver, self.doubts)
 
 
 class _Norms(Norms):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batching.core.internals import dispatcher, modes, recording
+from batching.core.internals import autograd, dispatcher, modes, recording
 from batching.core.values import trees
 from batching.core.values.inputs import Batch
 from batching.distributed import seeds
@@ -63,6 +63,8 @@ class Program:
     """Runs up to `capacity` examples at once. With fewer, copies of the last fill the graph."""
 
     compiled: Compiled
+    # The number of examples in the last run.
+    count = 0
 
     def __init__(
         self,
@@ -121,13 +123,16 @@ class Program:
         return self._layouts() == self.layouts
 
     def run(self, signature: Signature, start: int, count: int) -> Results:
-        with torch.no_grad(), dispatcher.without_autocast():
+        with autograd.grad_mode(False), dispatcher.without_autocast():
             found = iter(self.compiled.run(*self._inputs(signature, start, count), *self.outside))
         losses, aux = next(found), [next(found) if x is Tensor else x for x in self.aux]
         return Results(losses, aux, next(found) if self.has_doubts else None, list(found))
 
     def _inputs(self, signature: Signature, start: int, count: int) -> list[Tensor]:
-        inputs = [torch.arange(self.capacity, device=self.device) < count]
+        if count != self.count:
+            self.is_live = torch.arange(self.capacity, device=self.device) < count
+            self.count = count
+        inputs = [self.is_live]
         for n, tensor in enumerate(signature.tensors):
             if n < signature.mapped and count < len(tensor):
                 tensor = tensor[start : start + count]

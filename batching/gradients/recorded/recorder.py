@@ -15,6 +15,7 @@ from batching.core.outside.snapshot import Snapshot
 from batching.core.values import outputs, trees
 from batching.core.values.inputs import Batch
 from batching.core.values.selections import Selection
+from batching.gradients.capture import masks
 from batching.gradients.collect.collectors import Collector
 from batching.gradients.engine import GradientCall
 from batching.gradients.mistakes import Warner
@@ -57,10 +58,15 @@ class Recorder:
         self.situations: list[_Situation] = []
         self.compiled: list[Compiled] = []
         self.allowance = float(_RECORDINGS)
+        # The shapes of the last call, if one run of a graph has served it.
+        self.whole: object = None
         self.suspects: guards.Suspects = frozenset()
         # What the recordings so far have shown of the batches.
         self.sizes: set[int] = set()
         self.shapes: list[list[tuple[int, ...]]] = []
+
+    def call(self, plan: Plan, batch: Batch, collector: Collector, has_aux: bool) -> GradientCall:
+        return RecordedCall(self, plan, batch, collector, has_aux)
 
     def situation(self, signature: Signature) -> _Situation:
         self.allowance = min(_RECORDINGS, self.allowance + 1 / _CHUNKS_FOR_ONE)
@@ -178,6 +184,7 @@ class RecordedCall(GradientCall):
 
     repeats_measured = True
     largest = 0
+    ran_whole = False
 
     def __init__(
         self, recorder: Recorder, plan: Plan, batch: Batch, collector: Collector, has_aux: bool
@@ -193,6 +200,30 @@ class RecordedCall(GradientCall):
         if size < self.size or options.max_memory is not None:
             return self.largest + self.largest // 4
         return max(4 * size, _FEW)
+
+    def run(self) -> Tensor:
+        """After a call that one run of a graph has served, the next need not choose its chunks."""
+        recorder, options = self.recorder, self.plan.options
+        shapes = self.irregular or [x.shape for x in self.leaves if isinstance(x, Tensor)]
+        is_plain = not (options.progress or state.only_loops or dispatcher.count_dispatch_modes())
+        if is_plain and recorder.whole == shapes and self._replay_whole():
+            assert self.losses is not None
+            return self.losses
+        losses = super().run()
+        recorder.whole = shapes if self.ran_whole else None
+        return losses
+
+    def _replay_whole(self) -> bool:
+        signature = Signature(self, self, self.model)
+        situation = self.recorder.situation(signature)
+        for program in situation.programs:
+            if program.capacity == self.size and program.accepts(signature.shapes):
+                try:
+                    return self._replay(None, self, signature, situation, program)
+                except RuntimeError as error:
+                    if not (memory.ran_out(error) and self._start_over()):
+                        raise
+        return False
 
     def work(self, schedule: steps.Schedule, chunk: Selection) -> None:
         if meter.is_running() or dispatcher.is_tracing() or state.only_loops:
@@ -213,7 +244,7 @@ class RecordedCall(GradientCall):
 
     def _replay(
         self,
-        schedule: steps.Schedule,
+        schedule: steps.Schedule | None,
         chunk: Selection,
         signature: Signature,
         situation: _Situation,
@@ -235,14 +266,17 @@ class RecordedCall(GradientCall):
                     situation.programs.remove(program)
                     raise
                 return False  # the eager call says better what is wrong with the examples
-            flags = [] if results.doubts is None else results.doubts[:count].tolist()
+            flags = [] if results.doubts is None else results.doubts.tolist()[:count]
             if any(flags) and shares_draws:
                 return False
             pieces += self._deliver(program, results, chunk.start + start, count, flags)
             doubted += [start + n for n, flag in enumerate(flags) if flag]
         self.commit(pieces)
+        self.ran_whole = chunk.size == self.size == program.capacity
         if doubted:
-            self.work_on_some(schedule, chunk, torch.tensor(doubted, device="cpu"))
+            rows = torch.tensor(doubted, device="cpu")
+            with masks.kept():
+                self.work_on_some(schedule or steps.Schedule(self.plan, self), chunk, rows)
         return True
 
     def _deliver(
@@ -260,7 +294,11 @@ class RecordedCall(GradientCall):
             return tensor if count == program.capacity else tensor[picked]
 
         self.reached = self.reached or program.reached
-        self.open(rows, pick(results.losses))
+        if count == self.size == program.capacity:
+            self.losses = results.losses
+            self.collector.open(rows)
+        else:
+            self.open(rows, pick(results.losses))
         with dispatcher.without_autocast():
             program.deliver(self.collector, results.ending, pick)
         if self.extras is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.core import settings
-from batching.core.internals import modules
+from batching.core.internals import modes, modules
 from batching.core.values import trees
 from batching.core.values.containers import Container
 from batching.core.values.inputs import Batch
@@ -19,7 +19,7 @@ from batching.kernels import precision
 _VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _SWITCHES = (
     torch.are_deterministic_algorithms_enabled,
-    torch.get_default_device,
+    lambda: modes.count() and torch.get_default_device(),
     torch.get_num_threads,
     torch.backends.cuda.flash_sdp_enabled,
     torch.backends.cuda.math_sdp_enabled,
