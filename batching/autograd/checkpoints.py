@@ -21,6 +21,7 @@ from batching.autograd.replay import Replay, can_replay
 from batching.core.annotations import Args
 from batching.core.internals import autograd, dispatcher, native, patches
 from batching.core.levels import Level, state
+from batching.core.outside.snapshot import Snapshot
 from batching.core.values import trees
 from batching.watch.differentiation import flags_and_hooks
 
@@ -115,6 +116,7 @@ class _Region:
         self.function = function
         self.args = args
         self.outcome: list[Any] = []
+        self.writes_outside = any(x.run.transaction and x.run.transaction.suspects for x in stack)
 
     def run(self, options: dict[str, Any]) -> Any:
         args = self.args = [
@@ -153,7 +155,12 @@ class _Region:
                 assert tensor is not None
                 tensor = native.attach(tensor, dim, number)
             args.append(tensor if wrappers else shared)
-        self.function(*args)
+        # What it stores outside, the first call has stored already, and for each example.
+        snapshot = Snapshot([self.function, args] if self.writes_outside else ())
+        try:
+            self.function(*args)
+        finally:
+            snapshot.restore()
 
 
 def _wrappers(tensor: Tensor) -> list[tuple[int, int]]:

@@ -155,6 +155,7 @@ def _narrowed(level: Level, function: Callable[[Narrowing], Any], *given: object
     try:
         if snapshot.streams:
             narrowing.decline("a branch of cond or while_loop may use an iterator", "Use a list.")
+        narrowing.given = narrowing.given + snapshot.tensors
         result = function(narrowing)
         narrowing.check_step()
         narrowing.check_history(trees.tensors_in(result))
@@ -180,6 +181,7 @@ def _parts(narrowing: Narrowing, groups: list[Tensor]) -> list[Rows]:
 
 
 def _join(what: str, narrowing: Narrowing, results: dict[Rows, subsets.Flat]) -> Any:
+    run = narrowing.level.run
     for column in zip(*(leaves for leaves, _ in results.values())):
         if (
             len({getattr(x, "dtype", None) or type(x) for x in column}) > 1
@@ -188,9 +190,19 @@ def _join(what: str, narrowing: Narrowing, results: dict[Rows, subsets.Flat]) ->
             narrowing.decline(
                 f"the examples get results of different types from {what}", "Give them one dtype."
             )
+        if run.may_rejoin and not isinstance(column[0], Tensor) and len(set(map(repr, column))) > 1:
+            narrowing.decline(f"{what} gives Python numbers that differ", "")
+
+    def copy(parts: list[Tensor]) -> Tensor:
+        joined = union.copy(parts)
+        # In the loop, a write into one of these could show in the other.
+        if shared := given.intersection(map(native.storage_id, parts)):
+            run.copied |= {*shared, native.storage_id(joined)}
+        return joined
+
     with native.without_modes():
-        union = Union(narrowing, list(results))
-        return subsets.join(what, narrowing.level, list(results.values()), union.copy)
+        union, given = Union(narrowing, list(results)), set(map(native.storage_id, narrowing.given))
+        return subsets.join(what, narrowing.level, list(results.values()), copy)
 
 
 def _divide(what: str, pred: object) -> bool | tuple[Level, list[Tensor]]:
@@ -213,6 +225,7 @@ def _divide(what: str, pred: object) -> bool | tuple[Level, list[Tensor]]:
         for dim, level in enumerate(owners):
             assert level is not None
             level.run.questions += 1
+            level.run.explicit += 1
             if (labels := questions.labels_along(data, dim)) is not None:
                 return level, questions.groups(labels)
         return bool(data.reshape(-1)[0])

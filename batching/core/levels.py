@@ -44,6 +44,8 @@ class Run:
     # How often Python has asked a mapped tensor for a value, and how often it may.
     questions = 0
     most_questions = float("inf")
+    # How many of those were the conditions of `cond` and `while_loop`.
+    explicit = 0
     # The arguments, where they are the caller's own tensors and not a group's copies.
     inputs: Sequence[object] = ()
     # What stands for the items of `each`, if the call has any.
@@ -83,7 +85,13 @@ class Run:
     # The `Transaction` that it is part of, and the number of its first node in autograd's graph.
     transaction: Any = None
     first_node = 0
-    # Whether it has none since the function can change nothing but tensors.
+    # If the function may read statistics that move after the run, the storages that it has read.
+    reads: set[int] | None = None
+    # The storages for which `cond` or `while_loop` has returned a copy, and those of the copies.
+    copied: frozenset[int] = frozenset()
+    # Whether the next run would be interpreted, if this one were to end at a question.
+    may_rejoin = False
+    # Whether it has no transaction since the function can change nothing but tensors.
     is_quiet = False
     # Whether a generator of Python's or NumPy's has been seeded by the operating system.
     has_entropy = False

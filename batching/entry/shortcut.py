@@ -5,10 +5,12 @@ simplest functions do not need. The run is the ordinary one, and whatever
 it meets beyond a single mapped result is handed to the scheduler.
 """
 
+from gc import get_referents
 from sys import getrefcount
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, contiguous_format, strided
 
 from batching.core import settings
@@ -24,14 +26,21 @@ from batching.core.internals.native import (
 )
 from batching.core.internals.tensors import version
 from batching.core.levels import Level, Retry, Run, opened_first, state
-from batching.core.outside.snapshot import is_quiet
+from batching.core.outside.code import mentions
+from batching.core.outside.quiet import is_quiet
+from batching.core.outside.transaction import Transaction
 from batching.core.values import inputs
 from batching.rules.dispatch.loader import load
 from batching.schedule import calls, runner, steps
 from batching.schedule.arguments import Changes
 from batching.schedule.plan import Plan, tiny_key
+from batching.watch import effects
 from batching.watch.specials import SPECIAL
 from batching.watch.watcher import Watcher
+
+_BARE = {x for x in effects.pure_functions() if x not in SPECIAL and x is not Tensor.norm}
+_BARE_NAMES = {x.__name__ for x in _BARE} - {getattr(x, "__name__", "") for x in SPECIAL}  # type: ignore[attr-defined]
+_OPERANDS = {Tensor, torch.nn.Parameter, int, float}
 
 
 @native.never_compiled
@@ -41,7 +50,7 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return calls.call(plan, args, kwargs)
     if depth() or count_modes() or count_dispatch_modes() or saved_tensor_hooks(False):
         return calls.call(plan, args, kwargs)
-    if not (is_quiet(func) and (plan.in_one_piece or tiny_key(args) in plan.tiny)):
+    if not (plan.in_one_piece or tiny_key(args) in plan.tiny):
         return calls.call(plan, args, kwargs)
     leaves: list[Tensor] = []
     size, before = 0, []
@@ -61,22 +70,31 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         size = 0
     if not size or size >= plan.compiled_from:
         return calls.call(plan, args, kwargs)
+    transaction, is_bare = None, _is_bare(func)
+    if not (is_bare or is_quiet(func)):
+        transaction = Transaction([func], (), (), plan.suspects)
+        found = transaction.snapshot
+        if plan.suspects or found.streams or found.has_variables or found.has_lazy:
+            plan.is_plain = False
+            return calls.call(plan, args, kwargs)
     load()
     # Their constructors would take a tenth of the call.
     level, run, watcher = _new(Level), _new(Run), _new(Watcher)
     level.number, level.size, level.options, level.parent = 1, size, plan.options, None
     level.run, run.warned, run.inputs, watcher.level = run, plan.warned, args, level
-    run.scheduled = run.watched = run.is_quiet = True
+    run.scheduled = run.watched = True
+    run.is_quiet, run.may_rejoin = transaction is None, True
     result = None
-    # A built-in function has no Python around its work for the watcher to see, unless it fails.
-    is_bare = type(func) is BuiltinFunctionType and func not in SPECIAL
     run.settings = None if is_bare else settings.current()
     try:
-        result = opened_first(level, None if is_bare else watcher, func, leaves)
+        if transaction is None:
+            result = opened_first(level, None if is_bare else watcher, func, leaves)
+        else:
+            result = _in_transaction(plan, transaction, watcher, leaves)
     except BaseException as error:
         may_repeat = isinstance(error, Exception) and not Changes(list(args), before).made_by(level)
         if is_bare and may_repeat:
-            run.signal = run.signal or Retry(level, "a built-in function fails", "")
+            run.signal = run.signal or Retry(level, "a function without a watcher fails", "")
         if not runner.end(plan, watcher, error):
             raise
     else:
@@ -100,6 +118,45 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     outcome = runner.conclude(plan, level, held, leaves, batch.dims)
     results = steps.Schedule(plan, batch).resume(level, outcome, Changes(list(args), before))
     return calls.result_of(plan, batch, results)
+
+
+def _is_bare(func: Any) -> bool:
+    """Whether it only calls operators that need no watcher, unless they fail."""
+    if type(func) is not FunctionType:
+        return type(func) is BuiltinFunctionType and func in _BARE
+    named = mentions(func.__code__)
+    if not (named.is_formula and named.attributes <= _BARE_NAMES) or func.__defaults__:
+        return False
+    for name in named.globals:
+        if (value := func.__globals__.get(name)) is not torch and type(value) not in _OPERANDS:
+            return False
+    return not func.__closure__ or _OPERANDS.issuperset(map(type, get_referents(*func.__closure__)))
+
+
+def _in_transaction(plan: Plan, transaction: Transaction, watcher: Watcher, leaves: Any) -> Any:
+    """A run that changes something is undone, and left to the scheduler."""
+    level, is_kept = watcher.level, False
+    try:
+        transaction.open()
+        transaction.begin(level, None)
+        try:
+            result = opened_first(level, watcher, plan.options.func, leaves)
+        except Exception:
+            if transaction.judge(False) is None:
+                raise
+        else:
+            if transaction.judge(False) is None:
+                is_kept = level.run.signal is None and not transaction.journal.entries
+                if is_kept or level.run.signal is not None:
+                    return result
+        plan.is_plain = False
+        level.run.signal = Retry(level, "the function changes state outside it", "")
+        return None
+    finally:
+        if not is_kept:
+            level.run.written = set(level.run.written) - transaction.journal.storages()
+            transaction.undo()
+        transaction.close()
 
 
 def _count_in_loop() -> int:

@@ -26,6 +26,7 @@ class Number:
     """
 
     __slots__ = ("data", "kind", "machine")
+    is_stand_in = True
 
     def __init__(self, kind: type, data: Any, machine: Owner) -> None:
         self.kind = kind
@@ -67,6 +68,7 @@ class Generator:
     """
 
     __slots__ = ("kind", "machine", "namespace", "program", "state")
+    is_stand_in = True
 
     def __init__(self, machine: Owner, program: Program, namespace: Any, values: Any) -> None:
         self.kind: type = types.GeneratorType

@@ -14,6 +14,7 @@ from batching.core.internals.dispatcher import count_dispatch_modes
 from batching.core.internals.modes import is_alone
 from batching.core.internals.native import depth, saved_tensor_hooks
 from batching.core.levels import Level, Refusal, Signal, Split, state
+from batching.core.objects import State
 from batching.python import machine
 from batching.python.heap import Version
 from batching.python.machine import Group
@@ -71,6 +72,8 @@ class Context(Narrowing, Stepper):
         self.tally, self.next_check = cost.Tally(), _STEPS_BETWEEN_CHECKS
         self.is_on_cpu = all(x.is_cpu for x in tensors_of(level.run.inputs))
         self.reported: set[object] = set()
+        # By id, the parts of which an outside log has got a copy, and their states at that time.
+        self.logged: dict[int, tuple[object, State]] = {}
         # Each Number holds it, so its count of references tells whether any is still alive.
         self.token = object()
 
@@ -90,6 +93,7 @@ class Context(Narrowing, Stepper):
                 or not (watcher.grad.grads.shown or is_inference_mode_enabled())
             )
             and self.level.run.copies is None
+            and self.level.run.reads is None
             and is_alone(self)
             and depth() == self.number + (watcher.grad is not None)
             and not (count_dispatch_modes() or self.has_step)

@@ -120,7 +120,11 @@ class Natives:
             context.decline(f"a branch calls {name}, which may use an iterator", _CURE)
         result = self._minding_holders(at, function, args, kwargs)
         changes = (x for x in snapshot.changes() if not context.heap.is_private(x.part))
-        moved = [x for x in (*generators, *snapshot.hidden) if x.mark() != x.before]
+        moved = [
+            x
+            for x in (*generators, *snapshot.hidden)
+            if x.name != hidden.CACHE and x.mark() != x.before
+        ]
         transaction = context.level.run.transaction
         is_excused = transaction is not None and transaction.has_drawn_apart
         if any(changes) or any(not (x.is_generator and is_excused) for x in moved):

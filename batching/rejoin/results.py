@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from batching.core import objects
 from batching.core.internals import native
 from batching.core.outside.records import PerExample
 from batching.core.values import trees
@@ -25,6 +26,7 @@ _FOLDERS = tuple(
     os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "")
     for name in ("rejoin", "python")
 )
+_CHANGED_ENTRY = "an entry of an outside list is changed after it was added", "Add it last."
 _STAND_INS = {Number, Span, Generator}
 
 
@@ -66,10 +68,25 @@ def collect(context: Context, groups: list[Group]) -> Any:
 def _leave_state(context: Context, has_others: bool) -> None:
     """Hand over what the group has left outside. Only the last one's would show after the run."""
     if (transaction := context.level.run.transaction) is not None:
+        if transaction.hiding is not None:
+            _check_logs(context, transaction.hiding.entries() if has_others else [])
         transaction.collect(functools.partial(exported, context))
         if has_others and context.heap.foreign:
             context.tally.references += transaction.snapshot.size
             transaction.judge_early()
+
+
+def _check_logs(context: Context, entries: list[Any]) -> None:
+    """An entry has to be what its examples leave in the end, and native code has logged no copy."""
+    for part, (keys, values) in context.logged.values():
+        now = objects.read(part)
+        if not (
+            objects.are_identical(now.keys, keys) and objects.are_identical(now.values, values)
+        ):
+            context.decline(*_CHANGED_ENTRY)
+    heap, found = context.heap, reachable(entries, ()).keys() - context.logged.keys()
+    if not (found.isdisjoint(heap.made) and found.isdisjoint(heap.foreign)):
+        context.decline(*_CHANGED_ENTRY)
 
 
 def _refuse_stand_ins(context: Context, values: list[Any]) -> None:
@@ -97,9 +114,15 @@ def exported(context: Context, value: Any) -> Any:
         with native.without_modes(), native.without_transforms():
             return PerExample(storage.values_of(context, value).tolist())
     if kind in TENSORS:
-        return context.cut(value)
-    if kind in ATOMS or not (context.heap.is_apart or context.has_numbers):
+        if (short := context.cut(value)) is not value:
+            with native.without_modes():
+                context.aliases.note((value, short), None)
+        return short
+    if kind in ATOMS:
         return value
+    for part in objects.parts_of(value):
+        context.logged[id(part)] = part, objects.read(part)
+        context.heap.pinned.add(id(part))
     if kind is tuple or kind is list:
         return kind([exported(context, x) for x in value])
     if kind is dict:

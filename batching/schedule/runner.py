@@ -35,6 +35,7 @@ def new_level(plan: Plan, size: int) -> Level:
     level = Level(native.depth() + 1, size, plan.options, state.top)
     run = level.run
     run.scheduled, run.warned, run.needs = True, plan.warned, plan.needs
+    run.may_rejoin = plan.rejoin is not None and not plan.has_tried_rejoining
     return level
 
 

@@ -59,6 +59,10 @@ class Schedule(Call):
         try:
             transaction.is_isolated, transaction.tried = batch.is_isolated, self.read | suspects
             transaction.open()
+            if transaction.verdict is not None:
+                raise CarriesOver(transaction.verdict)
+            if transaction.snapshot.has_lazy and self.prefixes[:1] == [1] and not batch.is_isolated:
+                raise CarriesOver(Verdict("a lazy module takes its shapes from the first example"))
             self.budget.start_chunk(chunk.size, transaction.snapshot.size)
             groups.start()
             return groups.finish()
@@ -109,7 +113,9 @@ class Schedule(Call):
         groups = Groups(self, self.batch)
         self.budget.start_chunk(self.batch.size, 0)
         groups.act(groups.whole, level, outcome, changes)
-        return self.run(self.batch) if groups.queue else groups.finish()
+        results = self.run(self.batch) if groups.queue else groups.finish()
+        self.close()
+        return results
 
     def close(self) -> None:
         if self.same is not None:

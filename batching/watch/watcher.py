@@ -104,6 +104,7 @@ class Watcher(modes.Mode):
             if (
                 run.copies is not None
                 or self.grad is not None
+                or run.reads is not None
                 or saved_tensor_hooks(False) != self.hooks
                 or count_dispatch_modes()
             ):
@@ -147,6 +148,8 @@ class Watcher(modes.Mode):
             if torch.is_inference_mode_enabled():
                 return outside_inference(self._inspect, func, args, kwargs)
             args, kwargs = self.grad.prepare(func, args, kwargs)
+        if run.reads is not None:
+            writes.note_reads(run.reads, func, args, kwargs)
         if run.copies is not None:
             run.copies.before_read((*args, *kwargs.values()))
         if run.suspended:

@@ -29,6 +29,9 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
     targets = args[:1] if func in _SETS_FLAG else effects.written(func, effect, args, kwargs)
     with native.without_modes():
         for target in targets:
+            if run.copied and native.storage_id(target) in run.copied:
+                cause = "a tensor is changed in place that cond or while_loop has returned"
+                levels.refuse(cause, "Clone it first.", level=level)
             if native.storage_id(target) in run.made:
                 continue
             is_mapped = native.is_mapped_at(target, level.number)
@@ -38,7 +41,9 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
                 cause = "the function changes in place a tensor that it has not made"
                 levels.retry(cause, "", Need.TRANSACTION, level=level)
             if run.transaction is not None:
-                has_history = effect is not Effect.VIEWS and records_history(args, kwargs)
+                has_history = effect not in (Effect.VIEWS, Effect.ALTERS) and records_history(
+                    args, kwargs
+                )
                 _note(level, target, is_mapped, has_history, is_repeatable="max_norm" in kwargs)
 
 
@@ -49,6 +54,13 @@ def _note_statistics(transaction: Any, args: Args, kwargs: Kwargs) -> None:
             for tensor in tensors_of((*args[1:], *kwargs.values())):
                 if not native.needs_grad(tensor) and transaction.is_shared(tensor):
                     transaction.journal.note(tensor, False)
+
+
+def note_reads(storages: set[int], func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
+    """All but those of a norm layer itself."""
+    if effects.effect_of(func) not in (Effect.NORMALISES, Effect.VIEWS) and func is not Tensor.add_:
+        with native.without_modes():
+            storages.update(map(native.storage_id, tensors_of((*args, *kwargs.values()))))
 
 
 def records_history(args: Args, kwargs: Kwargs) -> bool:

@@ -3,6 +3,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import logging
 import pickle
 import types
 from collections.abc import Mapping
@@ -362,10 +363,10 @@ def test_an_opaque_output_is_refused():
 @pytest.mark.parametrize("size", [3, 4])
 @pytest.mark.parametrize("use", [lambda x, old: old, lambda x, old: {"y": x + old}])
 def test_an_example_kept_from_another_map_is_refused(size, use):
-    kept = []
-    vmap(lambda x: kept.append(x) or x * 2)(torch.ones(3))
+    kept = logging.LoggerAdapter(None, [])  # no snapshot looks into an object of `logging`
+    vmap(lambda x: kept.extra.append(x) or x * 2)(torch.ones(3))
     with pytest.raises(ValueError, match="leaked from another map"):
-        vmap(lambda x: use(x, kept[0]))(torch.ones(size))
+        vmap(lambda x: use(x, kept.extra[0]))(torch.ones(size))
 
 
 def test_what_an_inner_map_has_logged_is_the_loops():

@@ -24,16 +24,24 @@ def test_no_kernel_is_wrong():
     assert Counter(verdict for _, verdict, _ in trials.values())["compiled"] >= 12
 
 
+@pytest.mark.parametrize("seed", [31277, 43987])
+def test_a_last_bit_and_a_write_in_a_branch(seed):
+    assert trial(seed)[1] not in ("wrong", "error")
+
+
 @pytest.mark.parametrize(
     ("body", "verdict"),
     [
-        ("seen.append(0); return x * len(seen),", "wrong"),
+        ("seen.write('.'); return x * seen.tell(),", "wrong"),
         ("return x * x.detach().numpy()[0],", "looped"),
         ("return x * len(locals()) if k > 1 else x,", "split"),
     ],
 )
 def test_the_judge_can_tell(body, verdict):
-    assert judge(f"seen = []\ndef f(x, k, w):\n    {body}\n", 0, "flat")[0] == verdict
+    assert (
+        judge(f"import io\nseen = io.StringIO()\ndef f(x, k, w):\n    {body}\n", 0, "flat")[0]
+        == verdict
+    )
 
 
 @pytest.mark.parametrize("index", [0, 2])

@@ -1,7 +1,7 @@
 """What a torch.nn.Module keeps private about its hooks and its kind."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
+
+from batching.core.internals import callers
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -53,9 +55,9 @@ def contents(model: nn.Module) -> tuple[list[nn.Module], dict[str, nn.Parameter]
     return list(found.values()), dict(parameters.values())
 
 
-# A recurrent module finds out by itself when these are out of date.
-CACHES = {"_flat_weights", "_flat_weight_refs"}
-_GLOBAL_HOOKS = [
+# A recurrent module, or a transform of a distribution, finds out by itself when these are stale.
+CACHES = {"_flat_weights", "_flat_weight_refs", "_cached_x_y"}
+GLOBAL_HOOKS = [
     x for name, x in vars(nn.modules.module).items() if "_global_" in name and isinstance(x, dict)
 ]
 _own_global_hooks: set[int] = set()
@@ -63,7 +65,7 @@ _own_global_hooks: set[int] = set()
 
 def global_hooks() -> list[object]:
     """Those that are registered for all modules, but for ours."""
-    return [x for each in _GLOBAL_HOOKS for key, x in each.items() if key not in _own_global_hooks]
+    return [x for each in GLOBAL_HOOKS for key, x in each.items() if key not in _own_global_hooks]
 
 
 @contextlib.contextmanager
@@ -93,3 +95,19 @@ def hooked(module: Any, *, before: Any = None, after: Any = None) -> Iterator[No
     finally:
         for table, _ in entries:
             table.pop(key, None)
+
+
+def children_if_plain(module: nn.Module) -> Iterable[nn.Module | None] | None:
+    """None if calling it may do more than its class's `forward`."""
+    return module._modules.values() if callers.only_forwards(module) else None
+
+
+def scripted_state(module: Any) -> dict[str, Any]:
+    """The attributes that TorchScript keeps for one module, but for its parameters and children."""
+    found = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
+    others = {name for key in ("named_parameters", "named_children") for name, _ in found[key]}
+    return {name: x for name, x in found["named_attributes"] if name not in others}
+
+
+def set_scripted(module: Any, name: str, value: object) -> None:
+    module._c.setattr(name, value)

@@ -49,3 +49,8 @@ def overrides_functions(kind: type[Tensor]) -> bool:
     owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
     is_off = vars(owner)["__torch_function__"] is _C._disabled_torch_function_impl
     return not (is_off or owner.__module__.partition(".")[0] == "torch")
+
+
+def without_data(kind: type[Any], like: Tensor) -> Any:
+    """An instance of a subclass with `__torch_dispatch__`, which has only a shape and a dtype."""
+    return kind._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)

@@ -69,16 +69,34 @@ class Mentions(NamedTuple):
 
     origin: Origin
     globals: tuple[str, ...]
-    # Also those of attributes, which may be a module's.
-    names: frozenset[str]
+    attributes: frozenset[str]
     imports: tuple[str, ...]
     assigned: frozenset[str]
     # Whether it may set a global, a variable of a function around it, or an attribute.
     stores: bool
+    # Whether it is one expression of attributes, calls and operators, none of them in place.
+    is_formula: bool
 
 
 _mentions: dict[int, Mentions] = {}
+_FORMULA: tuple[str, ...] = (
+    "LOAD_",
+    "CALL",
+    "PRECALL",
+    "PUSH_NULL",
+    "RESUME",
+    "RETURN_",
+    "COPY_FREE",
+    "UNARY_NEG",
+)
+_FORMULA += "BINARY_ADD", "BINARY_SUBTRACT", "BINARY_MULTIPLY"
 _STORES = {f"{x}_{y}" for x in ("STORE", "DELETE") for y in ("GLOBAL", "DEREF", "ATTR")}
+
+
+def _is_in_formula(step: dis.Instruction) -> bool:
+    if step.opname == "BINARY_OP":
+        return step.argrepr in ("+", "-", "*", "/", "**", "@")
+    return step.opname.startswith(_FORMULA) and type(step.argval) is not tuple
 
 
 def mentions(code: types.CodeType) -> Mentions:
@@ -87,14 +105,20 @@ def mentions(code: types.CodeType) -> Mentions:
         steps = [(x.opname, x.argval) for x in dis.get_instructions(code)]
         named = [name for step, name in steps if step.endswith("_GLOBAL") or step == "LOAD_NAME"]
         assigned = [name for step, name in steps if step in ("STORE_GLOBAL", "DELETE_GLOBAL")]
+        attributes = [
+            name
+            for step, name in steps
+            if step.endswith(("_ATTR", "_METHOD", "_FROM")) and type(name) is str
+        ]
         imports = [name for step, name in steps if step == "IMPORT_NAME"]
         found = _mentions[id(code)] = Mentions(
             origin_of(code.co_filename),
             tuple(sorted({*named, *(name for x in inner for name in x.globals)})),
-            frozenset(code.co_names).union(*(x.names for x in inner)),
+            frozenset(attributes).union(*(x.attributes for x in inner)),
             tuple(sorted({*imports, *(name for x in inner for name in x.imports)})),
             frozenset(assigned).union(*(x.assigned for x in inner)),
             any(step in _STORES for step, _ in steps) or any(x.stores for x in inner),
+            not inner and all(map(_is_in_formula, dis.get_instructions(code))),
         )
         weakref.finalize(code, _mentions.pop, id(code), None)
     return found

@@ -3,7 +3,6 @@
 import enum
 import functools
 import types
-from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -19,6 +18,7 @@ from batching.core.outside.snapshot import Snapshot
 from batching.core.outside.unread import STAND_INS, Unread, Watched
 
 _DEFAULTS = vars(types.FunctionType)["__defaults__"]
+_CONSTANTS = objects.ATOMS | {tuple}
 
 Write = Callable[[], object]
 
@@ -30,34 +30,40 @@ class Slot:
         self.part, self.key, self.real, self.stand_in = part, key, real, stand_in
         # The records of the values that have overwritten it, and the steps of its count.
         self.values: list[Record] = []
-        self.steps: list[float] = []
+        self.steps: list[Record] = []
 
 
 class Hiding:
     """A suspect is the id of an object, or the id of a part with the key of a slot.
 
-    `record` and `on_read` are for `Watched`.
+    `record` gives the Record of a value, and `is_late` whether an example's data has had a say yet.
     """
 
     def __init__(
         self,
         snapshot: Snapshot,
         record: Callable[[Any], Record],
+        is_late: Callable[[], bool],
         on_read: Callable[[Watched], object],
     ) -> None:
-        self.snapshot, self.record, self.on_read = snapshot, record, on_read
+        self.snapshot, self.record, self.is_late, self.on_read = snapshot, record, is_late, on_read
+        # Whether what is added depends on the examples, and so has to be there for each of them.
+        self.for_each = False
         self.slots: dict[tuple[int, Any], Slot] = {}
         self.watched: list[Watched] = []
         # How much of each of the `_notes` is from runs that count.
         self.kept: list[int] = []
 
-    def hide(self, suspects: frozenset[Hashable], arguments: Any) -> None:
+    def hide(self, suspects: frozenset[Hashable], arguments: Any) -> object:
+        """Returns a stream that cannot be hidden, or None."""
         snapshot = self.snapshot
         known = {**snapshot.found, **dict(zip(map(id, snapshot.empty), snapshot.empty))}
+        # No method of a stand-in would tell of a test of its class, or of a refusal in C.
+        suspects = frozenset() if snapshot.names_global("type", "TypeError") else suspects
         wanted = [*map(id, snapshot.streams), *(x for x in suspects if type(x) is int)]
-        if stand_ins := {
-            key: self._stand_in(known[key]) for key in wanted if _can_replace(known.get(key))
-        }:
+        fixed = snapshot.held_for_good() if wanted else set()
+        wanted = [key for key in wanted if key not in fixed and _can_replace(known.get(key))]
+        if stand_ins := {key: self._stand_in(known[key]) for key in wanted}:
             self._hide_objects(stand_ins, arguments)
         known.update((id(part), part) for part, _ in snapshot.named)
         for place, key in (x for x in suspects if type(x) is tuple):
@@ -65,6 +71,11 @@ class Hiding:
             if _has_slot(part, key) and _can_replace(value := objects.get(part, key)):
                 self._replace(part, key, value, self._stand_in(value))
         self.keep()
+        return next((x for x in snapshot.streams if id(x) in fixed), None)
+
+    def _note(self, value: Any) -> Record:
+        self.for_each |= self.is_late()
+        return self.record(value)
 
     def _hide_objects(self, stand_ins: dict[int, Any], arguments: Any) -> None:
         def replacement(value: Any) -> Any:
@@ -84,7 +95,7 @@ class Hiding:
                 self._replace(function, _DEFAULTS, defaults, tuple(map(replacement, defaults)))
 
     def _stand_in(self, real: object) -> Any:
-        self.watched.append(Watched(real, self.record, self.on_read))
+        self.watched.append(Watched(real, self._note, self.on_read))
         return unread.stand_in_for(self.watched[-1])
 
     def _replace(self, part: Any, key: Any, real: Any, stand_in: Any) -> None:
@@ -99,7 +110,7 @@ class Hiding:
             return False
         is_own = type(slot.stand_in) is Unread and objects.get(part, key) is slot.stand_in
         if is_own := is_own and unread.watched_by(value) is unread.watched_by(slot.stand_in):
-            slot.steps.append(unread.step_of(value))
+            slot.steps.append(self.record(unread.step_of(value)))
         return is_own
 
     def collect(self, export: Callable[[Any], Any]) -> list[Slot]:
@@ -108,6 +119,9 @@ class Hiding:
         Returns the slots whose new value the next example could tell from a stand-in unnoticed.
         """
         shown = []
+        # An entry that can change may have been filled since.
+        if self.is_late() and not _CONSTANTS.issuperset(map(type, self.entries())):
+            self.for_each = True
         for slot in self.slots.values():
             if (value := objects.get(slot.part, slot.key)) is not slot.stand_in:
                 objects.put(slot.part, slot.key, slot.stand_in)
@@ -152,21 +166,32 @@ class Hiding:
     def writes(self, number: int, is_complete: bool = True) -> list[Write]:
         """What the notes come to. After a failure, a log gets only its first example's entries."""
         writes: list[Write] = []
-        for watched in (x for x in self.watched if x.box[0]):
-            if isinstance(unread.real_of(watched.real), Tensor):
-                writes.append(functools.partial(watched.real.add_, sum(watched.box[0])))
-            elif type(unread.real_of(watched.real)) in (list, deque):
-                entries = (records.in_order if is_complete else records.first)(
-                    watched.box[0], number
+        logs = [x for x in self.watched if x.box[0]]
+        entries = [each.value for x in logs for each in x.box[0]]
+        for_each = is_complete and (self.for_each or records.is_mapped(entries, number))
+        for real, added in ((x.real, x.box[0]) for x in logs):
+            if isinstance(unread.real_of(real), Tensor):
+                writes.append(functools.partial(real.add_, records.total(added, for_each)))
+            elif is_complete:
+                writes.append(
+                    functools.partial(real.extend, records.in_order(added, number, for_each))
                 )
-                writes.append(functools.partial(watched.real.extend, entries))
+            else:
+                writes.append(functools.partial(real.extend, records.first(added, number)))
         for slot in self.slots.values():
             put = functools.partial(objects.put, slot.part, slot.key)
             if slot.values and is_complete:
+                if slot.steps:
+                    raise records.Inseparable
                 writes.append(functools.partial(put, records.last(slot.values, number)))
-            elif any(slot.steps):
-                writes.append(functools.partial(put, slot.real + sum(slot.steps)))
+            elif slot.steps:
+                writes.append(
+                    functools.partial(put, slot.real + records.total(slot.steps, for_each))
+                )
         return writes
+
+    def entries(self) -> list[Any]:
+        return [record.value for watched in self.watched for record in watched.box[0]]
 
     def reveal(self) -> None:
         for watched in self.watched:

@@ -79,7 +79,11 @@ def _has_same_values(entry: _Entry) -> bool:
 def _is_same(entry: _Entry) -> bool:
     hooks = autograd.gradient_hooks(entry.tensor) or {}
     is_alike = entry.tensor.requires_grad == entry.requires_grad and hooks == entry.hooks
-    return is_alike and _has_same_memory(entry) and _has_same_values(entry)
+    if is_alike and not _has_same_memory(entry):  # `.data` was set, maybe to what it held
+        now, before = entry.tensor.detach(), entry.values
+        is_alike = (now.shape, now.dtype, now.device) == (before.shape, before.dtype, before.device)
+        return is_alike and torch.equal(now, before)
+    return is_alike and _has_same_values(entry)
 
 
 def _put_back(entry: _Entry) -> None:

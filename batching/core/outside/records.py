@@ -69,22 +69,32 @@ def is_mapped(value: object, number: int) -> bool:
     snapshot = Snapshot([value])
     if any(native.is_mapped_at(x, number) for x in snapshot.tensors):
         return True
-    return PerExample in map(type, snapshot.found.values())
+    kinds = set(map(type, snapshot.found.values()))
+    return PerExample in kinds or any(hasattr(kind, "is_stand_in") for kind in kinds)
 
 
-def in_order(records: list[Record], number: int) -> list[Any]:
-    """The entries of a log. Unless one of them differs between examples, each stands once."""
-    columns = [separate(record, number) for record in records]
-    if not any(columns):
+def in_order(records: list[Record], number: int, for_each: bool) -> list[Any]:
+    """The entries of a log, `for_each` example or once for those that ran together."""
+    if not for_each:
         return [record.value for record in records]
     if not all(record.rows for record in records):
         raise Inseparable
     entries = [
-        (row, value)
-        for record, column in zip(records, columns)
-        for row, value in zip(record.rows, column or [record.value] * len(record.rows))
+        pair
+        for record in records
+        for pair in zip(record.rows, separate(record, number) or _repeated(record))
     ]
     return [value for _, value in sorted(entries, key=lambda entry: entry[0])]
+
+
+def _repeated(record: Record) -> list[Any]:
+    leaves, tree = trees.flatten(record.value)
+    return [trees.unflatten(tree, leaves) for _ in record.rows]
+
+
+def total(records: list[Record], for_each: bool) -> Any:
+    """The sum of the steps of a count."""
+    return sum(x.value * (len(x.rows) or 1) if for_each else x.value for x in records)
 
 
 def last(records: list[Record], number: int) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from batching.core import levels
 from batching.core.errors import user_place
-from batching.core.internals import native, nodes, patches
+from batching.core.internals import modules, native, nodes, patches
 from batching.core.levels import Level, Refusal, state
 from batching.core.objects import MISSING
 from batching.core.outside import hidden, verdicts
@@ -28,6 +28,7 @@ from batching.core.values.selections import as_list, versions
 
 T = TypeVar("T")
 
+_STATISTICS = {"running_mean", "running_var", "num_batches_tracked", "buffers", "named_buffers"}
 _IS_READ = "the function reads state that it also changes"
 _open: set["Transaction"] = set()
 
@@ -60,7 +61,8 @@ class Transaction:
         earlier: Snapshot | None = None,
     ) -> None:
         self.mapped = [x for x, dim in zip(arguments, dims) if dim is not None]
-        roots = [*roots, *[x for x, dim in zip(arguments, dims) if dim is None]]
+        shared = [x for x, dim in zip(arguments, dims) if dim is None]
+        roots = [*roots, *modules.GLOBAL_HOOKS, *shared]
         is_valid = earlier is not None and not suspects and earlier.serves(roots)
         self.snapshot = earlier if earlier is not None and is_valid else Snapshot(roots)
         # The hidden state at the start, and what a run has to leave it at.
@@ -82,8 +84,9 @@ class Transaction:
         """Whatever happens from here on, call `close`."""
         _open.add(self)
         if self.snapshot.streams or self.suspects:
-            self.hiding = Hiding(self.snapshot, self._record, self._on_read)
-            self.hiding.hide(self.suspects, self.arguments)
+            self.hiding = Hiding(self.snapshot, self._record, self._is_late, self._on_read)
+            if (stream := self.hiding.hide(self.suspects, self.arguments)) is not None:
+                self.verdict = _for_stream(stream)
 
     def include(self, roots: list[Any]) -> bool:
         """The function is about to get these too. False if their use cannot be undone."""
@@ -104,6 +107,8 @@ class Transaction:
     def begin(self, level: Level, rows: Tensor | None) -> None:
         self.level, self.rows, self.size, self.verdict = level, rows, level.size, None
         level.run.transaction, level.run.first_node = self, nodes.next_number()
+        if self.snapshot.names_attribute(_STATISTICS):
+            level.run.reads = set()
 
     def begin_plain_calls(self) -> None:
         self.level, self.rows, self.verdict, self.versions = None, None, None, []
@@ -123,10 +128,13 @@ class Transaction:
             rows = inner if rows is None else rows if inner is None else rows[inner]
             return Record(range(self.size) if rows is None else as_list(rows), value)
 
+    def _is_late(self) -> bool:
+        """A body of `cond` or `while_loop` is known to run once for all the examples in it."""
+        return self.level is not None and self.level.run.questions > self.level.run.explicit
+
     def _on_read(self, watched: Watched) -> None:
         if any(watched.real is x for x in self.snapshot.streams):
-            cause = f"the function uses a {type(watched.real).__name__} from outside it"
-            self._end_run(Verdict(cause, may_settle=False))
+            self._end_run(_for_stream(watched.real))
         self._end_run(Verdict(_IS_READ, is_read=True))
 
     def note_error(self, error: Exception) -> None:
@@ -143,7 +151,8 @@ class Transaction:
     def is_shared(self, tensor: Tensor) -> bool:
         """Whether the function can reach its memory without an example. Call it without modes."""
         if self.storages is None:
-            self.storages = set(map(native.storage_id, self.snapshot.tensors))
+            grads = [x.grad for x in self.snapshot.tensors if x.is_leaf and x.grad is not None]
+            self.storages = set(map(native.storage_id, self.snapshot.tensors + grads))
         return native.storage_id(tensor) in self.storages
 
     def collect(self, export: Callable[[Any], Any] = lambda value: value) -> None:
@@ -182,6 +191,10 @@ class Transaction:
         self.collect()
         if self.verdict is not None:
             return self.verdict
+        if self.level is not None and (run := self.level.run).reads and not self.is_isolated:
+            with native.without_modes():
+                if not run.reads.isdisjoint(native.storage_id(x.target) for x in run.updates):
+                    return verdicts.for_change("the statistics that it reads", may_settle=False)
         if not shares_draws and self.level is not None and self.level.run.has_entropy:
             return verdicts.SEEDED
         if not shares_draws and (moved := self._moved(is_generator=True)) is not None:
@@ -198,8 +211,8 @@ class Transaction:
         return verdict.suspects is not None and verdict.suspects.isdisjoint(self.tried)
 
     def _judge_changes(self) -> Verdict | None:
-        if self._moved(is_generator=False) is not None:
-            return verdicts.for_change("an array")
+        if (moved := self._moved(is_generator=False)) is not None:
+            return verdicts.for_change(moved.name)
         if self.context is not None and not _is_current(self.context):
             return verdicts.for_change("a context variable")
         found: list[tuple[object, Hashable]] = []
@@ -300,6 +313,11 @@ class Transaction:
         if self.hiding is not None:
             self.hiding.reveal()
             self.hiding = None
+
+
+def _for_stream(stream: object) -> Verdict:
+    cause = f"the function uses a {type(stream).__name__} from outside it"
+    return Verdict(cause, may_settle=False)
 
 
 def _is_current(context: contextvars.Context) -> bool:

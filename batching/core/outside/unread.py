@@ -12,13 +12,13 @@ from typing import Any
 
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.core.internals import native, tensors
 
 
 class Watched:
     """A real object, and what has been added to its stand-in.
 
-    `note` gives the record of an entry for a log, and `on_read` ends the run.
+    `note` gives the record of what is added, and `on_read` ends the run.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class Unread:
     """Stands for the real object, plus `step` if that is a count."""
 
     __slots__ = ("step", "watched")
+    is_stand_in = True
 
     def __init__(self, watched: Watched, step: float = 0) -> None:
         object.__setattr__(self, "watched", watched)
@@ -81,6 +82,7 @@ class Unread:
 
     def __add__(self, step: Any) -> Any:
         if type(step) in (int, float, bool) and _takes(self, "__float__"):
+            watched_by(self).note(step)
             return Unread(watched_by(self), step_of(self) + step)
         return read(self) + step
 
@@ -96,15 +98,16 @@ class Unread:
 
 
 class UnreadTensor(Tensor):
-    """Stands for a plain tensor. It is one itself, since code in C may be handed it."""
+    """Stands for a plain tensor. It is one itself, without data, since code in C may get it."""
 
     watched: Watched
+    is_stand_in = True
     walked_as = staticmethod(Unread.walked_as)
 
     def add_(self, step: Any, **options: Any) -> Any:  # type: ignore[override]
         if options or type(step) not in (int, float) or not self.watched.is_on_duty:
             return read(self).add_(step, **options)
-        self.watched.box[0].append(step)
+        self.watched.box[0].append(self.watched.note(step))
         return self
 
     __iadd__ = add_
@@ -114,7 +117,7 @@ class UnreadTensor(Tensor):
         """A mode may compute with its operands, and never ask their class."""
         return _read_all(args), {key: _read_all(x) for key, x in (kwargs or {}).items()}
 
-    __torch_function__ = vars(Unread)["__torch_function__"]
+    __torch_function__ = __torch_dispatch__ = vars(Unread)["__torch_function__"]
 
 
 STAND_INS = Unread, UnreadTensor
@@ -125,7 +128,7 @@ def stand_in_for(watched: Watched) -> Unread | UnreadTensor:
     if type(watched.real) not in (Tensor, UnreadTensor):
         return Unread(watched)
     with native.without_modes(), native.without_transforms():
-        stand_in: UnreadTensor = watched.real.detach().as_subclass(UnreadTensor)
+        stand_in: UnreadTensor = tensors.without_data(UnreadTensor, watched.real)
     stand_in.watched = watched
     return stand_in
 

@@ -33,7 +33,9 @@ class Hidden(Hiding):
 
     def __init__(self, roots: list[Any]) -> None:
         self.roots, self.were_read = roots, list[Watched]()
-        super().__init__(Snapshot(roots), functools.partial(Record, ()), self.were_read.append)
+        super().__init__(
+            Snapshot(roots), functools.partial(Record, ()), bool, self.were_read.append
+        )
 
     def unread(self, suspects: Suspects) -> Suspects:
         read = set(map(id, self.were_read))

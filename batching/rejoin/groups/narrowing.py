@@ -58,6 +58,8 @@ class Narrowing(modes.Mode):
         self.all = self.rows = Rows(level.size, level.number)
         self.partial = level.partial
         self.aliases = Aliases()
+        # The tensors that `cond` and `while_loop` could reach when they began.
+        self.given: list[Tensor] = []
         # By the id of a tensor, its latest cut, which dies with it.
         self.cuts: dict[int, tuple[object, Tensor, object]] = {}
         self.history = History(level.run.first_node)

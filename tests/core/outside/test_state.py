@@ -3,6 +3,8 @@
 import collections
 import contextvars
 import copy
+import functools
+import io
 import itertools
 import queue
 import random
@@ -195,6 +197,43 @@ def only_some_examples_change_it():
     return f
 
 
+@carries
+def what_a_cached_function_returns():
+    state = functools.lru_cache(lambda: {"n": 0})
+
+    def f(x):
+        state()["n"] += 1
+        return x * state()["n"]
+
+    return f
+
+
+@carries
+def a_dataset_that_augments():
+    class Noisy(torch.utils.data.Dataset):
+        def __init__(self):
+            self.source = np.random.default_rng(0)
+
+        def __getitem__(self, n):
+            return n + self.source.normal()
+
+    data = Noisy()
+    return lambda x: x * data[0]
+
+
+@carries
+def a_log_that_a_tuple_holds_too():
+    log = []
+    holder = (log,)
+    return lambda x: log.append(0) or x * len(holder[0])
+
+
+@carries
+def a_file():
+    file = io.StringIO("".join(f"{n}\n" for n in range(300)))
+    return lambda x: x * int(file.readline())
+
+
 @settles
 def a_cache():
     state = types.SimpleNamespace(table=None)
@@ -302,8 +341,8 @@ def test_what_is_only_written_stays_vectorised_and_holds_the_examples(chunk_size
         assert_same(
             (ours.log, ours.last, [*ours.recent]), (theirs.log, theirs.last, [*theirs.recent])
         )
-    assert type(ours.calls) is int and 4 <= ours.calls < 30
-    assert type(ours.steps) is torch.Tensor and 2 <= ours.steps < 15
+    assert_same((ours.calls, ours.steps), (theirs.calls, theirs.steps))
+    assert (type(ours.calls), type(ours.steps)) == (int, torch.Tensor)
 
 
 def test_a_log_may_be_an_argument_a_default_or_a_bound_method():
@@ -357,3 +396,81 @@ def test_an_empty_batch_changes_nothing():
 def test_explain_names_what_carries_over():
     report = explain(vmap(Centred()), batch())
     assert report.step == "loop" and "`mean`" in str(report)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, h: h if x[0] > 0 else x,
+        lambda x, h: torch.func.grad(lambda h: (h * h * x).sum())(h),
+        lambda x, h: h,
+    ],
+)
+def test_no_road_reads_the_last_tensor_unnoticed(use):
+    def make():
+        state = types.SimpleNamespace(h=torch.ones(4, dtype=torch.float64))
+
+        def f(x):
+            y, state.h = use(x, state.h), x * 2
+            return y
+
+        return f
+
+    assert_same(twice(make, lambda f: vmap(f, fallback="allow")), twice(make, loop))
+
+
+def tallies(x, state):
+    state.seen += 1
+    if x[0] > 0:
+        state.correct += 1
+    state.positives += len(x[x > 0])
+    state.log.append("up" if x[1] > 0 else "down")
+
+
+def logs_its_count(x, state):
+    state.seen += 1
+    state.log.append((state.seen, x.sum()))
+
+
+def fills_an_entry_later(x, state):
+    state.log.append(trips := [])
+    while x.norm() < 4:
+        x = x * 2
+        trips.append(len(trips))
+
+
+def changes_a_logged_tensor(x, state):
+    y = x * 2
+    if x[0] > 0:
+        state.log.append(y)
+        y += 1
+
+
+def ends_a_streak(x, state):
+    state.seen = state.seen + 1 if x[0] > 0 else 0
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [tallies, logs_its_count, fills_an_entry_later, changes_a_logged_tensor, ends_a_streak],
+    ids=name,
+)
+def test_what_depends_on_the_examples_is_left_as_the_loop_leaves_it(effect):
+    xs, ours = batch(), types.SimpleNamespace(seen=0, correct=0, positives=0, log=[])
+    theirs = copy.deepcopy(ours)
+    fallback = "error" if effect is tallies else "allow"
+    vmap(lambda x: effect(x, ours) or x, fallback=fallback)(xs)
+    loop(lambda x: effect(x, theirs) or x)(xs)
+    assert_same(vars(ours), vars(theirs))
+
+
+def test_a_lock_is_not_left_locked():
+    lock = threading.Lock()
+
+    def f(x):
+        assert lock.acquire(timeout=1)
+        y = x if x[0] > 0 else -x
+        lock.release()
+        return y
+
+    assert_same(vmap(f, fallback="allow")(xs := batch()), loop(f)(xs))
