@@ -61,14 +61,16 @@ def assert_same(got, want, tol=None):
             assert ours == theirs
 
 
-def assert_like_loop(func, *args, in_dims=0, out_dims=0, wrt=(), tol=None, **options):
+def assert_like_loop(func, *args, in_dims=0, out_dims=0, wrt=(), tol=None, pair=(-1, 0), **options):
     """Compare with the loop, with fallbacks forbidden unless `fallback` says otherwise.
 
-    Gradients are compared too: those of every argument that requires grad, and of `wrt`.
+    Gradients are compared too: those of every argument that requires grad, and of `wrt`. A warm
+    call follows on other data: the two examples of `pair` in turn, so that a branch splits evenly.
     """
     options.setdefault("fallback", "error")
     want = loop(func, in_dims, out_dims)(*args)
-    got = vmap(func, in_dims, out_dims, **options)(*args)
+    mapped = vmap(func, in_dims, out_dims, **options)
+    got = mapped(*args)
     assert_same(got, want, tol)
     tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
     inputs = [leaf for leaf in tensors if leaf.requires_grad] + list(wrt)
@@ -82,6 +84,12 @@ def assert_like_loop(func, *args, in_dims=0, out_dims=0, wrt=(), tol=None, **opt
             for outputs in zip(*pairs)
         ]
         assert_same(*grads, tol)
+
+    def in_turn(leaf, dim):
+        size = leaf.shape[dim]
+        return torch.stack([leaf.select(dim, pair[n % 2]) for n in range(size)], dim)
+
+    assert_same(mapped(*_along(in_dims, args, in_turn)), _along(out_dims, want, in_turn), tol)
     return got
 
 

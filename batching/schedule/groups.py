@@ -79,7 +79,7 @@ class Groups:
 
     def __init__(self, call: Call, chunk: Selection) -> None:
         self.call, self.plan, self.batch = call, call.plan, call.batch
-        self.chunk = chunk
+        self.chunk, self.loop_options = chunk, call.plan.options
         self.whole = _Group(None, chunk.size, None, 0)
         self.queue: deque[_Group] = deque()
         self.waiting = cost.Waiting()
@@ -353,7 +353,7 @@ class Groups:
             rows.update(members)
             if group.tape:
                 tapes.update({row: tape_for(group.tape, n) for n, row in enumerate(members)})
-        looped = loop.Loop(self.plan.options, self.batch, self.chunk, self.call.same)
+        looped = loop.Loop(self.loop_options, self.batch, self.chunk, self.call.same)
         self.results += looped.run(None if is_whole else rows, tapes, self.updates)
 
 

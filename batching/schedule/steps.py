@@ -1,5 +1,7 @@
 """The scheduler: runs each chunk of a call, and acts on the outcome until every example is done."""
 
+import copy
+
 from batching.core import fallbacks
 from batching.core.errors import user_place
 from batching.core.levels import Level, state
@@ -17,6 +19,7 @@ from batching.schedule.runner import Outcome
 
 # How many more examples run as plain calls each time, in the hope that the state comes to rest.
 _PREFIXES = 1, 8, 48
+_LAZY = Verdict("a lazy module takes its shapes from the first example")
 
 
 class Schedule(Call):
@@ -41,6 +44,10 @@ class Schedule(Call):
             if count := self._prefix(verdict, chunk):
                 first = Groups(self, chunk.part(0, count))
                 first.looped.append(first.whole)
+                # If the function draws more than its first weights, the next run refuses that.
+                if verdict is _LAZY and count < chunk.size and self.same is None:
+                    first.loop_options = copy.copy(self.plan.options)
+                    first.loop_options.randomness = "different"
                 results += first.finish()
                 if count == chunk.size:
                     return results
@@ -62,7 +69,7 @@ class Schedule(Call):
             if transaction.verdict is not None:
                 raise CarriesOver(transaction.verdict)
             if transaction.snapshot.has_lazy and self.prefixes[:1] == [1] and not batch.is_isolated:
-                raise CarriesOver(Verdict("a lazy module takes its shapes from the first example"))
+                raise CarriesOver(_LAZY)
             self.budget.start_chunk(chunk.size, transaction.snapshot.size)
             groups.start()
             return groups.finish()

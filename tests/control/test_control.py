@@ -129,14 +129,11 @@ def test_in_nested_maps(f, dims):
 
 
 def test_finished_examples_are_dropped():
-    sizes = []
-
     def body(n):
-        sizes.append(len(native.plain(n + 0)))
-        return (n - 1,)
+        return n - 1, torch.tensor(len(native.plain(n + 0)))
 
-    vmap(lambda n: while_loop(lambda n: n > 0, body, (n,)))(torch.tensor([0, 3, 1, 3, 2]))
-    assert sizes == [4, 3, 2]
+    last_size = vmap(lambda n: while_loop(lambda n, _: n > 0, lambda n, _: body(n), (n, n))[1])
+    assert last_size(torch.tensor([0, 3, 1, 3, 2])).tolist() == [0, 2, 4, 2, 3]
 
 
 def test_thousands_of_trip_counts_overflow_no_stack():
@@ -302,3 +299,20 @@ def test_a_collective_never_reduces_over_a_part(f, options, why):
 def test_an_unknown_name_lists_the_open_ones():
     with pytest.raises(NameError, match=r"'typo'.*\['j', 'i'\]"):
         vmap(vmap(lambda x: psum(x, "typo"), axis_name="j"), axis_name="i")(torch.ones(2, 2))
+
+
+def test_python_numbers_from_cond_stay_python_numbers():
+    def f(x):
+        steps = cond(x[0] > 0, lambda: 2, lambda: 3)
+        return x * len(range(steps)) + (type(steps) is int) + steps / 7
+
+    assert_like_loop(f, torch.randn(70, 3, dtype=torch.float64))
+
+
+def test_a_write_into_an_operand_that_cond_returns_reaches_it():
+    def f(x):
+        y = x * 2
+        cond(x[0] > 0, lambda: y, lambda: -y).add_(1)
+        return y
+
+    assert_like_loop(f, torch.randn(70, 3), fallback="allow")

@@ -75,6 +75,15 @@ def the_exception_being_handled(x, n):
 
 
 @splits
+def a_weak_reference_that_dies_in_a_branch(x, n):
+    a = Field.__new__(Field)
+    reference = weakref.ref(a)
+    if n > 3:
+        del a
+    return x * (reference() is None)
+
+
+@rejoins
 def a_weak_reference(x, n):
     a, b = Field.__new__(Field), functools.partial(abs)
     reference = weakref.ref(a)

@@ -184,7 +184,7 @@ def test_running_out_of_memory_halves_and_keeps_what_is_done():
 
     def f(x):
         rows = native.plain(x)
-        if type(rows) is torch.Tensor:
+        if rows.__class__ is torch.Tensor:
             if len(rows) > (10 if rows[0] < 30 else 3):
                 raise torch.OutOfMemoryError("out of memory")
             done.extend(rows.tolist())

@@ -9,7 +9,7 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from batching.core import objects
-from batching.core.objects import MISSING, State
+from batching.core.objects import ATOMS, MISSING, State
 from batching.core.outside import hidden
 from batching.core.outside.walk import UNSET, Walk
 

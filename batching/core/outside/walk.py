@@ -317,7 +317,7 @@ def _choose_reader(kind: Any, origin: Origin) -> Reader:
         return vars(kind).get("walked_as", Walk._ours)
     if issubclass(kind, type):
         return Walk._class
-    if issubclass(kind, torch.nn.parameter.UninitializedTensorMixin):
+    if issubclass(kind, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
         return Walk._lazy
     if issubclass(kind, torch.jit.RecursiveScriptModule):
         return Walk._scripted

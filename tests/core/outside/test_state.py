@@ -6,15 +6,18 @@ import copy
 import functools
 import io
 import itertools
+import os
 import queue
 import random
 import threading
 import types
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from batching import FallbackWarning, explain, per_example, vmap
 from tests.oracle import assert_same, loop
@@ -232,6 +235,66 @@ def a_log_that_a_tuple_holds_too():
 def a_file():
     file = io.StringIO("".join(f"{n}\n" for n in range(300)))
     return lambda x: x * int(file.readline())
+
+
+@carries
+def a_scripted_module():
+    class Average(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+            self.register_buffer("total", torch.zeros((), dtype=torch.float64))
+
+        def forward(self, x):
+            self.calls += 1
+            self.total.add_(2)
+            return x * self.calls + self.total
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.jit.script(Average())
+
+
+@carries
+def statistics_that_are_read_back():
+    norm = nn.BatchNorm1d(2).double()
+    return lambda x: norm(x.view(2, 2)) + norm.running_mean
+
+
+@carries
+def a_gradient_that_is_added_to():
+    weight = torch.ones(4, dtype=torch.float64, requires_grad=True)
+    weight.grad = torch.zeros_like(weight)
+    return lambda x: x * weight.grad.add_(1)
+
+
+@settles
+def a_lazy_module():
+    return nn.LazyLinear(3, dtype=torch.float64)
+
+
+@settles
+def a_global_hook_that_is_removed_after_a_branch():
+    model = nn.Linear(4, 4).double()
+
+    def f(x):
+        handle = nn.modules.module.register_module_forward_hook(lambda module, given, out: out + 1)
+        y = model(x) if x[0] > 0 else x
+        handle.remove()
+        return y
+
+    return f
+
+
+@settles
+def weights_that_are_clamped_through_data():
+    model = nn.Linear(4, 4).double()
+
+    def f(x):
+        model.weight.data = model.weight.data.clamp(-0.1, 0.1)
+        return model(x)
+
+    return f
 
 
 @settles
@@ -462,6 +525,35 @@ def test_what_depends_on_the_examples_is_left_as_the_loop_leaves_it(effect):
     vmap(lambda x: effect(x, ours) or x, fallback=fallback)(xs)
     loop(lambda x: effect(x, theirs) or x)(xs)
     assert_same(vars(ours), vars(theirs))
+
+
+def test_settings_of_the_process_are_put_back():
+    def f(x):
+        was_on = torch.are_deterministic_algorithms_enabled()
+        torch.use_deterministic_algorithms(True)
+        os.environ["DEPTH"] = str(int(os.environ.get("DEPTH", "0")) + 1)
+        y = x * int(os.environ["DEPTH"]) if x[0] > 0 else -x
+        del os.environ["DEPTH"]
+        torch.use_deterministic_algorithms(was_on)
+        return y
+
+    assert_same(vmap(f, fallback="allow")(xs := batch()), loop(f)(xs))
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_checkpoint_that_runs_again_leaves_what_it_stored():
+    def run(call):
+        state, xs = types.SimpleNamespace(last=torch.zeros(4)), data.clone().requires_grad_()
+
+        def part(x):
+            state.last = x.detach().sin()
+            return x.sin() * x
+
+        call(lambda x: checkpoint(part, x, use_reentrant=False))(xs).sum().backward()
+        return xs.grad, state.last.shape
+
+    data = batch()
+    assert_same(run(vmap), run(loop))
 
 
 def test_a_lock_is_not_left_locked():
