@@ -216,11 +216,11 @@ def _forward(
         result = function.forward(*args, **kwargs)
         function.setup_context(ctx, args, result)
     # A count of steps, say, has to outlive the interpreter's run.
-    for name, value in list(vars(ctx).items()):
-        if rejoin.is_mapped_number(value):
-            dtype = torch.float64 if isinstance(value, float) else None
+    if names := rejoin.mapped_numbers(ctx):
+        ctx.batching_numbers = names
+        for name in names:
+            dtype = torch.float64 if isinstance(value := getattr(ctx, name), float) else None
             setattr(ctx, name, torch.tensor(value, dtype=dtype))
-            ctx.batching_numbers = (*ctx.batching_numbers, name)
     return result, ctx if keeps else None
 
 

@@ -74,7 +74,11 @@ def match(machine: Machine, program: Program, groups: list[Group]) -> Iterator["
     # Most groups that cannot join hold a number where others hold a tensor, which is soon seen.
     live, by_kinds = program.live(groups[0].position), dict[Hashable, list[Group]]()
     for group in groups:
-        kinds = tuple([type(group.registers[n]) in TENSORS for n in live])
+        values = [group.registers[n] for n in live]
+        if len(groups) > 2 and list in map(type, values):
+            machine.switch(group.world)
+            values += [x for each in values if type(each) is list for x in (*each[:2], None)]
+        kinds = tuple([type(x) in TENSORS or kind_of(x) for x in values])
         by_kinds.setdefault(kinds, []).append(group)
     pending = list(by_kinds.values())
     while pending:

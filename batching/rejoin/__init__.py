@@ -5,7 +5,7 @@ from batching.rejoin.entry import (
     as_tensors,
     call_back,
     call_in_function,
-    is_mapped_number,
+    mapped_numbers,
     means,
     transparent,
 )
@@ -15,7 +15,7 @@ __all__ = [
     "call_back",
     "call_in_function",
     "interpreted",
-    "is_mapped_number",
+    "mapped_numbers",
     "means",
     "transparent",
 ]

@@ -181,9 +181,13 @@ def call_in_function(function: Callable[..., Any], ctx: Any, /, *args: Any) -> A
     return modes.call_under(machine, machine.call_back, function, ctx, *args)
 
 
-def is_mapped_number(value: object) -> bool:
-    """Whether, in interpreted code, this is a Python number that differs between the examples."""
-    return False
+def mapped_numbers(owner: object) -> tuple[str, ...]:
+    """In interpreted code, the attributes that are numbers which differ between the examples."""
+    return ()
+
+
+def _mapped_numbers(machine: Any, at: Any, _: Any, owner: object) -> tuple[str, ...]:
+    return tuple(name for name, value in vars(owner).items() if type(value) is Number)
 
 
 def transparent(function: F) -> F:
@@ -218,4 +222,4 @@ def _as_tensors(machine: Any, at: Any, _: Any, value: Any) -> Any:
 
 
 calls.MODELS[as_tensors] = _as_tensors
-calls.MODELS[is_mapped_number] = lambda machine, at, _, value: type(value) is Number
+calls.MODELS[mapped_numbers] = _mapped_numbers

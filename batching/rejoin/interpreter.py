@@ -40,12 +40,14 @@ _ABOUT_NODE = {Tensor.retain_grad, Tensor.register_hook, Tensor.grad.__set__}  #
 _ABOUT_NODE |= {getattr(Tensor, name).__get__ for name in ("grad", "grad_fn", "is_leaf")}
 _MINDED = {*_ABOUT_FLAG, *_ABOUT_NODE, Tensor.backward, torch.autograd.backward}
 _RUN_BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_DESCRIPTIONS = {"shape", "dtype", "device", "ndim"}
+_DESCRIPTIONS = {"shape", "dtype", "device", "ndim", "layout", "is_sparse", "is_cuda"}
+_DESCRIBERS = {len, Tensor.size, Tensor.dim, Tensor.numel, torch.is_complex, Tensor.is_complex}
+_DESCRIBERS |= {torch.is_floating_point, Tensor.is_floating_point}
 # Python counts a mask of up to this length sooner than PyTorch does.
 _SHORT_MASK = 64
 # Groups that wait are joined early once their tensors have so many times the rows of the run.
 _MOST_COPIES = 8
-_MISSES, _MISSES_AFTER_A_JOIN = 2, 8
+_MISSES, _MISSES_AFTER_A_JOIN = 2, 4
 
 
 class Interpreter(Context):
@@ -101,7 +103,9 @@ class Interpreter(Context):
             result = direct.call(self, at, function, args, kwargs)
         elif function is operator.getitem:
             result = direct.view(self, at, *args)
-        elif function is len or (function is getattr and args[1] in _DESCRIPTIONS):
+        elif (function in _DESCRIBERS and len(args) == 1 and not kwargs) or (
+            function is getattr and args[1] in _DESCRIPTIONS
+        ):
             with native.without_modes():
                 return at(function, *args)
         elif function is Tensor.tolist and (result := readings.read_list(self, *args)) is not None:

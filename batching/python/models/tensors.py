@@ -17,6 +17,7 @@ from batching.python.syntax.program import At
 from batching.python.values import ATOMS, TENSORS, Callback, Number, Span, Uncovered
 
 _SIMPLE = {*ATOMS, *TENSORS, Number, torch.Generator}
+_GRAD_MODES: tuple[Any, ...] = torch.no_grad, torch.enable_grad, torch.set_grad_enabled
 
 
 def is_operand(value: Any) -> bool:
@@ -55,10 +56,8 @@ def _label(machine: Machine, at: At, _: Any, label: Any, /, *error: Any) -> Any:
     return label
 
 
-def _new_label(machine: Machine, at: At, function: Any, label: Any, /, *args: Any) -> None:
-    if not (machine.heap.is_private(label) and ATOMS.issuperset(map(type, args))):
-        raise Uncovered
-    at(function, label, *args)
+def _new_label(machine: Machine, at: At, kind: Any, /, *args: Any) -> Any:
+    return machine.heap.add(at(kind, *plain.settled(machine, args)))
 
 
 def _nothing(machine: Machine, at: At, _: Any, owner: Any, /) -> None:
@@ -105,6 +104,21 @@ def _setting(machine: Machine, at: At, function: Any, /, *args: Any) -> Any:
     return result
 
 
+def _new_grad_mode(machine: Machine, at: At, kind: Any, /, *args: Any) -> Any:
+    """Solvers enter these at each step, where interpreting them takes a fifth of the time."""
+    if not all(type(x) is bool for x in args):
+        raise Uncovered
+    is_set = kind is torch.set_grad_enabled
+    return machine.heap.add(_setting(machine, at, kind, *args) if is_set else at(kind, *args))
+
+
+def _switch_grad_mode(machine: Machine, at: At, method: Any, owner: Any, /, *error: Any) -> Any:
+    if type(owner) not in _GRAD_MODES or not ATOMS.issuperset(map(type, vars(owner).values())):
+        raise Uncovered
+    machine.heap.change(vars(owner))
+    return _setting(machine, at, lambda: method(owner, *error))
+
+
 def _of_module(machine: Machine, at: At, function: Any, module: Any, name: Any) -> Any:
     found = callers.registered(objects.attributes_of(module) or {}, name, MISSING)
     return at(function, module, name) if found is MISSING else found
@@ -142,7 +156,10 @@ MODELS: dict[Any, Any] = {
     **{x: plain.pure for x in vars(torch.Size).values() if type(x) in classes.NATIVE},
     **dict.fromkeys((record_function.__enter__, record_function.__exit__), _label),
     Tensor.__deepcopy__: _copied,
-    record_function.__init__: _new_label,
+    record_function: _new_label,
+    **dict.fromkeys(_GRAD_MODES, _new_grad_mode),
+    **{x: _switch_grad_mode for kind in _GRAD_MODES for x in (kind.__enter__, kind.__exit__)},
+    **dict.fromkeys((torch.compiler.is_compiling, torch.jit.is_scripting), plain.pure),
     **dict.fromkeys(callers.CAPTURE_CHECKS, _nothing),
     Tensor.item: _as_number(None),
     Tensor.__bool__: _as_number(bool),
