@@ -57,11 +57,11 @@ class Opening:
 
 def meet(machine: Machine, program: Program, groups: list[Group]) -> list[Group]:
     """As few groups as can be made of these."""
-    dead = program.dead(groups[0].position)
-    for group in groups:
-        for register in dead:
-            value = group.registers[register]
-            if type(value) in ATOMS or not _is_watched(value):
+    for register in program.dead(groups[0].position):
+        value = groups[0].registers[register]
+        is_held = type(value) not in ATOMS and _is_watched(value)
+        if not (is_held and all(x.registers[register] is value for x in groups)):
+            for group in groups:
                 group.registers[register] = Mark.UNBOUND
     return [x.join() if type(x) is Match else x for x in match(machine, program, groups)]  # type: ignore[misc]
 

@@ -43,6 +43,7 @@ _RUN_BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _DESCRIPTIONS = {"shape", "dtype", "device", "ndim", "layout", "is_sparse", "is_cuda"}
 _DESCRIBERS = {len, Tensor.size, Tensor.dim, Tensor.numel, torch.is_complex, Tensor.is_complex}
 _DESCRIBERS |= {torch.is_floating_point, Tensor.is_floating_point}
+_SUBSCRIPTS = {Tensor.__getitem__, Tensor.__setitem__}
 # Python counts a mask of up to this length sooner than PyTorch does.
 _SHORT_MASK = 64
 # Groups that wait are joined early once their tensors have so many times the rows of the run.
@@ -131,6 +132,8 @@ class Interpreter(Context):
             return outside_inference(self.handle, func, args, kwargs)
         with native.without_modes():
             self.count_call(args)
+        # A subscript that comes this way has a tensor in its key, and takes a rule in Python.
+        self.tally.detours += 4 if func in _SUBSCRIPTS else 1
         if func in _MINDED:
             self._mind_autograd(func, args, kwargs)
         if func not in _RUN_BACKWARD:

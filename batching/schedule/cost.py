@@ -10,6 +10,8 @@ from batching.core.levels import Level
 
 # A PyTorch call on small tensors, vectorised and plain, and reading one element of a weight.
 _CALL, _PLAIN_CALL, _ELEMENT = 14, 1.7, 0.0003
+# What it adds to a call to pass the modes.
+_DETOUR = 25
 # A run with its level and its result, and a round of the loop.
 _RUN, _ROUND = 150, 2
 # An instruction, interpreted and plain.
@@ -42,11 +44,12 @@ class Tally:
     """What an interpreted run has done. Those `for_rows` count each example that took part."""
 
     steps = steps_for_rows = calls = calls_for_rows = 0
-    groups = leaves = references = elements = elements_for_rows = 0
+    detours = groups = leaves = references = elements = elements_for_rows = 0
 
     def work(self, size: int, is_on_cpu: bool) -> Work:
         together = _STEP * self.steps + _CALL * self.calls + _ELEMENT * self.elements
         together += _GROUP * self.groups + _LEAF * self.leaves + _REFERENCE * self.references
+        together += _DETOUR * self.detours
         calls = _PLAIN_CALL * self.calls_for_rows * (1 if is_on_cpu else _LAUNCH)
         alone = _PLAIN_STEP * self.steps_for_rows + calls + _ELEMENT * self.elements_for_rows
         return Work(_RUN + together, _ROUND * size + alone)
@@ -116,7 +119,7 @@ class Budget:
 
         Without a parting we do not know how heavy the operators are, so it takes a clear loss.
         """
-        times = 1 + _SHARE if self.has_parted or size == 1 else _CALL / _PLAIN_CALL / 2
+        times = 1 if self.has_parted or size == 1 else _CALL / _PLAIN_CALL / 2
         return self.spent > times * self.saved + _TRIFLE
 
 

@@ -165,6 +165,7 @@ def _with_python(
     if (number := _packed(context, results)) is not None:
         return number
     first = results[0]
+    context.tally.references += 12 * len(results) * (len(first) if type(first) is tuple else 1)
     sorts: dict[object, int] = {}
     labels = [sorts.setdefault(_sort_of(x), len(sorts)) for x in results]
     is_shown = type(first) is str and float in map(kind_of, values)

@@ -81,13 +81,15 @@ def read_list(context: Context, tensor: Tensor) -> Any:
 
 def look_up(context: Context, table: Any, index: Number) -> Number | None:
     """`table[index]` without parting the examples, where the table holds numbers of one kind."""
-    context.tally.references += 10 * len(table)
+    context.tally.references += (10 + context.rows.size // 8) * len(table)
+    context.tally.leaves += 2
     with native.without_modes(), native.without_transforms():
         rows = values_of(context, index).long()
         if not -len(table) <= rows.min() <= rows.max() < len(table):
             return None
         if Number in map(type, table):
+            context.tally.leaves += len(table) // 4
             data = stacked(context, table).gather(1, (rows % len(table))[:, None])[:, 0]
         else:
             data = torch.tensor(table, dtype=DTYPES[type_of(table[0])], device="cpu")[rows]
-    return number_of(context, data)
+        return number_of(context, data)
