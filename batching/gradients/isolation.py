@@ -77,7 +77,9 @@ class Isolation:
         leaves = {x for x in reached if x.requires_grad and x.is_leaf}
         note_buffers(transaction)
         with grads_set_aside(leaves):
-            result = transaction.call(modes.call_under, writes.Guard(before_write), example)
+            result = transaction.call(
+                modes.call_under, writes.Guard(transaction, before_write), example
+            )
         known = transaction.journal.storages()
         for tensor, old, new in zip(reached, before, versions(reached)):
             if old != new and native.storage_id(tensor) not in known and not transaction.rivals:

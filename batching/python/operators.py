@@ -236,6 +236,9 @@ def _subscript(machine: Machine, at: At, function: AnyFunction, owner: Any, /, *
             and type(found := lookup(owner, "__class_getitem__")) is classmethod
         ):
             return machine.call(at, found.__func__, (owner, *args), {})
+        held = args[0] if type(args[0]) is tuple else args[:1]
+        if kind is type and owner in _GENERIC and all(map(_is_annotation, held)):
+            return at(function, owner, *args)
         return plain.pure(machine, at, function, owner, *args)
     if kind is Span or kind in ATOMS:
         key = plain.as_int(machine, at, args[0])
@@ -243,6 +246,14 @@ def _subscript(machine: Machine, at: At, function: AnyFunction, owner: Any, /, *
     if function is operator.getitem or type(method) is types.WrapperDescriptorType:
         return call_special(machine, at, method, owner, *args)
     return machine.call(at, protocols.without_result, (protocols.special, method, owner, *args), {})
+
+
+_GENERIC = {list, tuple, dict, set, frozenset, type}
+
+
+def _is_annotation(value: object) -> bool:
+    kind = type(value)
+    return kind.__module__ == "typing" or kind in (type, types.GenericAlias, types.UnionType)
 
 
 def _by_default(machine: Machine, at: At, method: Any, left: Any, right: Any, /) -> Any:

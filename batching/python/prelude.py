@@ -160,6 +160,15 @@ def repeat(value: Any, times: Any) -> Any:
         yield value
 
 
+def accumulate(function: Any, total: Any, items: Any) -> Any:
+    if has_total := total is not None:
+        yield total
+    for item in items:
+        total = (total + item if function is None else function(total, item)) if has_total else item
+        has_total = True
+        yield total
+
+
 def chain(iterables: Any) -> Any:
     for items in iterables:
         for item in items:  # noqa: UP028

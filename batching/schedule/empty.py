@@ -28,7 +28,7 @@ def run(plan: Plan, batch: Batch) -> Piece:
             transaction.journal.note(target, True)
 
     try:
-        return modes.call_under(writes.Guard(before_write), _shapes, plan, batch)
+        return modes.call_under(writes.Guard(transaction, before_write), _shapes, plan, batch)
     finally:
         transaction.undo()
 

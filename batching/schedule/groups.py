@@ -147,7 +147,7 @@ class Groups:
             ):
                 self._start_again(in_turn)
 
-        modes.call_under(writes.Guard(before_write), self._loop)
+        modes.call_under(writes.Guard(transaction, before_write), self._loop)
         if transaction.judge(self.plan.options.randomness == "same") is not None:
             self._start_again(in_turn)
         self.looped = []

@@ -26,6 +26,8 @@ class Effect(enum.Enum):
     DIFFERENTIATES = enum.auto()
     # Writes the statistics that are among its arguments.
     NORMALISES = enum.auto()
+    # Hands the memory to code that may write it unseen.
+    LENDS = enum.auto()
 
 
 _PURE = (
@@ -58,6 +60,7 @@ _NAMES = {
         "as_strided_ detach_ register_hook retain_grad"
     ),
     Effect.NORMALISES: "batch_norm instance_norm fused_moving_avg_obs_fake_quant",
+    Effect.LENDS: "numpy __array__ __dlpack__",
 }
 _BY_NAME = {name: effect for effect, names in _NAMES.items() for name in names.split()}
 _known: dict[object, Effect] = {
@@ -81,6 +84,7 @@ MINDS_LAYOUT = {torch.reshape, torch.flatten, torch.ravel, torch.as_strided} | {
     ]
 }
 _RENORMALISING = torch.nn.functional.embedding, torch.nn.functional.embedding_bag
+_MAY_WRITE = Effect.WRITES, Effect.ALTERS, Effect.NORMALISES, Effect.LENDS
 # The functions that are known to write into no argument, but by way of a keyword.
 READERS: set[object] = set()
 _SETS_FLAG = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
@@ -96,7 +100,7 @@ def effect_of(func: TorchFunction) -> Effect:
     if isinstance(func, dispatcher.Op):
         in_place = dispatcher.is_mutable(func)
     _known[func] = effect = _BY_NAME.get(name, Effect.WRITES if in_place else Effect.COMPUTES)
-    if effect not in (Effect.WRITES, Effect.ALTERS, Effect.NORMALISES) and func not in _SETS_FLAG:
+    if effect not in _MAY_WRITE and func not in _SETS_FLAG:
         READERS.add(func)
     return effect
 

@@ -26,7 +26,10 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
         if effect is Effect.NORMALISES and run.transaction and run.transaction.is_isolated:
             _note_statistics(run.transaction, args, kwargs)
         return
-    targets = args[:1] if func in _SETS_FLAG else effects.written(func, effect, args, kwargs)
+    if effect is Effect.LENDS and not run.is_quiet:
+        return _note_loan(run.transaction, args[0])
+    is_first = func in _SETS_FLAG or effect is Effect.LENDS
+    targets = args[:1] if is_first else effects.written(func, effect, args, kwargs)
     with native.without_modes():
         for target in targets:
             if run.copied and native.storage_id(target) in run.copied:
@@ -45,6 +48,12 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
                     args, kwargs
                 )
                 _note(level, target, is_mapped, has_history, is_repeatable="max_norm" in kwargs)
+
+
+def _note_loan(transaction: Any, tensor: Tensor) -> None:
+    with native.without_modes():
+        if transaction is not None and transaction.is_shared(tensor):
+            transaction.journal.note(tensor, True)
 
 
 def _note_statistics(transaction: Any, args: Args, kwargs: Kwargs) -> None:
@@ -93,15 +102,15 @@ def _note(
 class Guard(modes.Mode):
     """In plain calls, tells of each tensor before it is written, and with None of a `.grad`."""
 
-    def __init__(self, before_write: Callable[[Tensor | None], None]) -> None:
-        self.before_write = before_write
+    def __init__(self, transaction: Any, before_write: Callable[[Tensor | None], None]) -> None:
+        self.transaction, self.before_write = transaction, before_write
 
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         if func in (Tensor.backward, torch.autograd.backward, _SET_GRAD):
             self.before_write(None)
-        elif (effect := effects.effect_of(func)) is not Effect.NORMALISES or kwargs.get(
-            "training", True
-        ):
+        elif (effect := effects.effect_of(func)) is Effect.LENDS:
+            _note_loan(self.transaction, args[0])
+        elif effect is not Effect.NORMALISES or kwargs.get("training", True):
             with native.without_modes():
                 for target in effects.written(func, effect, args, kwargs):
                     self.before_write(target)

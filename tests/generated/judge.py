@@ -17,8 +17,6 @@ from tests.generated.programs import GRAMMARS, program
 # With more examples than the scheduler has free runs, a function that does not rejoin is looped.
 SIZE = 72
 WAYS = ("flat", "chunked", "flat", "nested", "few")
-# A joined tensor may have another layout than in the loop, and allow a view that the loop refuses.
-_VIEW_ERROR = "view size is not compatible"
 
 
 def load(source, name):
@@ -86,8 +84,7 @@ def judge(source, seed, way):
         kinds = {type(error) for error in errors.values()}
         try:
             _observe(_mapped(f, way), (x, k, w), False)
-            if not all(_VIEW_ERROR in str(error) for error in errors.values()):
-                return "wrong", f"the loop raises {kinds}, and the map does not"
+            return "wrong", f"the loop raises {kinds}, and the map does not"
         except FallbackError as error:
             return "declined", str(error)
         except Exception as error:

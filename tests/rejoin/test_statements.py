@@ -11,6 +11,7 @@ import operator
 import pytest
 import torch
 from torch.func import grad
+from torch.utils import _pytree as pytree
 
 from batching import vmap
 from tests.oracle import assert_same, loop
@@ -319,6 +320,21 @@ _halved.__code__ = _halved.__code__.replace(co_name="another_name")
 @program
 def code_that_was_renamed(x, n):
     return _halved(x * n)
+
+
+@program
+def running_totals(x, n):
+    if n > 3:
+        return sum(itertools.accumulate(x)) + max(itertools.accumulate([1, n], max, initial=5))
+    return x.sum()
+
+
+@program
+def a_map_over_a_pytree(x, n):
+    state = {"a": x, "b": [x * 2]}
+    for _ in range(n):
+        state = pytree.tree_map(torch.sin, state)
+    return state["a"] + state["b"][0]
 
 
 @pytest.mark.parametrize("f", PROGRAMS, ids=name)

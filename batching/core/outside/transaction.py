@@ -158,7 +158,8 @@ class Transaction:
     def collect(self, export: Callable[[Any], Any] = lambda value: value) -> None:
         """Take what the examples that run now have left. `export` lets a value outlive the run."""
         for slot in () if self.hiding is None else self.hiding.collect(export):
-            self.verdict = self.verdict or verdicts.for_change(slot.key, is_read=True)
+            # The value that a plain call leaves may be one that can be hidden.
+            self.verdict = self.verdict or verdicts.for_change(slot.key, is_read=self.is_isolated)
 
     def excusing_draws(self, function: Callable[[], T]) -> T:
         """Make a call in which each example draws for itself."""

@@ -24,6 +24,7 @@ CLASSES: dict[Any, type] = {
     prelude.count: itertools.count,
     prelude.repeat: itertools.repeat,
     prelude.chain: itertools.chain,
+    prelude.accumulate: itertools.accumulate,
     prelude.islice: itertools.islice,
 }
 MODELS: dict[Any, Any] = {}
@@ -98,6 +99,13 @@ def _repeat(machine: Machine, at: At, _: Any, value: Any, /, *times: Any) -> Any
     if any(kind_of(x) is not int for x in times):
         raise Uncovered
     return machine.call(at, prelude.repeat, (value, *(times or (None,))), {})
+
+
+@_for(itertools.accumulate)
+def _accumulate(
+    machine: Machine, at: At, _: Any, /, iterable: Any, func: Any = None, *, initial: Any = None
+) -> Any:
+    return _lazily(machine, at, prelude.accumulate, (func, initial), (iterable,))
 
 
 @_for(itertools.chain)

@@ -268,6 +268,28 @@ def a_gradient_that_is_added_to():
     return lambda x: x * weight.grad.add_(1)
 
 
+@carries
+def a_write_through_numpy():
+    total = torch.zeros(1, dtype=torch.float64)
+
+    def f(x):
+        total.numpy()[0] += 1
+        return x * total
+
+    return f
+
+
+@settles
+def a_number_that_a_tensor_overwrites():
+    state = types.SimpleNamespace(penalty=0)
+
+    def f(x):
+        state.penalty = x.square().sum()
+        return x + state.penalty
+
+    return f
+
+
 @settles
 def a_lazy_module():
     return nn.LazyLinear(3, dtype=torch.float64)
