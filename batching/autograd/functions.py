@@ -82,6 +82,8 @@ class _Application:
         if kwargs and self.is_old_style:
             # Releases of PyTorch differ on what that means.
             self._give_up("has no setup_context and is given keywords", "Pass them by position.")
+        if self.records and autograd.is_for_module_hooks(self.function):
+            self._give_up("carries the backward hooks of a module", "Remove the hooks.")
         needs_node = self.records or autograd.in_forward_mode()
         draws = self.level and self.level.draws
         drawn = draws.count if draws else 0

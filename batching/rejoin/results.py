@@ -43,7 +43,10 @@ def collect(context: Context, groups: list[Group]) -> Any:
         _leave_state(context, len(groups) > 1)
         members = context.level.run.members
         if len(groups) > 1 and not failed and members and members.has_changed_objects():
-            _split(context, groups)
+            rows = [group.world.rows for group in groups]
+            context.end_in_groups(
+                rows, "a branch changes an item of each", "Change it on all paths."
+            )
         if not failed and (len(groups) > 1 or context.has_numbers):
             leaves, tree = trees.flatten(_settled(context, group.registers[RESULT]))
             if (order := trees.align(structure := structure if table else tree, tree)) is None:

@@ -21,7 +21,7 @@ from batching.core.values.inputs import Batch, overrides_functions
 from batching.core.values.outputs import Piece
 from batching.core.values.selections import Selection, as_list
 from batching.rules.arguments import tensors_of
-from batching.schedule import arguments, cost, loop, runner
+from batching.schedule import arguments, cost, items, loop, runner
 from batching.schedule.arguments import Changes
 from batching.schedule.chunking import memory
 from batching.schedule.plan import PlainCalls, Plan, Reason
@@ -134,7 +134,8 @@ class Groups:
         """These examples come out of turn, which is right only if they too change nothing."""
         cause, cure, place = self.loop_reason
         in_turn = Verdict(cause, cure, may_settle=False, place=place)
-        if self.updates:
+        rows = [group.rows for group in self.looped]
+        if self.updates or not items.include_looped(transaction, self.chunk, rows):
             self._start_again(in_turn)
         transaction.begin_plain_calls()
         arguments = set(map(native.storage_id, tensors_of(transaction.mapped)))

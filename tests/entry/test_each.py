@@ -1,9 +1,11 @@
-"""`each`, and modules that the function returns."""
+"""`each` over numbers, tensors, functions and containers."""
 
 import copy
+import functools
 import pickle
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,101 +13,8 @@ from torch import nn
 
 import batching
 from batching import each, vmap
+from tests.entry.members import assert_like_loop, mlp
 from tests.oracle import assert_same
-
-
-def mlp(width=4):
-    return nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Linear(width, 2))
-
-
-def state(model):
-    return dict(model.state_dict()), [p.grad for p in model.parameters()], model.training
-
-
-def assert_like_loop(func, items, fallback="error", observe=lambda item: None, **options):
-    """Twice, so that the second call is warm and starts from what the first left in the items."""
-    theirs, mapped = copy.deepcopy(items), vmap(func, (0, None), fallback=fallback, **options)
-    for _ in range(2):
-        x = torch.randn(5, 3)
-        want = torch.stack([func(item, x) for item in theirs])
-        assert_same(got := mapped(each(items), x), want, 1e-4)
-        assert_same(list(map(observe, items)), list(map(observe, theirs)), 1e-4)
-    return got, want, theirs
-
-
-@pytest.mark.parametrize("options", [{}, {"chunk_size": 5}, {"chunk_size": "auto"}], ids=str)
-def test_gradients_and_statistics_reach_the_members(options):
-    models = [mlp(4 + n % 2) for n in range(12)]
-    got, want, theirs = assert_like_loop(lambda m, x: m(x), models, "allow", state, **options)
-    got.square().sum().backward()
-    want.square().sum().backward()
-    assert_same(list(map(state, models)), list(map(state, theirs)), 1e-4)
-
-
-def step_by_optimizer(model, x):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    for _ in range(2):
-        optimizer.zero_grad()
-        (loss := model(x).square().mean()).backward()
-        optimizer.step()
-    return loss.detach()
-
-
-def accumulate(model, x):
-    model(x).square().mean().backward()
-    return model[0].weight.grad.clone()
-
-
-def only_backward(model, x):
-    (loss := model(x).square().mean()).backward()
-    return loss.detach()
-
-
-def set_data(model, x):
-    for parameter in model.parameters():
-        parameter.data = parameter.data * 0.9
-    return model(x)
-
-
-def set_attributes(model, x):
-    model.eval()
-    model[1].running_mean = model[1].running_mean + model[0](x).mean(0).detach()
-    return model(x)
-
-
-@pytest.mark.parametrize(
-    "func", [step_by_optimizer, accumulate, only_backward, set_data, set_attributes]
-)
-def test_changes_land_in_the_members(func):
-    assert_like_loop(func, [mlp() for _ in range(4)], observe=state)
-
-
-def test_freezing_lands_in_the_members():
-    flags = lambda model: [p.requires_grad for p in model.parameters()]
-    func = lambda model, x: model.requires_grad_(False)(x)
-    assert_like_loop(func, [mlp() for _ in range(3)], "allow", flags)
-
-
-def test_a_member_that_comes_twice():
-    a, b = mlp(), mlp()
-    assert_like_loop(step_by_optimizer, [a, b, a], "allow", state)
-    a, b = mlp().eval(), mlp().eval()
-    assert_like_loop(lambda m, x: m(x), [a, b, a], observe=state)
-
-
-def test_tied_weights_and_a_shared_backbone():
-    def make(is_tied):
-        model = nn.Sequential(backbone, nn.Linear(3, 3), nn.Linear(3, 3))
-        model[2].weight = model[1].weight if is_tied else model[2].weight
-        return model
-
-    backbone = nn.Linear(3, 3)
-    func = lambda model, x: model(x) + sum(p.sum() for p in model.parameters())
-    assert_like_loop(func, [make(n % 2) for n in range(40)])
-
-
-def test_recurrent_members():
-    assert_like_loop(lambda m, x: m(x)[0], [nn.LSTM(3, 2) for _ in range(3)])
 
 
 def test_values_of_any_form():
@@ -156,51 +65,6 @@ def test_errors_name_each():
     assert pickle.loads(pickle.dumps(each([1, 2]))).items == (1, 2)
 
 
-@pytest.mark.parametrize("options", [{}, {"chunk_size": 2}], ids=str)
-def test_an_ensemble_is_built(options):
-    models = vmap(mlp, batch_size=5, randomness="different", fallback="error", **options)()
-    tensors = [x for model in models for x in model.state_dict().values()]
-    assert len({x.untyped_storage().data_ptr() for x in tensors}) == len(tensors)
-    assert len({model[0].weight[0, 0].item() for model in models}) == 5
-    for model in pickle.loads(pickle.dumps(models)):
-        assert type(model[0].weight) is nn.Parameter
-        step_by_optimizer(model, torch.randn(5, 3))
-        assert model[1].num_batches_tracked == 2
-
-
-def test_trained_modules_are_returned():
-    start, backbone, xs = mlp(), nn.Linear(3, 3).requires_grad_(False), torch.randn(4, 5, 3)
-
-    def fit(x):
-        model = nn.Sequential(backbone, copy.deepcopy(start))
-        optimizer = torch.optim.SGD(model[1].parameters(), lr=0.1)
-        model(x).square().mean().backward()
-        optimizer.step()
-        return {"model": model, "best": copy.deepcopy(model[1][0].state_dict())["bias"]}
-
-    got, want = vmap(fit, fallback="error")(xs), list(map(fit, xs))
-    assert_same(list(map(state, got["model"])), [state(x["model"]) for x in want], 1e-4)
-    assert_same(got["best"], torch.stack([x["best"] for x in want]), 1e-4)
-    assert all(model[0] is backbone for model in got["model"])
-
-
-def test_a_returned_member_is_the_member():
-    models = [mlp(4 + n % 2) for n in range(6)]
-    got = vmap(lambda model: model.eval(), fallback="allow")(each(models))
-    assert got == models and not any(model[1].training for model in models)
-
-
-def test_a_module_with_a_closure_over_itself():
-    def make(x):
-        model = nn.Linear(1, 1, bias=False)
-        model.weight.data.copy_(x)
-        model.read = lambda: model.weight.item()
-        return model
-
-    models = vmap(make, randomness="different", fallback="allow")(torch.arange(3.0))
-    assert [model.read() for model in models] == [0, 1, 2]
-
-
 def test_gradient_functions_take_unpadded_rows():
     model = nn.EmbeddingBag(10, 2)
     rows = [{"ids": torch.randint(10, (2 + n % 2,)), "name": "ab"[n % 2]} for n in range(40)]
@@ -245,22 +109,6 @@ def test_a_sweep_over_optimisers():
     assert_like_loop(fit, [{"kind": ("adam", "sgd")[n % 2], "lr": n / 999} for n in range(150)])
 
 
-def test_items_that_the_function_can_also_reach():
-    models, x = [nn.Linear(3, 2) for _ in range(4)], torch.randn(3)
-    holder, scales = SimpleNamespace(models=models, bias=1), {models[2]: 3}
-    for func, fallback in [
-        (lambda m: m(x) + holder.bias, "error"),
-        (lambda m: m(x) * (m is holder.models[1]), "allow"),
-        (lambda m: m(x) * (m in models[2:]), "allow"),
-        (lambda m: m(x) * (m == models[2]), "allow"),
-        (lambda m: m(x) * scales.get(m, 1), "allow"),
-    ]:
-        assert_same(vmap(func, fallback=fallback)(each(models)), torch.stack([*map(func, models)]))
-    rows = [torch.ones(2) for _ in range(3)]
-    vmap(lambda row: row.add_(rows[0]), fallback="allow")(each(rows))
-    assert [row[0] for row in rows] == [2, 3, 3]
-
-
 def test_what_items_share_is_changed_in_turn():
     def func(item, x):
         item["counter"]["calls"] += 1
@@ -269,3 +117,53 @@ def test_what_items_share_is_changed_in_turn():
     counter = {"calls": 0}
     items = [{"counter": counter, "row": torch.ones(1 + n // 4)} for n in range(5)]
     assert_like_loop(func, items, "allow", lambda item: item["counter"])
+
+
+def test_closures_run_together_and_keep_their_state():
+    def make(n):
+        calls, scale = 0, torch.full((3,), float(n))
+
+        def func(x, depth=n % 2):
+            nonlocal calls
+            calls += 1
+            return func(x, depth - 1) if depth else x * scale + calls
+
+        return functools.partial(func)
+
+    ours, theirs, x = [*map(make, range(70))], [*map(make, range(70))], torch.randn(3)
+    mapped = vmap(lambda func: func(x), fallback="error")
+    for _ in range(2):
+        assert_same(mapped(each(ours)), torch.stack([func(x) for func in theirs]))
+
+
+LAYOUTS = {
+    "transposed": lambda: torch.arange(6.0).view(3, 2).t(),
+    "gaps": lambda: torch.arange(12.0).view(3, 4)[:, :2],
+    "expanded": lambda: torch.ones(1, 2).expand(3, 2),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_items_keep_their_layout(name):
+    def func(x):
+        x.reshape(-1).add_(1)
+        return x + x.is_contiguous()
+
+    ours, theirs = ([LAYOUTS[name]() for _ in range(3)] for _ in range(2))
+    fallback = "error" if name == "transposed" else "allow"
+    assert_same(vmap(func, fallback=fallback)(each(ours)), torch.stack([*map(func, theirs)]))
+    assert_same(ours, theirs)
+
+
+def test_a_leaf_stays_a_leaf():
+    leaves = [torch.ones(2, requires_grad=True) for _ in range(3)]
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        vmap(lambda x: x.add_(1), fallback="allow")(each(leaves))
+    vmap(lambda x: x.detach_(), fallback="allow")(each(leaves))
+    assert not any(x.requires_grad or x[0] != 1 for x in leaves)
+
+
+def test_numpy_scalars():
+    assert_like_loop(lambda n, x: x[n], list(numpy.arange(200) % 2))
+    with pytest.warns(batching.FallbackWarning, match=r"differ in a numpy\.float64"):
+        assert_like_loop(lambda n, x: x * n, list(numpy.linspace(0, 1, 200)), "warn")

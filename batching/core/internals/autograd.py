@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
+from torch.nn.modules._functions import BackwardHookFunction
 
 from batching.core.internals import native
 
@@ -73,6 +74,11 @@ def leaves(tensors: Iterable[Tensor]) -> list[Tensor]:
         if type(node) is _C._functions.AccumulateGrad:
             found[id(node.variable)] = node.variable
     return list(found.values())
+
+
+def is_for_module_hooks(function: type) -> bool:
+    """A module hangs its backward hooks on the node of this Function, which it knows by name."""
+    return function is BackwardHookFunction
 
 
 def function_of(node: object) -> type[torch.autograd.Function] | None:

@@ -1,20 +1,22 @@
 """The items of `each` during one run: what stands for them, and how its changes reach them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from functools import partial
 from itertools import chain
 from operator import is_
+from types import CellType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from batching.core import objects
 from batching.core.internals import lists, native
 from batching.core.outside.records import Inseparable
-from batching.core.values import buffers
+from batching.core.values import buffers, reach
 from batching.core.values.selections import Items, versions
-from batching.core.values.stacking import DICTS, Column, Container, Stacker
+from batching.core.values.stacking import DICTS, Column, Container, Stacker, dense_strides
 from batching.core.values.unstacking import Unstacker
 
 Effect = Callable[[], None]
@@ -26,6 +28,9 @@ class _Stack(NamedTuple):
     data: Tensor
     storage: int
     version: list[int]
+    # Autograd's nodes for `torch.stack` and for the data, as the run began.
+    nodes: tuple[Any, Any]
+    has_gaps: bool
 
 
 class Members:
@@ -40,6 +45,9 @@ class Members:
         self.containers: list[Container] = []
         self.columns: dict[int, tuple[Any, Column]] = {}
         self.shared: list[Any] = []
+        self.code: list[Any] = []
+        # Whether groups have joined tensors that have a history.
+        self.has_joins = False
         # The interpreter's numbers that stand for columns, which it has yet to fill.
         self.numbers: list[tuple[Any, Column]] = []
         # Whether the function can also get at items without its arguments.
@@ -60,15 +68,21 @@ class Members:
         stacker = Stacker(self._stack, number if new_number else None)
         leaves = [stacker.value(x) if type(x) is Items else x for x in leaves]
         self.containers, self.shared = stacker.containers, stacker.shared
+        self.code = list(stacker.code.values())
         self.columns = {id(x): (x, column) for column, x in stacker.met.values()}
         self.columns |= {id(x.stand_in): (x.stand_in, x.column) for x in self.containers}
         return leaves
 
     def _stack(self, column: Column) -> Tensor:
+        strides = dense_strides(column[0])
         with torch.enable_grad():
-            data = torch.stack(tuple(column))
+            data = stacked = torch.stack(tuple(column))
+            if strides is not None:
+                data = data.new_empty_strided(data.shape, (column[0].numel(), *strides)).copy_(data)
+        has_gaps = strides is not None and any(x.stride() != strides for x in column)
+        nodes = None if native.is_wrapped(data) else _node_of(stacked), _node_of(data)
         self.stacks[id(native.plain(data))] = _Stack(
-            column, data, native.storage_id(data), versions([data])
+            column, data, native.storage_id(data), versions([data]), nodes, has_gaps
         )
         example = native.attach(data, 0, self.number)
         example.__class__ = nn.Parameter if type(column[0]) is nn.Parameter else Tensor
@@ -105,6 +119,10 @@ class Members:
             elif stack.storage in written or versions([stack.data]) != stack.version:
                 if stack.data.shape[1:] != stack.column[0].shape:
                     raise Inseparable("a tensor whose shape is changed in place")
+                if stack.has_gaps:  # a reshape of it may be a view here, and a copy in the loop
+                    raise Inseparable("a tensor with gaps in its memory that is changed in place")
+                if _is_parameter(stack.column[0]) and _node_of(stack.data) is not stack.nodes[1]:
+                    raise Inseparable("a leaf that is changed in place under autograd")
                 effects.append(partial(_copy_into, stack.column, stack.data))
             elif key not in self.grads:
                 continue
@@ -114,12 +132,25 @@ class Members:
                 rows = [None] * len(stack.column) if grad is None else unstacker.rows_of(grad, True)
                 effects.append(partial(_set_each, "grad", stack.column, rows))
         for container in self.containers:
-            if not _is_unchanged(container):
-                self.changed += container.column
+            if _is_unchanged(container):
+                continue
+            self.changed += container.column
+            if type(container.stand_in) is CellType:
+                held = unstacker.column(objects.get(container.stand_in, None))
+                effects.append(partial(_set_each, "cell_contents", container.column, held))
+            else:
                 contents = [type(container.stand_in)() for _ in container.column]
                 unstacker.fill(contents, container.stand_in)
                 effects.append(partial(_refill, container.column, contents))
         return effects
+
+    def mind_unused(self, outputs: Iterable[Tensor], size: int, first_node: int) -> None:
+        """Have a backward pass skip the tensors that an item's own outputs owe nothing to."""
+        with native.without_modes():
+            reached = reach.examples_at(outputs, size, first_node)
+        for node in (stack.nodes[0] for stack in self.stacks.values()):
+            if node is not None and reached[node].bit_count() < size:
+                reach.drop_unreached(node, reached[node])
 
 
 def share_changes(runs: Sequence[Members]) -> bool:
@@ -129,10 +160,20 @@ def share_changes(runs: Sequence[Members]) -> bool:
         return False
     columns = [each.column for members in runs for each in members.containers]
     counts = Counter(map(id, chain(*columns, *(members.shared for members in runs))))
-    return any(counts[id(x)] > 1 for x in changed) or (
-        any(isinstance(x, Tensor) for x in changed)
-        and buffers.overlap(x for members in runs for x in members.tensors())
-    )
+    if any(counts[id(x)] > 1 for x in changed):
+        return True
+    storages = {native.storage_id(x) for x in changed if isinstance(x, Tensor)}
+    tensors = (x for members in runs for x in members.tensors()) if storages else ()
+    return buffers.overlap(x for x in tensors if native.storage_id(x) in storages)
+
+
+def _node_of(tensor: Tensor) -> Any:
+    with native.without_modes():
+        return native.plain(tensor).grad_fn
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    return tensor.is_leaf and tensor.requires_grad
 
 
 def _rows(data: Tensor) -> list[Tensor]:
@@ -146,7 +187,7 @@ def _set_each(name: str, column: Column, values: Column) -> None:
 
 def _copy_into(column: Column, data: Tensor) -> None:
     # A write with grad mode on has become a part of the tensor's history.
-    is_recorded = data.requires_grad and not (column[0].is_leaf and column[0].requires_grad)
+    is_recorded = data.requires_grad and not _is_parameter(column[0])
     with torch.set_grad_enabled(is_recorded):
         if is_recorded or native.is_wrapped(data):
             for tensor, row in zip(column, data.unbind()):
@@ -157,6 +198,8 @@ def _copy_into(column: Column, data: Tensor) -> None:
 
 def _is_unchanged(container: Container) -> bool:
     now, before = container.stand_in, container.before
+    if type(now) is CellType:
+        return objects.get(now, None) is before
     if len(now) != len(before) or not all(map(is_, now, before)):
         return False
     return not isinstance(now, dict) or all(map(is_, now.values(), before.values()))

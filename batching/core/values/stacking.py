@@ -5,6 +5,8 @@ Python takes a step for each place in one item, and the steps over the items are
 """
 
 import enum
+import functools
+import numbers
 import types
 import weakref
 from collections import OrderedDict, defaultdict
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from batching.core import objects
 from batching.core.internals import native
 from batching.core.values import trees
 
@@ -25,7 +28,9 @@ Column = Sequence[Any]
 ATOMS = {type(None), bool, int, str, bytes, range, torch.Size, torch.dtype, torch.device}
 DICTS = dict, OrderedDict, defaultdict
 _UNCHECKED_FORM = attrgetter("dtype", "requires_grad", "is_leaf")
-_FUNCTION_FORM = attrgetter("__code__", "__closure__", "__defaults__", "__kwdefaults__", "__dict__")
+_NAMES = attrgetter("__code__", "__name__", "__qualname__", "__module__")
+# Values that cannot change, but that the interpreter has no numbers for.
+_SCALAR_MODULES, _SCALARS = {"numpy", "fractions", "decimal"}, (numbers.Number, str)
 _IS_WRITTEN_IN_PYTHON = 1 << 9
 _IS_FROZEN_IN_C = 1 << 8
 
@@ -33,12 +38,14 @@ _IS_FROZEN_IN_C = 1 << 8
 class Differ(Exception):
     """The items cannot run together. Those with equal labels may."""
 
-    def __init__(self, labels: Iterable[Hashable]) -> None:
+    def __init__(self, labels: Iterable[Hashable], kind: type | None = None) -> None:
+        """`kind` is that of values which differ, if no values of it can be stacked."""
         self.labels = list(labels)
+        self.kind = kind
 
 
 class Container(NamedTuple):
-    """A list, a set or a dict that stands for a column of them, and a copy of it as it began."""
+    """A list, set, dict or cell that stands for a column of them, and what it held at first."""
 
     stand_in: Any
     column: Column
@@ -114,6 +121,8 @@ class Stacker:
         self.containers: list[Container] = []
         # The objects that are the same in all the items, and so stand for themselves.
         self.shared: list[Any] = []
+        # The classes and functions of the items, which may name state outside them.
+        self.code: dict[Hashable, Any] = {}
 
     def value(self, column: Column, is_setting: bool = False) -> Any:
         """With `is_setting`, numbers that differ are different forms."""
@@ -122,6 +131,9 @@ class Stacker:
             raise Differ(map(type, column))
         if kind in ATOMS or kind is float or kind is complex:
             return self._atom(column, is_setting)
+        if kind.__module__ in _SCALAR_MODULES and isinstance(first, _SCALARS):
+            _agree(list(zip(column, map(repr, column))), kind)
+            return first
         is_one = len(column) > 1 and first is column[-1] and len(set(map(id, column))) == 1
         if kind in (*DICTS, list, set) and not (is_one or any(column)) and kind is not defaultdict:
             # A module has a dozen of these, for hooks.
@@ -180,6 +192,7 @@ class Stacker:
             return self._filled(self._remember(ids, column, blank(first)), column, is_setting)
         if is_made_of_attributes(kind):
             stand_in = self._remember(ids, column, blank(first))
+            self.code[kind] = kind
             # A module's own code hands its settings to PyTorch, which needs their values.
             is_setting = is_setting or isinstance(first, torch.nn.Module)
             self._filled(vars(stand_in), list(map(vars, column)), is_setting)
@@ -189,11 +202,34 @@ class Stacker:
         if kind is types.MethodType:
             _agree([x.__func__ for x in column])
             return kind(first.__func__, self.value([x.__self__ for x in column], is_setting))
-        # A lambda that was made for each item, and that captures nothing.
-        if kind is types.FunctionType and not any(any(_FUNCTION_FORM(x)[1:]) for x in column):
-            _agree([(id(x.__code__), id(x.__globals__)) for x in column])
-            return first
-        raise Differ(ids)
+        if kind is types.FunctionType:
+            return self._function(ids, column, is_setting)
+        if kind is functools.partial and not any(map(vars, column)):
+            parts = [(x.func, x.args, x.keywords) for x in column]
+            func, args, keywords = self.value(parts, is_setting)
+            return self._remember(ids, column, kind(func, *args, **keywords))
+        if kind is types.CellType:
+            stand_in = self._remember(ids, column, kind())
+            held = self.value([objects.get(x, None) for x in column], is_setting)
+            objects.put(stand_in, None, held)
+            self.containers.append(Container(stand_in, column, held))
+            return stand_in
+        raise Differ(ids, kind)
+
+    def _function(self, ids: tuple[int, ...], column: Column, is_setting: bool) -> Any:
+        """One that was made for each item, as a scheduler makes one for its optimiser's `step`."""
+        _agree([(*_NAMES(x), id(x.__globals__)) for x in column])
+        first, cells = column[0], self.value([x.__closure__ for x in column], is_setting)
+        if ids in self.met:  # it holds itself
+            return self.met[ids][1]
+        make = functools.partial(types.FunctionType, first.__code__, first.__globals__)
+        self.code[first.__code__] = make(closure=cells and tuple(types.CellType() for _ in cells))
+        stand_in = self._remember(ids, column, make(first.__name__, closure=cells))
+        stand_in.__qualname__, stand_in.__module__ = first.__qualname__, first.__module__
+        for name in "__defaults__", "__kwdefaults__":
+            setattr(stand_in, name, self.value([getattr(x, name) for x in column], is_setting))
+        self._filled(vars(stand_in), list(map(vars, column)), is_setting)
+        return stand_in
 
     def _filled(self, stand_in: Any, column: Column, is_setting: bool) -> Any:
         if isinstance(stand_in, set):
@@ -225,6 +261,8 @@ class Stacker:
             raise Differ(map(id, column))
         if native.depth():
             _agree(list(map(native.level_of, column)))
+        if not all(map(Tensor.is_contiguous, column)):
+            _agree(list(map(dense_strides, column)))
         try:
             return self.stack(column)
         except RuntimeError:
@@ -238,6 +276,14 @@ def _transposed(column: Column, entries: Callable[[Any], Iterable[Any]] = iter) 
     return [flat[n::length] for n in range(length)]
 
 
-def _agree(labels: list[Any]) -> None:
+def dense_strides(tensor: Tensor) -> tuple[int, ...] | None:
+    """Those of a copy without gaps. None if the tensor is contiguous."""
+    if tensor.is_contiguous():
+        return None
+    like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+    return torch.empty_like(like).stride()
+
+
+def _agree(labels: list[Any], kind: type | None = None) -> None:
     if labels.count(labels[0]) != len(labels):
-        raise Differ(labels)
+        raise Differ(labels, kind)

@@ -4,14 +4,14 @@ import enum
 import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from batching.core.errors import describe
-from batching.core.internals import native
+from batching.core.internals import autograd, native, nodes
 from batching.core.outside.records import Inseparable
 from batching.core.values import buffers, stacking
 from batching.core.values.stacking import Column
@@ -41,10 +41,23 @@ class Unstacker:
         # By its id, each object that has been met and its column.
         self.met: dict[int, tuple[Any, Column]] = {}
         self.copied: list[Tensor] = []
+        # Those among them whose copies are new leaves that require grad.
+        self.leaves: list[Tensor] = []
 
     def check_apart(self) -> None:
         if buffers.overlap(self.copied):
             raise Inseparable("two tensors that share their memory")
+
+    def is_cut_off(self, outputs: Iterable[Tensor]) -> bool:
+        """Whether a backward pass from one of these would reach a leaf, and miss its copies."""
+        storages = set(map(native.storage_id, self.leaves))
+        kept = (x for x in self.copied if native.storage_id(x) not in storages)
+        layers = (x for output in (*outputs, *kept) for x in native.layers(output))
+        return any(
+            not storages.isdisjoint(map(native.storage_id, autograd.leaves([x])))
+            and not _is_freed(x)
+            for x in layers
+        )
 
     def column(self, value: Any) -> Column:
         kind = type(value)
@@ -116,6 +129,8 @@ class Unstacker:
         is_parameter = isinstance(tensor, nn.Parameter)
         is_leaf = is_parameter or all(x.grad_fn is None for x in native.layers(tensor))
         rows = self.rows_of(tensor, detached=is_leaf)
+        if is_leaf and native.needs_grad(tensor):
+            self.leaves.append(tensor)
         if is_parameter:
             rows = [nn.Parameter(row, native.needs_grad(tensor)) for row in rows]
         elif is_leaf and native.needs_grad(tensor):
@@ -136,3 +151,13 @@ class Unstacker:
         data, dim = native.detach(tensor, self.number)
         data = data.detach() if detached else data
         return [row.clone() for row in ([data] * self.size if dim is None else data.unbind(dim))]
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """Whether a backward pass from it would raise, as from a loss that has had one."""
+    try:
+        for node in autograd.nodes([tensor]):
+            nodes.saved_by(node)
+    except RuntimeError:
+        return True
+    return False

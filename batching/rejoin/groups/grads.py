@@ -99,7 +99,9 @@ class Grads:
         own = narrowing.cut(grad)
         if before is None:
             self.set(entry, own.clone() if own is grad else own)
-            entry.is_doubtful |= self.doubt is not None
+            if self.doubt is not None and not entry.is_doubtful:
+                entry.is_doubtful = True
+                self.entries.append(entry)
         elif create_graph:
             self.set(entry, narrowing.cut(before) + own)
         else:
@@ -138,5 +140,5 @@ class Grads:
         with native.without_modes():
             returned = {native.storage_id(x) for module in modules for x in module.parameters()}
         for entry in self.entries:
-            if entry.by_rows is not None and (entry.is_member or entry.storage in returned):
+            if entry.is_member or entry.storage in returned:
                 self.read(entry)

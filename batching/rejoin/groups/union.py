@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from batching.core.internals import native
+from batching.core.values import reach
 from batching.rejoin.groups import moves
 from batching.rejoin.groups.narrowing import Narrowing, stand_in
 from batching.rejoin.groups.rows import Rows, united
@@ -49,12 +50,17 @@ class Union:
             return first
         try:
             if torch.is_grad_enabled():
-                return moves.in_order(self._copy, *values)
-            # Under `no_grad` the values keep their history too.
-            with torch.enable_grad():
-                return moves.in_order(self._copy, *values)
+                joined = moves.in_order(self._copy, *values)
+            else:
+                with torch.enable_grad():  # under `no_grad` the values keep their history too
+                    joined = moves.in_order(self._copy, *values)
         except RuntimeError as error:
             self.narrowing.fail_to_move(error)
+        members = self.narrowing.level.run.members
+        if members is not None and native.plain(joined).requires_grad:
+            members.has_joins = True
+            reach.note_join(joined, values, [part.members for part in self.parts])
+        return joined
 
     def _copy(self, *given: Tensor) -> Tensor:
         narrowing, rows, number = self.narrowing, self.rows, self.narrowing.number

@@ -31,6 +31,20 @@ def _needs_rule(table: Tensor, indices: Tensor, padding: int, by_count: bool, sp
     return (by_count or is_mapped(table)) and table.ndim == 2 and is_index(indices)
 
 
+def _is_sparse_member(
+    table: Tensor, indices: Tensor, padding: int, by_count: bool, sparse: bool
+) -> bool:
+    """The rule would give the table of an item of `each` a dense gradient."""
+    level = levels.state.top
+    return sparse and is_mapped(table) and needs_grad(table) and bool(level and level.run.members)
+
+
+@decomposition("embedding", when=_is_sparse_member)
+@decomposition("embedding_sparse_backward", "_embedding_bag_sparse_backward")
+def sparse_backward(*args: object) -> NoReturn:
+    levels.refuse("an embedding has sparse gradients", "Make it with sparse=False.")
+
+
 @rule("embedding", when=_needs_rule)
 def embedding(
     info: Info,
@@ -88,11 +102,6 @@ def embedding_dense_backward(
     if 0 <= padding < rows:
         tables[padding] = 0
     return tables.view(size, rows, width), 0
-
-
-@decomposition("embedding_sparse_backward", "_embedding_bag_sparse_backward")
-def sparse_backward(*args: object) -> NoReturn:
-    levels.refuse("an embedding has sparse gradients", "Make it with sparse=False.")
 
 
 @rule("embedding_renorm_", shared_writes=True)

@@ -168,3 +168,12 @@ def layer_norm_backward(*args: object) -> Gradients:
     )
     like = args[1], args[5], args[6]
     return tuple(None if grad is None else grad.to(x) for grad, x in zip(grads, like))
+
+
+@decomposition("_weight_norm_interface_backward")
+def weight_norm_backward(
+    grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    unit, others = direction / norms, [n for n in range(direction.ndim) if n != dim]
+    along = (grad * unit).sum(others, keepdim=True) if others else grad * unit
+    return (length / norms * (grad - unit * along)).to(direction.dtype), along.to(length.dtype)

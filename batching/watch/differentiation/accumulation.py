@@ -58,6 +58,8 @@ def _backward(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> 
     seeds = [_seed(output) if seed is None else seed for output, seed in zip(outputs, listed)]
     if (own := own_grads_of(level)) is not None and native.depth() == 2:
         return own.backward(outputs, seeds, inputs, retain, create_graph)
+    if level.run.members and level.run.row_grads and level.run.row_grads.narrowing.has_parted:
+        _need_grad_level(level)  # a sum cannot tell which items get no gradient
     stack = [levels.find(number) for number in range(1, native.depth() + 1)]
     if not all(each and each.run.scheduled and not each.run.suspended for each in stack):
         refuse(level, ".backward() is called within another transform")

@@ -84,6 +84,14 @@ def _require_grad(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs)
     return None if func == _SET_REQUIRES_GRAD else tensor
 
 
+def _detach_in_place(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    members = level.run.members
+    if members and id(native.plain(args[0])) in members.stacks and native.needs_grad(args[0]):
+        cause = "the function detaches a tensor of an item of each in place"
+        levels.refuse(cause, "Use detach().", level=level)
+    return NotImplemented
+
+
 def _register_hook(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
     """In a loop, each example has its own such tensor, and its own gradient for the hook."""
     if not native.is_wrapped(args[0]) and native.storage_id(args[0]) in level.run.made:
@@ -127,6 +135,7 @@ def _for_each_cotangent(level: Level, args: Args, kwargs: Kwargs) -> tuple[Tenso
 SPECIAL: dict[object, Callable[[Level, TorchFunction, Args, Kwargs], object]] = {
     **dict.fromkeys((_REQUIRES_GRAD, _GRAD_FN, _IS_LEAF), _ask_autograd),
     **dict.fromkeys((Tensor.requires_grad_, _SET_REQUIRES_GRAD), _require_grad),
+    Tensor.detach_: _detach_in_place,
     Tensor.register_hook: _register_hook,
     torch.autograd.grad: _differentiate,
     **accumulation.SPECIAL,

@@ -255,7 +255,13 @@ class OwnGrads:
 
 def leaves_of(level: Level, tensor: Tensor) -> Sequence[Tensor] | None:
     """The leaves in the items of `each` for which a tensor stands."""
-    return None if level.run.members is None else level.run.members.leaves_of(tensor)
+    run = level.run
+    if run.members is None or native.level_of(tensor) > level.number + (
+        Need.GRAD_LEVEL in run.needs
+    ):
+        return None
+    leaves: Sequence[Tensor] | None = run.members.leaves_of(tensor)
+    return leaves
 
 
 def own_grads_of(level: Level) -> OwnGrads | None:
