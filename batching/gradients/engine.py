@@ -126,7 +126,7 @@ class GradientCall(Batch):
         self.open(self.rows_of_chunk if len(numbers) == self.size_of_chunk else numbers, losses)
         transaction, has_functions = run.level.run.transaction, bool(run.taps.foreign)
         if has_functions:
-            isolation.note_buffers(transaction)
+            isolation.note_state(transaction)
             written = set(map(id, transaction.journal.changed()))
         with dispatcher.without_autocast():
             self._backward(run.taps, losses)

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from batching.core import devices
+from batching.core import devices, objects
+from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import modes, native
 from batching.core.levels import Level
 from batching.core.outside.transaction import Transaction
@@ -75,11 +76,9 @@ class Isolation:
         before = versions(reached)
         # The loss may call `.backward()`, and reach parameters that are none of the model's.
         leaves = {x for x in reached if x.requires_grad and x.is_leaf}
-        note_buffers(transaction)
+        note_state(transaction, with_weights=True)
         with grads_set_aside(leaves):
-            result = transaction.call(
-                modes.call_under, writes.Guard(transaction, before_write), example
-            )
+            result = transaction.call(modes.call_under, _Guard(transaction, before_write), example)
         known = transaction.journal.storages()
         for tensor, old, new in zip(reached, before, versions(reached)):
             if old != new and native.storage_id(tensor) not in known and not transaction.rivals:
@@ -91,11 +90,24 @@ class Isolation:
         return result
 
 
-def note_buffers(transaction: Transaction) -> None:
-    """Before code whose writes no mode sees: TorchScript, NumPy, a Function's backward pass."""
-    if devices.may_read_values():
-        for found in transaction.snapshot.found.values():
-            if issubclass(type(found), nn.Module):
-                for buffer in found.buffers(recurse=False):
-                    if type(buffer) is Tensor:
-                        transaction.journal.note(buffer, True)
+class _Guard(writes.Guard):
+    def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+        if func in writes.SETS_FLAG:
+            with native.without_modes():
+                self.before_write(args[0])
+        return super().handle(func, args, kwargs)
+
+
+def note_state(transaction: Transaction, with_weights: bool = False) -> None:
+    """Before code whose writes no mode sees: TorchScript, a thread, a Function's backward pass.
+
+    A copy of the trainable weights costs about as much as one example's gradient.
+    """
+    for found in transaction.snapshot.found.values() if devices.may_read_values() else ():
+        if issubclass(type(found), nn.Module):
+            held = [*found.buffers(recurse=False), *vars(found).values()]
+            if with_weights:
+                held += [x for x in found.parameters(recurse=False) if x.requires_grad]
+            for tensor in held:
+                if type(tensor) in objects.TENSORS:
+                    transaction.journal.note(tensor, True)

@@ -63,20 +63,29 @@ class ModelSnapshot:
             return []
         # The graph is kept because part of it may be from before the call, and serve every example.
         nodes = taps.nodes(loss)
-        if not any(isinstance(node, BackwardCFunction) for node in nodes):
-            return torch.autograd.grad(loss, self.parameters, retain_graph=True, allow_unused=True)
+        has_frozen = not all(parameter.requires_grad for parameter in self.parameters)
+        if not (has_frozen or any(isinstance(node, BackwardCFunction) for node in nodes)):
+            # A hook may run a backward pass of its own too, as synthetic gradients do.
+            with grads_set_aside(self.parameters):
+                found = torch.autograd.grad(loss, self.parameters, None, True, allow_unused=True)
+                return list(map(_added, found, [x.grad for x in self.parameters]))
         # A Function may run a backward pass of its own, as a checkpoint does, and so fill `.grad`.
         with grads_set_aside({*self.parameters, *self.left_out, *taps.leaves(nodes)}):
             loss.backward(retain_graph=True)
             return [parameter.grad for parameter in self.parameters]
 
 
+def _added(one: Tensor | None, other: Tensor | None) -> Tensor | None:
+    return one if other is None else other if one is None else one.to_dense() + other
+
+
 @contextmanager
 def grads_set_aside(leaves: Collection[Tensor]) -> Iterator[None]:
     """Also keeps from running the hooks that wait for a `.grad`, such as an optimizer's step."""
     with _changing:
-        hooks = list(map(graphs.accumulation_hooks, leaves))
-        grads, held = [leaf.grad for leaf in leaves], list(map(dict, hooks))
+        with native.without_modes():
+            hooks = list(map(graphs.accumulation_hooks, leaves))
+            grads, held = [leaf.grad for leaf in leaves], list(map(dict, hooks))
         try:
             for leaf, own in zip(leaves, hooks):
                 leaf.grad = None

@@ -15,7 +15,7 @@ from batching.watch import effects
 from batching.watch.effects import Effect
 
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
-_SETS_FLAG = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+SETS_FLAG = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 KEYWORDS = frozenset(("out", "inplace", "max_norm"))
 
 
@@ -28,7 +28,7 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
         return
     if effect is Effect.LENDS and not run.is_quiet:
         return _note_loan(run.transaction, args[0])
-    is_first = func in _SETS_FLAG or effect is Effect.LENDS
+    is_first = func in SETS_FLAG or effect is Effect.LENDS
     targets = args[:1] if is_first else effects.written(func, effect, args, kwargs)
     with native.without_modes():
         for target in targets:
@@ -38,7 +38,7 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
             if native.storage_id(target) in run.made:
                 continue
             is_mapped = native.is_mapped_at(target, level.number)
-            if is_mapped and not is_argument(level, target):
+            if is_mapped and not (is_argument(level, target) or _is_weight(level, target)):
                 continue
             if run.is_quiet:
                 cause = "the function changes in place a tensor that it has not made"
@@ -81,6 +81,12 @@ def records_history(args: Args, kwargs: Kwargs) -> bool:
 def is_argument(level: Level, tensor: Tensor) -> bool:
     """Whether it has the memory of one of the caller's own mapped tensors."""
     return native.storage_id(tensor) in map(native.storage_id, tensors_of(level.run.inputs))
+
+
+def _is_weight(level: Level, tensor: Tensor) -> bool:
+    """A gradient function maps a parameter by expanding it, which keeps its memory."""
+    transaction = level.run.transaction
+    return transaction is not None and transaction.is_isolated and transaction.is_shared(tensor)
 
 
 def _note(

@@ -1,6 +1,7 @@
 """`compile=True` gives the eager call's results. Most tests replay the graph uncompiled."""
 
 import copy
+import ctypes
 import functools
 import math
 import random
@@ -157,6 +158,8 @@ def change_of_hooks(model, knobs):
         lambda model, knobs: knobs.weight.fill_(3),
         lambda model, knobs: knobs.array.fill(3),
         lambda model, knobs: SETTINGS.update(scale=SETTINGS["scale"] + 1),
+        lambda model, knobs: knobs.weights.__setitem__(0, 5.0),
+        lambda model, knobs: knobs.classes.resize_(5),
         change_of_hooks,
     ],
 )
@@ -167,15 +170,53 @@ def test_a_graph_is_never_stale(replay, change):
 
     def loss(x):
         scale = knobs.weight * torch.tensor(2.0) * SETTINGS["scale"] * float(knobs.array[0])
+        scale = scale * torch.tensor(knobs.weights) / len(knobs.classes)
         return (Reverse.apply(model(x)) ** knobs.power * scale).sum()
 
     model, x = mlp(nn.Dropout(1.0)).eval(), torch.randn(3, 4)
     knobs = types.SimpleNamespace(power=1, reverse=1.0, weight=torch.tensor(1.0), array=np.ones(1))
+    knobs.weights, knobs.classes = [1.0, 2.0], torch.ones(2)
     function = replay.of(clipped(loss, model))
     function(x)
     change(model, knobs)
     assert_close(function(x), by_loop(loss, model, x))
     assert replay.runs == 2
+
+
+def test_nor_after_a_patch_of_a_layer_or_a_write_into_a_table(replay, monkeypatch):
+    model, x, table = mlp(), torch.randn(3, 4), pytest.importorskip("pandas").Series({"a": 1.0})
+    loss = lambda x: (model(x) * float(table["a"])).sin().sum()
+    function = replay.of(clipped(loss, model))
+    function(x)
+    monkeypatch.setattr(nn.Tanh, "forward", lambda self, x: x.sin())
+    assert_close(function(x), by_loop(loss, model, x))
+    table["a"] = 4.0
+    assert_close(function(x), by_loop(loss, model, x))
+    assert replay.runs == 3
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("kind", ["hook", "grad", "memory", "array", "subclass"])
+def test_what_no_graph_can_follow_runs_eagerly(replay, kind):
+    model, x, leaf = mlp(), torch.randn(3, 4), torch.ones(()).requires_grad_()
+    leaf.grad, number, array = torch.ones(()), ctypes.c_double(1), np.ones(1 << 21)
+    loss = {
+        "hook": lambda x: model(x).sum(),
+        "grad": lambda x: model(x).sum() * leaf.grad,
+        "memory": lambda x: model(x).sum() * number.value,
+        "array": lambda x: model(x).sum() * float(array[5]),
+        "subclass": lambda x: model(x.as_subclass(Marked)).sum(),
+    }[kind]
+    function = replay.of(clipped(loss, model, fallback="allow"))
+    with pytest.warns(UserWarning, match="eagerly"):
+        function(x)
+        leaf.grad, number.value, array[5] = torch.tensor(3.0), 3, 3
+        model[0].weight.register_hook(lambda grad: 2 * grad) if kind == "hook" else None
+        got = function(x)
+    assert_close(got, clipped(loss, model, fallback="allow")(x))
 
 
 def test_nor_under_autocast_a_hook_for_all_or_another_argument(replay):

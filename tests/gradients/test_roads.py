@@ -104,6 +104,36 @@ def test_a_backward_that_fills_grad_for_a_weight_that_forward_never_showed(model
     assert_close(got, loop_grads(wavy(lambda x: model[0](x) @ weight), model, x)[0])
 
 
+def test_a_hook_that_trains_a_side_branch(model, x):
+    def loss(x):
+        hidden = model[0](x)
+        guess = model[1](hidden.detach())
+        hidden.register_hook(torch.enable_grad()(lambda g: (guess - g).square().sum().backward()))
+        return hidden.sin().sum()
+
+    def both(x):
+        hidden = model[0](x)
+        return (
+            hidden.sin().sum() + (model[1](hidden.detach()) - hidden.cos().detach()).square().sum()
+        )
+
+    got = per_sample_grad(loss, model, fallback="allow")(x)
+    assert_close(got, loop_grads(both, model, x)[0])
+
+
+def test_a_step_of_meta_learning_through_a_layer_norm(model, x):
+    model[1][2] = nn.LayerNorm(3)
+    model, x = model.double(), x.double()
+
+    def loss(x):
+        weights = dict(model.named_parameters())
+        grads = torch.autograd.grad(wavy(model)(x), list(weights.values()), create_graph=True)
+        moved = {name: weights[name] - 0.1 * grad for name, grad in zip(weights, grads)}
+        return torch.func.functional_call(model, moved, x).cos().sum()
+
+    assert_gradients_match(loss, model, x)
+
+
 def test_a_custom_operator_whose_backward_runs_the_module_again(model, x):
     layer = model[1][0]
 

@@ -78,12 +78,25 @@ def through_numpy(m, x):
     return x * m.mean
 
 
+def weights_through_numpy(m, x):
+    m.last.bias.detach().numpy()[0] += x.sum().item()
+    m.plain.numpy()[0] += x.sum().item()
+    return x * m.plain
+
+
+def initialising(m, x):
+    nn.init.constant_(m.last.bias, x.sum().item())
+    return x
+
+
 def in_a_branch(m, x):
     return x * m.plain.add_(1) if x[0, 0] > 0 else x * m.plain
 
 
 WORKS = [average, rebinding, without_data, in_python, logging, first_example, through_numpy]
 WORKS += [
+    weights_through_numpy,
+    initialising,
     in_a_branch,
     lambda m, x: x * m.table((x[:, 0] > 0).long()),
     lambda m, x: NotesGradient.apply(x, m),
@@ -216,3 +229,15 @@ def test_a_backward_in_the_loss_fills_no_grad(fails):
     assert model[1].weight.grad is other.weight.grad is None
     assert other.bias.grad is earlier and earlier.eq(1).all()
     assert (model[0].weight.grad is None) == fails
+
+
+def test_an_example_that_freezes_a_layer_does_so_for_itself_alone():
+    model, x = nn.Linear(1, 1), torch.tensor([[1.0], [-1.0], [-2.0]])
+
+    def loss(x):
+        if x.sum() > 0:
+            model.bias.requires_grad_(False)
+        return model(x).sum()
+
+    assert per_sample_grad(loss, model)(x)["bias"].flatten().tolist() == [0, 1, 1]
+    assert model.bias.requires_grad

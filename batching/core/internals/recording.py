@@ -14,7 +14,7 @@ from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
 
 from batching.core.annotations import Args, Kwargs, TorchFunction
-from batching.core.internals import dispatcher, fakes, modes, native, operators, tensors
+from batching.core.internals import dispatcher, fakes, modes, native, operators, patches, tensors
 
 aten = torch.ops.aten
 
@@ -23,6 +23,7 @@ Backend = Callable[[fx.GraphModule, list[Tensor]], Callable[..., Sequence[Tensor
 # These take values out of a tensor without calling an operator.
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _READERS |= {Tensor.__repr__, Tensor.__format__, Tensor.__deepcopy__, Tensor.__reduce_ex__}
+_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _BUILDERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
@@ -60,18 +61,24 @@ class Graph:
         self._mode = fakes.Fakes(home, shape_env=self._sizes, allow_non_fake_inputs=True)
         given = [self._fake(n, *pair) for n, pair in enumerate(zip(inputs, varying))]
         self._symbols: list[Any] = [x.shape[dim] for x, dims in zip(given, varying) for dim in dims]
-        lifting, draws = _Lifting(self._mode), _Draws()
+        lifting, draws, reading = _Lifting(self._mode), _Draws(), _Reading()
 
         def recorded(*given: Tensor) -> list[Tensor]:
-            with draws, lifting:
-                return [x.detach() for x in modes.call_under(_NoReading(), function, *given)]
+            with draws, lifting, patches.uncompiled:
+                return [x.detach() for x in modes.call_under(reading, function, *given)]
 
         # Many of PyTorch's definitions in C++ would fix the lengths.
         in_python = enable_python_dispatcher() if self._symbols else contextlib.nullcontext()
         with fakes.quietly(), draws.numbered(), _own_casts(), self._mode, in_python:
             self.module = proxy_tensor.make_fx(recorded)(*given)
+        names = [x.target for x in self.module.graph.find_nodes(op="get_attr")]
+        self._constants = [getattr(self.module, name) for name in names]
+        if any(type(x) is not Tensor for x in self._constants):
+            raise Unrecordable("it makes a tensor of a class of its own")
         self.draws = bool(draws.made)
         self.outside = lifting.reals
+        # Also those of which only the shape or the like was asked.
+        self.seen = list((reading.seen | {id(x): x for x in self.outside}).values())
         self._examples = [x.detach() for x in given] + lifting.finish(self.module)
         self.written = [
             x
@@ -97,7 +104,8 @@ class Graph:
     def identity(self) -> object:
         """Equal for graphs that compile to the same code."""
         layouts = [str((x.shape, x.stride(), x.dtype, x.device)) for x in self._examples]
-        return self.module.code, layouts
+        constants = [(x.shape, x.dtype, x.device, str(x.tolist())) for x in self._constants]
+        return self.module.code, layouts, constants
 
     def compiled(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
         # Skipping a cast would give a norm and a sum different values of the same factor.
@@ -260,10 +268,19 @@ def _is_same_dropout(func: Any, args: Args, earlier: Any, result: Any) -> bool:
     return is_dropout and args[0].shape == result[1].shape
 
 
-class _NoReading(modes.Mode):
+class _Reading(modes.Mode):
+    """Notes the real tensors that Python looks at. Their values have to stay unread."""
+
+    def __init__(self) -> None:
+        self.seen: dict[int, Tensor] = {}
+
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-        if func in _READERS and not tensors.is_fake(native.plain(args[0])):
-            raise Unrecordable("Python reads the values of a tensor")
+        if args and isinstance(args[0], Tensor) and not tensors.is_fake(x := native.plain(args[0])):
+            self.seen[id(x)] = x
+            if func in _READERS:
+                raise Unrecordable("Python reads the values of a tensor")
+            if func == _GRAD:
+                raise Unrecordable("it reads a .grad")
         if func in _BUILDERS:
             data = args[func is Tensor.new_tensor :][:1] or kwargs.get("data")
             if not (data and isinstance(data[0], Tensor)):

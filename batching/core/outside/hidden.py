@@ -23,7 +23,7 @@ from batching.core.values.selections import versions
 # The position, and 624 words.
 _TWISTER_BYTES = 625 * 4
 # A larger array is compared at so many places, as a copy for each call would cost too much.
-_MOST_ITEMS = 1 << 20
+MOST_ITEMS = 1 << 20
 CACHE = "a cache"
 
 
@@ -246,8 +246,8 @@ def _of_buffer(items: Any) -> Hidden:
 def _of_array(items: Any) -> Hidden | None:
     if not items.flags.writeable:
         return None
-    if items.size > _MOST_ITEMS:
-        places = slice(None, None, items.size // (_MOST_ITEMS >> 6) + 1)
+    if items.size > MOST_ITEMS:
+        places = slice(None, None, items.size // (MOST_ITEMS >> 6) + 1)
         return Hidden(
             "an array",
             lambda: items.flat[places].tobytes(),

@@ -60,6 +60,9 @@ class Hiding:
         known = {**snapshot.found, **dict(zip(map(id, snapshot.empty), snapshot.empty))}
         # No method of a stand-in would tell of a test of its class, or of a refusal in C.
         suspects = frozenset() if snapshot.names_global("type", "TypeError") else suspects
+        if suspects and (closed := snapshot.held_by_extensions()):
+            places = ((x, x[0] if type(x) is tuple else x) for x in suspects)
+            suspects = frozenset(x for x, place in places if place not in closed)
         wanted = [*map(id, snapshot.streams), *(x for x in suspects if type(x) is int)]
         fixed = snapshot.held_for_good() if wanted else set()
         wanted = [key for key in wanted if key not in fixed and _can_replace(known.get(key))]

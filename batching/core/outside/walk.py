@@ -133,6 +133,14 @@ class Walk:
         fixed += [x.__self__ for x in fixed if type(x) is types.BuiltinFunctionType]
         return set(map(id, fixed))
 
+    def held_by_extensions(self) -> set[int]:
+        """The ids of all that packages written in C hold. They take its class on trust."""
+        kinds = set(map(type, self.found.values()))
+        packages = {_package(x) for x in kinds if _reader_for(x) is Walk._extension}
+        kinds = {x for x in kinds if _package(x) in packages}
+        inside = Walk(x for x in self.found.values() if type(x) in kinds)
+        return {*inside.found, *map(id, inside.empty)}
+
     def _read_names(self, part: Any, namespace: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
         values = tuple(map(namespace.get, names, repeat(MISSING)))
         self.named.append((part, State(names, values)))
@@ -311,8 +319,17 @@ def _origin_of_class(kind: type) -> Origin:
     return _facts(kind)[1]
 
 
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _is_compiled(kind: type) -> bool:
+    file = str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
+    return bool(kind.__flags__ & _IMMUTABLE) or file.endswith((".so", ".pyd"))
+
+
 def _choose_reader(kind: Any, origin: Origin) -> Reader:
-    package = str(kind.__module__).partition(".")[0]
+    package = _package(kind)
     if origin is Origin.OURS:
         return vars(kind).get("walked_as", Walk._ours)
     if issubclass(kind, type):
@@ -351,7 +368,7 @@ def _choose_reader(kind: Any, origin: Origin) -> Reader:
         return Walk._ours  # operators and the like
     if origin is Origin.INSTALLED and not issubclass(kind, objects.CONTAINERS):
         bases = (x for x in kind.__mro__[:-1] if code.origin_of_class(x) is Origin.INSTALLED)
-        if any(x.__flags__ & _IMMUTABLE for x in bases):
+        if any(map(_is_compiled, bases)):
             return Walk._extension
     if issubclass(kind, objects.CONTAINERS) or objects.slots_of(kind):
         return Walk._holder

@@ -11,7 +11,7 @@ import torch
 
 from batching.autograd import nodes
 from batching.core.annotations import Args, Kwargs, TorchFunction
-from batching.core.internals import graphs, modes
+from batching.core.internals import graphs, modes, native
 from batching.gradients.capture.taps import Taps
 from batching.gradients.models import ModelSnapshot, grads_set_aside
 from batching.rules.arguments import tensors_of
@@ -55,6 +55,8 @@ def noticed(taps: Taps, model: ModelSnapshot) -> Iterator[None]:
             node.register_hook(uses.stop)
     with grads_set_aside([*model.parameters, *model.left_out]):
         yield
-        for name, parameter in zip(model.names, model.parameters):
-            if parameter.grad is not None or id(parameter) in uses.ids:
+        with native.without_modes():
+            grads = [parameter.grad for parameter in model.parameters]
+        for name, parameter, grad in zip(model.names, model.parameters, grads):
+            if grad is not None or id(parameter) in uses.ids:
                 raise Bypassed(f"a backward pass of an autograd.Function reaches {name} by itself")

@@ -7,15 +7,22 @@ it may go on changing.
 
 import contextlib
 import functools
+import inspect
+import sys
+import threading
+import time
+import types
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from batching.core import objects
 from batching.core.internals import modules
-from batching.core.outside import unread
+from batching.core.outside import code, unread
+from batching.core.outside.hidden import MOST_ITEMS
 from batching.core.outside.hiding import Hiding, can_hide
 from batching.core.outside.records import Record
 from batching.core.outside.snapshot import Change, Snapshot
@@ -24,6 +31,9 @@ from batching.core.outside.verdicts import are_equal
 
 # Slots, as the id of a part and a key, and the ids of objects.
 Suspects = frozenset[Hashable]
+
+# Their objects change where no snapshot looks.
+_VOLATILE = {"configparser", "ctypes", "multiprocessing", "tqdm"}
 
 
 class Hidden(Hiding):
@@ -73,6 +83,16 @@ class Guard:
         self.free = [(x.part, x.key, type(x.real)) for x in hiding.slots.values()]
         self.last = [object()] * len(self.free)
         self.variables = [x for x in self.snapshot.found.values() if type(x) is ContextVar]
+        kinds = {type(x) for x in self.snapshot.found.values()}
+        self.layers = [
+            x for x in kinds if issubclass(x, nn.Module) and not issubclass(x, ScriptModule)
+        ]
+        self.helpers = [
+            (forward.__globals__, name)
+            for forward in {inspect.unwrap(x.forward) for x in self.layers}
+            if type(forward) is types.FunctionType
+            for name in code.mentions(forward.__code__).globals
+        ]
         self.beside = self._beside()
 
     def holds(self) -> bool:
@@ -90,9 +110,14 @@ class Guard:
         return all(each.is_generator for each in self.snapshot.moved())
 
     def _beside(self) -> list[object]:
-        """What a snapshot does not compare. A notebook's reloading swaps the code of functions."""
-        code = [x.__code__ for x in self.snapshot.functions]
-        return code + [x.get(None) for x in self.variables]
+        """What a snapshot does not compare.
+
+        A notebook's reloading swaps the code of functions, and a patch that of installed layers.
+        """
+        found: list[object] = [x.__code__ for x in self.snapshot.functions]
+        found += [x.forward for x in self.layers]
+        found += [x for space, name in self.helpers if callable(x := space.get(name))]
+        return found + [x.get(None) for x in self.variables]
 
     def _accept_if_equal(self, change: Change) -> bool:
         """A setting is often set again to the value that it has."""
@@ -111,6 +136,19 @@ class Guard:
 
     def suspects(self) -> Suspects:
         return suspects_in(self.snapshot) | {(id(part), key) for part, key, _ in self.free}
+
+
+def volatile_in(snapshot: Snapshot) -> Suspects:
+    """What may change unseen, and so must not be read by a recorded loss."""
+    return frozenset(key for key, value in snapshot.found.items() if _is_volatile(value))
+
+
+def _is_volatile(value: object) -> bool:
+    kind = type(value)
+    if "numpy" in sys.modules and kind is sys.modules["numpy"].ndarray:
+        return value.size > MOST_ITEMS  # type: ignore[attr-defined, no-any-return]
+    package = str(kind.__module__).partition(".")[0]
+    return value is time or kind is threading.Event or package in _VOLATILE
 
 
 def suspects_in(snapshot: Snapshot) -> Suspects:

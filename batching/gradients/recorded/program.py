@@ -94,6 +94,7 @@ class Program:
         with precision.checked_later():
             self.graph = recording.Graph(recorded, inputs, [[], *varying])
         self.outside, self.draws = self.graph.outside, self.graph.draws
+        self.seen = self.graph.seen
         self.layouts = self._layouts()
         if any(x is written for x in inputs for written in self.graph.written):
             raise recording.Unrecordable("it changes one of its arguments in place")
@@ -146,4 +147,4 @@ class Program:
         return [shape[dim] for shape, dims in zip(shapes, self.varying) for dim in dims]
 
     def _layouts(self) -> list[object]:
-        return [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in self.outside]
+        return [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in self.seen]

@@ -118,13 +118,14 @@ class Recorder:
             self.situations[:] = [situation, *self.situations[: _MOST_SITUATIONS - 1]]
         try:
             self._rehearse(call, signature, roots)
-            with guards.hidden(roots, self.suspects) as hiding:
+            volatile = guards.volatile_in(Snapshot(roots))
+            with guards.hidden(roots, self.suspects | volatile) as hiding:
                 try:
                     program = self._traced(call, signature, capacity)
                 finally:
                     situation.guard = guards.Guard(hiding)
                 if hiding.were_read:
-                    raise recording.Unrecordable("it reads an iterator, or state that it changes")
+                    raise recording.Unrecordable(_READS_STATE)
             if hiding.logs_tensors:
                 raise recording.Unrecordable("it keeps tensors in a list from outside it")
         finally:
@@ -162,6 +163,7 @@ class Recorder:
         return Program(call, signature, capacity, [[] for _ in varying], self.reports_norms)
 
 
+_READS_STATE = "it reads state that it changes or that may change unseen, such as an iterator"
 _TOO_OFTEN = (
     "the loss has to be recorded again and again, since something that it reads keeps changing. "
     "So most calls run eagerly. Keep a setting that changes at each step in a tensor, and change "

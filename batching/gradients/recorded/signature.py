@@ -44,6 +44,7 @@ class Signature:
             precision.float32_settings(),
             list(map(self._value, modules.global_hooks())),
             model.names,
+            model.has_backward_hooks(),
             list(map(id, model.parameters)),
             list(map(id, model.left_out)),
             self._outline(batch.tree),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.core.internals import operators
+from batching.core.internals import native, operators
 from batching.rules.arguments import aligned, batch_first, tensors_of
 from batching.rules.generic import twins
 from batching.rules.operators.annotations import Dims, Results
@@ -177,3 +177,25 @@ def weight_norm_backward(
     unit, others = direction / norms, [n for n in range(direction.ndim) if n != dim]
     along = (grad * unit).sum(others, keepdim=True) if others else grad * unit
     return (length / norms * (grad - unit * along)).to(direction.dtype), along.to(length.dtype)
+
+
+def _is_differentiated_again(grad: Tensor, x: Tensor, *rest: Any) -> bool:
+    is_followed = operators.in_forward_ad() or (torch.is_grad_enabled() and native.needs_grad(x))
+    return is_followed and rest[3] is not None and rest[5][1]
+
+
+@decomposition("native_layer_norm_backward", when=_is_differentiated_again)
+def layer_norm_backward_with_statistics(
+    grad: Tensor, x: Tensor, shape: list[int], mean: Tensor, scale: Tensor, *rest: Any
+) -> Gradients:
+    """In the weight's gradient, PyTorch's batching kernel holds mean and deviation constant."""
+    weight, bias, wanted = rest
+    masks = [wanted[0], False, wanted[2]]
+    found = aten.native_layer_norm_backward(grad, x, shape, mean, scale, weight, bias, masks)
+    dims = tuple(range(-len(shape), 0))
+    centred = x - x.mean(dims, keepdim=True)
+    variance = centred.square().mean(dims, keepdim=True)
+    # The saved value, with the derivatives of `(variance + eps) ** -0.5`.
+    scale = scale.detach()
+    scale = scale * (1 + (variance - variance.detach()) * scale.square()).rsqrt()
+    return found[0], (grad * centred * scale).sum_to_size(shape).to(weight.dtype), found[2]
