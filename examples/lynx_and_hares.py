@@ -1,8 +1,8 @@
 """Fit the Lotka-Volterra equations to counts of lynx and hares, from thousands of guesses at once.
 
 The solver is adaptive, and written for one guess. `vmap` makes one kernel of it, and autograd goes
-through that. The counts are the thousands of pelts that the Hudson's Bay Company bought in each year
-from 1900 to 1920.
+through that. The counts are the thousands of pelts that the Hudson's Bay Company bought in each
+year from 1900 to 1920.
 """
 
 import argparse

@@ -14,6 +14,7 @@ from batching.compiler.ir.values import (
     DOUBLE,
     FLOAT,
     INT,
+    TRUE,
     Type,
     Value,
     constant,
@@ -82,6 +83,12 @@ class Ledger:
         self.has_cuts = False
         # The storages that a write has brought a gradient, and when.
         self.tracked: list[tuple[int, Storage]] = []
+        # A tensor that no example uses gets no gradient, which an optimiser tells from zeros. For
+        # each that is first read after a branch, an example notes in `uses` that it has read it.
+        self.has_forked = False
+        self.optional: dict[Storage, int] = {}
+        self.uses = Buffer(Space.SCRATCH, BOOL, 0)
+        self.noted: set[tuple[Storage, Block]] = set()
 
     def track(self, storage: "Storage") -> None:
         if not storage.is_tracked:
@@ -98,6 +105,8 @@ class Storage:
     data: Tensor | None = None
     # Whether it belongs to the caller.
     is_outside = False
+    # Whether it does, needs a gradient, and is not yet known to be read by every example.
+    is_watched = False
     # For an argument that the function may write into, its path.
     input: Hashable = None
     # Whether it is still being filled, so that no other path can know it.
@@ -115,6 +124,8 @@ class Storage:
         # Those of which it is a copy, which stands in for them, and what has caused such copies.
         self.sources: list[Storage] = []
         self.causes: set[Hashable] = set()
+        # Those to which autograd would pass its gradient, even one that can only be zero.
+        self.parents: set[Storage] = set()
         ledger.storages.append(self)
 
 
@@ -242,8 +253,19 @@ class Emitter(Builder):
         return self.contents.get(storage) or storage.values or []
 
     def read(self, array: Array, index: Index = ()) -> Value:
+        if array.storage.is_watched and not array.is_detached:
+            self.note_use(array.storage)
         value = self.read_at(array.storage, array.position(index))
         return derive(value) if array.is_detached and array.storage.is_tracked else value
+
+    def note_use(self, storage: Storage) -> None:
+        ledger, block = self.ledger, self.before[0] if self.before else self.block
+        storage.is_watched = ledger.has_forked
+        if ledger.has_forked and (storage, block) not in ledger.noted:
+            ledger.noted.add((storage, block))
+            place = ledger.optional.setdefault(storage, len(ledger.optional))
+            ledger.uses.size = len(ledger.optional)
+            Builder(block).store(ledger.uses, place, TRUE)
 
     def read_at(self, storage: Storage, position: Position) -> Value:
         if isinstance(position, Value) and position.is_constant:
@@ -289,6 +311,7 @@ class Emitter(Builder):
             values[n] = select(_is_at(position, n), value, values[n])
 
     def copy(self, target: Array, source: Array) -> None:
+        target.storage.parents.update([source.storage] * source.is_tracked)
         self.fill(target, lambda index: self.read(source, index))
 
     def fill(self, array: Array, element: Callable[[Index], Value]) -> None:

@@ -1,6 +1,9 @@
 """The kernels that have been compiled, and the functions that have none."""
 
+import contextlib
 import functools
+import math
+import os
 import threading
 import types
 from collections import OrderedDict
@@ -10,27 +13,31 @@ from typing import Any, NamedTuple
 import torch
 
 from batching.compiler.arrays import dense_strides
-from batching.compiler.ir.graph import EXAMPLE, Unsupported
+from batching.compiler.ir.graph import EXAMPLE, Space, Unsupported
 from batching.compiler.ir.values import INT, constant
 from batching.compiler.program import Program
 from batching.compiler.reads import Reads
-from batching.compiler.staging import whole
-from batching.compiler.staging.state import Declined, Limits, is_laid_out
+from batching.compiler.staging import budget, whole
+from batching.compiler.staging.state import NO_NEED, Declined, is_laid_out
 from batching.core.options import Options
 from batching.core.values.inputs import Batch
 from batching.schedule.plan import COMPILED_FROM
 
-_MOST_FUNCTIONS, _MOST_VARIANTS = 64, 8
+_MOST_FUNCTIONS, _MOST_VARIANTS = 256, 8
 # After so many stagings in a row that have given no kernel, "auto" asks only for `explain`.
 _MOST_FAILURES = 8
-_FORCED = Limits(size=30_000, product=1 << 22, in_loop=1 << 18, work=1 << 18)
-_AUTOMATIC = Limits(size=4_000, product=4_000, in_loop=1 << 9, work=1 << 15)
+# In a loop with no branch, autograd is faster than a kernel's tape for larger operators.
+_LARGEST_TAPED = 256
 _EXAMPLES = {"error": None, "same": constant(0, INT), "different": EXAMPLE}
 
-NO_NEED = Declined("it has too few examples, or no branch and no long loop")
 
 # Values of the IR are shared between graphs, so one thread compiles at a time.
 lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit it, or one of LLVM's, from a thread that the child does not have.
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 
 
 class Variant(NamedTuple):
@@ -79,7 +86,7 @@ def find(options: Options, batch: Batch, is_thorough: bool) -> tuple[Program | D
     placing = options.out_dims if type(options.out_dims) is int else repr(options.out_dims)
     key = (
         *(id(code), options.compile, options.randomness, placing, options.reduce is None),
-        options.compile is True or min(batch.size, COMPILED_FROM["auto"]),
+        needed := math.ceil(COMPILED_FROM[options.compile] / batch.size),
         *(torch.is_grad_enabled(), torch.get_default_dtype(), *examples),
     )
     call = options.func, *batch.call(_as_given, batch.leaves)
@@ -87,6 +94,8 @@ def find(options: Options, batch: Batch, is_thorough: bool) -> tuple[Program | D
     for variant in entry.variants if entry else ():
         values = variant.reads.again(call, batch.leaves)
         if not isinstance(values, int):
+            with contextlib.suppress(KeyError):  # another thread has dropped it
+                _entries.move_to_end(key)
             return variant.outcome, values
         if values > 0 and variant.reads.steps[values - 1].is_of_int:
             changed.append(variant.paths[values])
@@ -98,7 +107,13 @@ def find(options: Options, batch: Batch, is_thorough: bool) -> tuple[Program | D
         if len(_entries) > _MOST_FUNCTIONS:
             _entries.popitem(last=False)
         entry.moving.update(changed)
-        variant = _compile(options, batch, call, entry.moving)
+        try:
+            variant = _compile(options, batch, call, needed, entry.moving)
+        except Exception as error:  # as where LLVM cannot be loaded, or may not write code
+            if options.compile is True:
+                raise
+            cause = f"the compiler fails with {type(error).__name__}: {error}"
+            variant = Variant(Reads(), [], Declined(cause))
         entry.variants = [variant, *entry.variants[: _MOST_VARIANTS - 1]]
         entry.failures = entry.failures + 1 if isinstance(variant.outcome, Declined) else 0
     values = variant.reads.again(call, batch.leaves)
@@ -107,31 +122,42 @@ def find(options: Options, batch: Batch, is_thorough: bool) -> tuple[Program | D
     return variant.outcome, values if type(values) is list else []
 
 
+def _objection(staged: whole.Function, options: Options, allowed: budget.Budget) -> Declined | None:
+    """Why "auto" makes no kernel of a function that could have one."""
+    if not (allowed.has_examples and (staged.has_branch or staged.has_loop)):
+        return NO_NEED
+    if staged.generators and options.randomness == "same":
+        return Declined("its draws are to be those of one plain call")
+    is_large = not staged.has_loop and staged.largest > allowed.limits.in_loop
+    if any(x.is_tracked for ending in staged.endings for x in ending.outputs):
+        summed = [
+            x.buffer for x in staged.inputs if x.is_tracked and x.buffer.space is Space.SHARED
+        ]
+        is_large |= not staged.has_loop and sum(x.size for x in summed) > allowed.limits.work
+        is_large |= not staged.has_branch and staged.largest > _LARGEST_TAPED
+    if is_large:
+        return Declined("its tensors are of a size for which PyTorch's own kernels are better")
+    return None
+
+
 def _as_given(*args: Any, **kwargs: Any) -> Any:
     return args, kwargs
 
 
-def _compile(options: Options, batch: Batch, call: Any, moving: set[Hashable]) -> Variant:
+def _compile(
+    options: Options, batch: Batch, call: Any, needed: int, moving: set[Hashable]
+) -> Variant:
     leaves = enumerate(zip(batch.leaves, batch.dims))
     mapped = {id(x): (n, x.detach().select(dim, 0)) for n, (x, dim) in leaves if dim is not None}
     is_forced = options.compile is True
-    limits = _FORCED if is_forced else _AUTOMATIC
+    allowed = budget.Budget(budget.FORCED if is_forced else budget.AUTOMATIC, needed)
     found, paths, staged = whole.stage(
-        options, call, mapped, limits, _EXAMPLES[options.randomness], moving
+        options, call, mapped, allowed, _EXAMPLES[options.randomness], moving
     )
     if isinstance(staged, Declined):
         return Variant(found, paths, staged)
-    is_enough = batch.size * staged.inner_examples >= COMPILED_FROM["auto"]
-    if not is_forced and not (staged.has_control_flow and is_enough):
-        return Variant(found, paths, NO_NEED)
-    if not is_forced and staged.generators and options.randomness == "same":
-        return Variant(found, paths, Declined("its draws are to be those of one plain call"))
-    if not is_forced and not staged.has_loop and staged.largest > limits.in_loop:
-        return Variant(
-            found,
-            paths,
-            Declined("its tensors are of a size for which PyTorch's own kernels are better"),
-        )
+    if not is_forced and (reason := _objection(staged, options, allowed)) is not None:
+        return Variant(found, paths, reason)
     try:
         return Variant(found, paths, Program(staged, found))
     except Unsupported as reason:

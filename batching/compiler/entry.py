@@ -8,7 +8,7 @@ from torch import Tensor
 from batching.compiler import cache
 from batching.compiler.program import Program
 from batching.compiler.runs import Run
-from batching.compiler.staging.state import Declined
+from batching.compiler.staging.state import NO_NEED, Declined
 from batching.core import fallbacks
 from batching.core.errors import FallbackError, user_place
 from batching.core.internals import dispatcher, modes, native, operators
@@ -58,7 +58,7 @@ def call(plan: Plan, batch: Batch) -> Any:
 
 def _ordinary(plan: Plan, batch: Batch, reason: Declined) -> Any:
     is_expected = plan.options.compile is True or batch.size >= COMPILED_FROM["auto"]
-    if state.events is not None and is_expected and reason is not cache.NO_NEED:
+    if state.events is not None and is_expected and reason is not NO_NEED:
         level = runner.new_level(plan, batch.size)
         fallbacks.record(
             "uncompiled", level, reason.cause, reason.cure, reason.place or user_place()

@@ -32,6 +32,8 @@ class Backward(NamedTuple):
     # For each input and each output, its gradient's buffer or None.
     gradients: list[Buffer | None]
     cotangents: list[Buffer | None]
+    # For each output, the places of the inputs to which its gradient can flow.
+    reached: list[set[int]]
 
 
 def laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
@@ -91,18 +93,20 @@ class Program:
     @functools.cached_property
     def _backward(self) -> Backward | None:
         staged = self.staged
-        useful = Dependence(staged.graph.blocks()).upstream(
-            x.buffer for x in self.outputs if x.is_tracked
-        )
+        dependence = Dependence(staged.graph.blocks())
+        sources_of = (dependence.upstream([x.buffer] * x.is_tracked) for x in self.outputs)
+        reached = [{n for n, x in enumerate(staged.inputs) if x.buffer in y} for y in sources_of]
+        useful = set[int]().union(*reached)
+        reached = [x | y.origins for x, y in zip(reached, self.outputs)]
         gradients = [
             Buffer(
                 Space.RESULT if x.buffer.space is Space.MAPPED else Space.SUM,
                 x.buffer.type,
                 x.buffer.size,
             )
-            if x.is_tracked and x.buffer in useful
+            if x.is_tracked and n in useful
             else None
-            for x in staged.inputs
+            for n, x in enumerate(staged.inputs)
         ]
         cotangents = [
             Buffer(Space.MAPPED, x.buffer.type, x.buffer.size) if x.is_tracked else None
@@ -113,7 +117,7 @@ class Program:
         try:
             graph = passes.run(reverse.pullback_of(staged.graph, sources, seeds), passes.LATE)
             return Backward(
-                Kernel(graph, dict.fromkeys(sources.values(), 1)), gradients, cotangents
+                Kernel(graph, dict.fromkeys(sources.values(), 1)), gradients, cotangents, reached
             )
         except Unsupported:
             return None
@@ -146,8 +150,7 @@ class Program:
             if buffer is None:
                 found.append(None)
             elif buffer.space is Space.SUM:
-                # A running sum has one order on any number of threads.
-                total = tensors[buffer].cumsum_(0)[-1].to(tensor.dtype, copy=True)
+                total = _sum_of_rows(tensors[buffer]).to(tensor.dtype, copy=True)
                 found.append(total.as_strided(tensor.shape, given.strides))
             else:
                 rows = (
@@ -157,6 +160,11 @@ class Program:
                 )
                 found.append(rows.as_strided(tensor.shape, (buffer.size, *given.strides)))
         return found
+
+
+def _sum_of_rows(rows: Tensor) -> Tensor:
+    """In one order on any number of threads."""
+    return rows.cumsum_(0)[-1] if len(rows) > 16 else functools.reduce(Tensor.add_, rows)
 
 
 def _rows(cotangent: Tensor | None, output: Output, count: int) -> Tensor:

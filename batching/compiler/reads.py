@@ -133,6 +133,13 @@ def inherited(kind: type, name: str) -> tuple[Any, ...]:
     return tuple([found[name] for base in kind.__mro__ if name in (found := base.__dict__)])
 
 
+def of_tensors(_: object, name: str) -> Any:
+    return _OF_TENSORS.get(name)
+
+
+_OF_TENSORS = vars(Tensor)
+
+
 def forwards(module: torch.nn.Module, _: object) -> bool:
     return callers.only_forwards(module)
 

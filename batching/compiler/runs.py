@@ -9,12 +9,12 @@ from torch import Tensor
 
 from batching.compiler import cache, replay
 from batching.compiler.ir.graph import Space
-from batching.compiler.program import Launch, Program, laid_out
+from batching.compiler.program import Backward, Launch, Program, laid_out
 from batching.compiler.staging.whole import Ending
 from batching.core import fallbacks, settings
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.errors import user_place
-from batching.core.internals import modes, native, operators
+from batching.core.internals import hollow, modes, native, operators
 from batching.core.values.inputs import Batch
 from batching.core.values.outputs import Piece
 from batching.core.values.selections import Selection, versions
@@ -24,6 +24,9 @@ from batching.schedule.assembly import pieces
 from batching.schedule.assembly.assembler import Assembler
 from batching.schedule.groups import Result
 from batching.schedule.plan import Plan
+
+# A larger input, in elements for each example, is only checked by its version.
+_COPIED = 256
 
 
 class Run:
@@ -66,7 +69,13 @@ class Run:
         ]
         launch = Launch(chunk.size, self.batch.offset + chunk.start, self.scalars)
         if program.is_tracked:
-            inputs = [x.clone() if n in staged.written else x for n, x in enumerate(inputs)]
+            # The backward pass reads them again, while the loop may have kept other values.
+            inputs = [
+                x.clone()
+                if x.numel() <= _COPIED * (chunk.size + 1000) or n in staged.written
+                else x
+                for n, x in enumerate(inputs)
+            ]
             node = _Node(self, chunk, launch)
             outputs = _Compiled.apply(node, *inputs)  # type: ignore[no-untyped-call]
             seen, endings = node.seen, node.endings
@@ -158,6 +167,8 @@ class _Node:
 
     seen: int
     endings: Tensor
+    # For each ending, which of the optional inputs each example has used.
+    uses: list[Tensor]
 
     def __init__(self, run: Run, chunk: Selection, launch: Launch) -> None:
         self.run, self.chunk, self.launch = run, chunk, launch
@@ -175,8 +186,29 @@ class _Node:
         )
         if is_plain and (backward := program.prepare_backward(cache.lock)) is not None:
             inputs = [laid_out(x, y.strides) for x, y in zip(inputs, program.staged.inputs)]
-            return program.pull_back(backward, self.launch, inputs, cotangents)
+            found = program.pull_back(backward, self.launch, inputs, cotangents)
+            used = self._used(backward, cotangents)
+            return [
+                None if n not in used else torch.zeros_like(inputs[n]) if x is None else x
+                for n, x in enumerate(found)
+            ]
         return self._ordinary_gradients(inputs, cotangents)
+
+    def _used(self, backward: Backward, cotangents: Sequence[Tensor | None]) -> set[int]:
+        """The places of the inputs that get a gradient at all."""
+        staged, found = self.run.program.staged, set[int]()
+        ways = _by_ending(staged.endings, list(zip(backward.reached, cotangents)))
+        for number, (_, own) in enumerate(ways, 1):
+            if not self.seen >> number & 1:
+                continue
+            reached = {n for places, cotangent in own if cotangent is not None for n in places}
+            if staged.optional:
+                uses = self.uses[number - 1].view(torch.uint8)
+                if self.seen != 1 << number:
+                    uses = uses[self.endings[: len(uses)] == number]
+                reached -= {n for n, x in zip(staged.optional, uses.amax(0).tolist()) if not x}
+            found |= reached
+        return found
 
     def _ordinary_gradients(
         self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]
@@ -248,6 +280,8 @@ class _Compiled(torch.autograd.Function):
     def forward(ctx: Any, node: _Node, *inputs: Tensor) -> tuple[Tensor, ...]:
         program = node.run.program
         node.seen, node.endings, outputs = program.run(node.launch, inputs)
+        if program.staged.optional:
+            node.uses = [own[-1].detach() for _, own in _by_ending(program.staged.endings, outputs)]
         ctx.node = node
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
@@ -258,4 +292,7 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        return None, *ctx.node.gradients(ctx.saved_tensors, cotangents)
+        inputs, node = ctx.saved_tensors, ctx.node
+        if not hollow.keeps_graph():  # it holds the arguments of the call
+            del ctx.node
+        return None, *node.gradients(inputs, cotangents)

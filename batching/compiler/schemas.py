@@ -67,11 +67,24 @@ def try_draw(op: Op, given: dict[str, Any]) -> Tensor:
     """A result like that of a random operator, which leaves every generator as it was."""
     if "generator" in given:
         return call(op, {**given, "generator": torch.Generator()})  # type: ignore[no-any-return]
+    # To rewind the default generator repeats the draws that other threads have made meanwhile.
+    if (seeded := _with_generator(op)) is not None:
+        return call(op, given, functools.partial(seeded, generator=torch.Generator()))  # type: ignore[no-any-return]
     state = torch.default_generator.get_state()
     try:
         return call(op, given)  # type: ignore[no-any-return]
     finally:
         torch.default_generator.set_state(state)
+
+
+@functools.cache
+def _with_generator(op: Op) -> Op | None:
+    def signature(each: Op) -> set[str]:
+        return {f"{x.type} {x.name}" for x in dispatcher.schema(each).arguments}
+
+    wanted = {*signature(op), "Optional[Generator] generator"}
+    forms = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return next((x for x in forms if signature(x) == wanted), None)
 
 
 def draw(name: str, source: Source, like: Tensor, given: dict[str, Any]) -> Tensor:

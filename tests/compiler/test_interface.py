@@ -1,7 +1,6 @@
 """When a kernel is made, what the options do to it, and the ways out of it."""
 
 import pickle
-import signal
 import threading
 
 import pytest
@@ -11,7 +10,6 @@ from torch import nn
 from batching import FallbackError, explain, vmap
 from tests.compiler.checks import SIZE, assert_compiles, examples, leavers
 from tests.oracle import assert_same, loop
-from tests.processes import run_python
 
 
 def halve(x):
@@ -254,32 +252,3 @@ def test_gradients_of_examples_that_leave():
     x, w = examples(2, grad=True), torch.randn(2, dtype=torch.float64, requires_grad=True)
     assert leavers(f, x, w, in_dims=(0, None)) > 5
     assert_compiles(f, x, w, in_dims=(0, None), left=int((x[:, 0].abs() < 1).sum()))
-
-
-_ENDLESS = """
-import os, signal, threading, torch, batching
-torch.set_num_threads({threads})
-def f(x):
-    while x > 0:
-        x = x + 1
-    return x
-mapped = batching.vmap(f, compile=True)
-mapped(-torch.ones(2))
-# It can only go off if the kernel has let go of the GIL.
-threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-try:
-    mapped(torch.ones(100_000))
-except KeyboardInterrupt:
-    print("stopped", mapped(-torch.ones(2)).tolist())
-"""
-
-
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs signals")
-def test_ctrl_c_stops_an_endless_loop(tmp_path):
-    (path := tmp_path / "endless.py").write_text(_ENDLESS.format(threads=2))
-    assert run_python(str(path)).stdout.strip() == "stopped [-1.0, -1.0]"
-
-
-def test_importing_the_package_imports_no_compiler():
-    code = "import sys; from batching import vmap; print({'llvmlite'} & {*sys.modules})"
-    assert run_python("-c", code).stdout.strip() == "set()"

@@ -110,6 +110,25 @@ def test_containers():
     )
 
 
+def test_what_is_reached_in_other_ways(monkeypatch):
+    class Holder:
+        value = 1
+
+    Level = enum.IntEnum("Level", "LOW")
+    holder, table, Level.LOW.value_of = Holder(), {"a": 1}, 1
+    reference, values = weakref.ref(holder), table.values()
+    monkeypatch.setattr(torch.Tensor, "own", lambda self: self, raising=False)
+    assert_follows(
+        lambda x: x.own() * (reference().value + sum(values) + Level.LOW.value_of),
+        lambda: setattr(holder, "value", 2),
+        lambda: table.update(b=3),
+        lambda: setattr(Level.LOW, "value_of", 5),
+        lambda: monkeypatch.setattr(torch.Tensor, "own", lambda self: -self),
+    )
+    with pytest.raises(Exception, match="taken apart"):
+        vmap(lambda x: x * len("{0.value}".format(holder)), compile=True)(examples())  # noqa: UP030, UP032
+
+
 def test_two_floats_that_were_one_object():
     rates = types.SimpleNamespace(a=0.5)
     rates.b = rates.a

@@ -266,6 +266,15 @@ def scaling(sample, rng):
     return _cases(sample, rng, sample.forward, sizes=(2,), counted=True)[::2]
 
 
+def kinks(sample, rng):
+    """Whole numbers bring ties, zeros and the bounds of domains."""
+
+    def rounded(x):
+        return x.round().clamp(-3, 3) if x.is_floating_point() else x
+
+    return [replace(x, tensors=list(map(rounded, x.tensors))) for x in backward(sample, rng)]
+
+
 def compiled(cases):
     """Some of another mode's cases, since each takes a compilation."""
 
@@ -316,7 +325,11 @@ MODES = {
     "scaling": Mode(scaling, "no more operators dispatched for 16 examples than for 4"),
     "compiled": Mode(compiled(forward), "`compile=True`"),
     "compiled_dtypes": Mode(compiled(forward), "`compile=True` on other dtypes", any_dtype=True),
+    "compiled_indices": Mode(compiled(indices), "`compile=True`, with bad indices"),
     "compiled_inplace": Mode(compiled(inplace), "`compile=True`, in place", "inplace_variant"),
+    "compiled_kinks": Mode(
+        compiled(kinks), "autograd through a kernel, at whole numbers", "supports_autograd", True
+    ),
     "compiled_backward": Mode(
         compiled(backward), "autograd through a kernel", "supports_autograd", True
     ),

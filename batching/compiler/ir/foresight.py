@@ -3,7 +3,7 @@
 That tells how long a list is after a loop of fixed length, without unrolling the loop.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from batching.compiler.ir.flow import Flow
@@ -11,19 +11,25 @@ from batching.compiler.ir.graph import Block, Graph
 from batching.compiler.ir.simplify import incoming
 from batching.compiler.ir.values import DOUBLE, FLOAT, FOLDS, Value, constant, leaves
 
-_MOST_STEPS = 1_000_000
 # The parameters whose values are known on one path.
 Known = dict[Value, Any]
 
 
 class Foresight:
-    """`given` has values that may be relied on, of which `used` collects those that were."""
+    """`given` has values that may be relied on, of which `used` collects those that were.
+
+    `spend` is told of each step, and raises an exception to end a loop that is too long.
+    """
 
     def __init__(
-        self, graph: Graph, unsettled: Collection[Block], given: Mapping[Value, Any]
+        self,
+        graph: Graph,
+        unsettled: Collection[Block],
+        given: Mapping[Value, Any],
+        spend: Callable[[float], None],
     ) -> None:
         self.flow = Flow(graph)
-        self.given = given
+        self.given, self.spend = given, spend
         self.used: set[Value] = set()
         # A loop that is still being staged has ways back that the graph lacks.
         self.incoming = incoming(graph)
@@ -101,12 +107,11 @@ class Foresight:
                 if other is not known:
                     paths[key] = {x: y for x, y in known.items() if other.get(x) == y}
 
-        for _ in range(_MOST_STEPS):
-            if not waiting:
-                return sorted(results)
+        while waiting:
             paths = waiting.pop(block := min(waiting, key=flow.position.__getitem__))
             if len(results) > most or any(len(x) > most for x in (paths, *waiting.values())):
                 return None
+            self.spend(len(paths) / 2)
             for known in paths.values():
                 kind, args, targets, _ = block.exit
                 if block is target:
@@ -130,7 +135,7 @@ class Foresight:
                     targets = (targets[not holds],)
                 for each in targets:
                     send(each, known)
-        return None
+        return sorted(results)
 
 
 def _wraps(value: Value, result: Any) -> bool:

@@ -1,5 +1,6 @@
 """A compiled graph, and its run on the threads that PyTorch is allowed."""
 
+import contextlib
 import functools
 import os
 from array import array
@@ -80,6 +81,8 @@ class Kernel:
         """
         endings = torch.empty(count + _MOST_LANES, dtype=torch.uint8, device="cpu")
         fields = [*self.header, count, first, task, endings.data_ptr(), 0, 0, 0]
+        # A tensor that PyTorch knows to be zero has no memory. Autograd makes some.
+        tensors = [x if x.data_ptr() else x.clone() for x in tensors]
         for buffer, tensor in zip(self.buffers, tensors):
             stride = 0 if buffer.space is Space.SHARED else tensor.stride(0) * tensor.element_size()
             fields += tensor.data_ptr(), stride
@@ -100,8 +103,10 @@ class Kernel:
     def _share(self, job: "array[int]", threads: int, keeps: object) -> None:
         pool, helpers = _pool(os.getpid()), []
         try:
-            for _ in range(threads - 1):
-                helpers.append(pool.submit(self._help, job, keeps))
+            # Once the main thread has ended, the pool takes no more work.
+            with contextlib.suppress(RuntimeError):
+                for _ in range(threads - 1):
+                    helpers.append(pool.submit(self._help, job, keeps))
             self._help(job, keeps)
             for helper in helpers:
                 if not helper.cancel():

@@ -36,6 +36,7 @@ def _cross(self: Tensor, other: Tensor, dim: int) -> Tensor:
 def _variance(
     self: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> Tensor:
+    self = self.double()  # as PyTorch does, so that squares do not overflow
     total = (self - (mean := self.mean(dim, True))).square().sum(dim, keepdim)
     return total / max(
         0, self.numel() // max(mean.numel(), 1) - (1 if correction is None else correction)
@@ -53,6 +54,15 @@ for _name, _spread in ("var_mean", _variance), ("std_mean", _deviation):
     TABLE.composite(_name)(
         lambda spread=_spread, **x: (spread(**x), x["self"].mean(x["dim"], x["keepdim"]))
     )
+
+
+@TABLE.composite("native_layer_norm")
+def _layer_norm(input: Tensor, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    dims = list(range(-len(normalized_shape), 0))
+    centred = input - (mean := input.mean(dims, True))
+    found = centred * (scale := (centred.square().mean(dims, True) + eps).rsqrt())
+    found = found if weight is None else found * weight
+    return found if bias is None else found + bias, mean.detach(), scale.detach()
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
@@ -89,6 +99,34 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 TABLE.composite("mse_loss")(
     lambda self, target, reduction: _reduced((self - target).square(), reduction)
 )
+
+
+@TABLE.composite("nll_loss_forward")
+def _nll_loss(self: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int) -> Any:
+    is_ignored = target == ignore_index
+    classes = target.long().masked_fill(is_ignored, 0)
+    weights = self.new_ones(()) if weight is None else weight[classes]
+    picked = self.gather(-1, classes.reshape(*self.shape[:-1], 1)).reshape(target.shape)
+    losses, total = ((x * weights).where(~is_ignored, 0) for x in (-picked, 1))
+    if reduction == 0:
+        return losses, None
+    require(total.sum() != 0 if reduction == 1 else torch.tensor(True))
+    return losses.sum() / total.sum() if reduction == 1 else losses.sum(), total.sum()
+
+
+@TABLE.composite("binary_cross_entropy")
+def _cross_entropy(self: Tensor, target: Tensor, weight: Any, reduction: int) -> Tensor:
+    require((self >= 0) & (self <= 1) & (target >= 0) & (target <= 1))
+    x = self.detach()
+    losses = (target - 1) * (-x).log1p().clamp(min=-100) - target * x.log().clamp(min=-100)
+    # PyTorch bounds the slope too.
+    losses = losses + (self - x) * (x - target.detach()) / ((1 - x) * x).clamp(min=1e-12)
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+@TABLE.composite("_cdist_forward")
+def _distances(x1: Tensor, x2: Tensor, p: float, compute_mode: Any) -> Tensor:
+    return torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, -1)  # type: ignore[no-any-return]
 
 
 @TABLE.composite("binary_cross_entropy_with_logits")

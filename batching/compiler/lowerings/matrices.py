@@ -84,6 +84,24 @@ def _add_product(self: Tensor, beta: Any, alpha: Any, **factors: Tensor) -> Tens
     return product if beta == 0 else product + (self if beta == 1 else self * beta)
 
 
+@TABLE.composite("convolution")
+def _convolve(input: Tensor, weight: Tensor, bias: Any, **options: Any) -> Tensor:
+    if options["transposed"]:
+        raise Unsupported("a kernel has no transposed convolution")
+    rank, groups = input.ndim - 2, options["groups"]
+    strides, paddings, dilations = (
+        [*options[key]] * (rank // len(options[key])) for key in ("stride", "padding", "dilation")
+    )
+    x = torch.nn.functional.pad(input, [n for n in paddings[::-1] for _ in "ab"])
+    for dim, (size, stride, gap) in enumerate(zip(weight.shape[2:], strides, dilations), 2):
+        x = x.unfold(dim, (size - 1) * gap + 1, stride)[..., ::gap]
+    places = x.shape[2 : 2 + rank]
+    windows = x.flatten(-rank).flatten(2, -2).mT.unflatten(1, (groups, -1)).flatten(2, 3)
+    found = weight.flatten(1).unflatten(0, (groups, -1)) @ windows
+    found = found.flatten(1, 2) if bias is None else found.flatten(1, 2) + bias[:, None]
+    return found.unflatten(2, places)  # type: ignore[no-any-return, no-untyped-call]
+
+
 def _rows(a: Tensor) -> list[Tensor]:
     if not 0 < a.shape[-1] <= _LARGEST_FACTORISED:
         raise Unsupported(f"a kernel factorises no matrix of size {a.shape[-1]}")

@@ -136,7 +136,9 @@ def _logaddexp(a: Value, b: Value) -> Value:
 
 def _xlogy(x: Value, y: Value, logarithm: Value) -> Value:
     return select(
-        x.eq(0) & y.eq(y), select(logarithm > -math.inf, x * derive(logarithm), 0.0), x * logarithm
+        x.eq(0) & y.eq(y),
+        select(abs(logarithm) < math.inf, x * derive(logarithm), 0.0),
+        x * logarithm,
     )
 
 
@@ -164,8 +166,16 @@ def _extreme(a: Value, b: Value, name: str) -> Value:
 
 def _clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     if low is not None:
-        x = select((x < low) | is_nan(low), low, x)
+        # Between equal bounds, PyTorch gives neither of them the gradient of a smaller element.
+        bound = low if high is None else select(low.eq(high), derive(low), low)
+        x = select((x < low) | is_nan(low), bound, x)
     return x if high is None else select((x > high) | is_nan(high), high, x)
+
+
+def _logit(x: Value, eps: Value | None) -> Value:
+    if eps is not None:
+        x = select(eps < 0, x, select(x < eps, eps, select(x > 1 - eps, 1 - eps, x)))
+    return derive(log(x / (1 - x)), (x, 1 / (x * (1 - x))))
 
 
 def _nan_to_num(x: Value, nan: Value | None, above: Value | None, below: Value | None) -> Value:
@@ -208,6 +218,11 @@ for _name, _entry in {
     "elu": lambda x, alpha, scale, inner: (
         scale * select(x > 0, x, alpha * make("expm1", x * inner))
     ),
+    "hardswish": lambda x: select(x <= -3, 0, select(x >= 3, x, x * (x + 3) / 6)),
+    "hardsigmoid": lambda x: select(x <= -3, 0, select(x >= 3, 1, (x + 3) / 6)),
+    "mish": lambda x: x * tanh(log1p(exp(select(x > 20, 20.0, x)))),
+    "sinc": lambda x: select(x.eq(0), 1.0, make("sin", x * math.pi) / (x * math.pi)),
+    "logit": _logit,
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "softplus": _softplus,

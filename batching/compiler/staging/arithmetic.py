@@ -1,5 +1,6 @@
 """The primitives and the guards of `python/numbers.py`, in the IR."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -23,12 +24,14 @@ from batching.compiler.ir.values import (
 from batching.compiler.lowerings import pointwise
 from batching.compiler.lowerings.kinds import names
 from batching.compiler.staging.state import State
-from batching.python import numbers
+from batching.python import numbers, prelude
 from batching.python.numbers import Entry, Guard
 from batching.python.syntax.program import At
-from batching.python.values import Number, kind_of
+from batching.python.values import TENSORS, Number, kind_of
 
 _TYPES = {bool: BOOL, int: INT, float: DOUBLE}
+_ANGLES = {math.radians: math.pi / 180, math.degrees: 180 / math.pi}
+_MOST_SORTED = 32
 
 
 def _modulo(a: Value, b: Value) -> Value:
@@ -116,6 +119,22 @@ def compute(machine: State, at: At, function: Any, values: Sequence[Any]) -> Any
 def _without_entry(machine: State, at: At, function: Any, values: Sequence[Any]) -> Any:
     if function is divmod:
         return tuple([compute(machine, at, x, values) for x in (operator.floordiv, operator.mod)])
+    kinds, e = list(map(kind_of, values)), machine.emitter
+    if function in _ANGLES and len(values) == 1:
+        return compute(machine, at, operator.mul, (values[0], _ANGLES[function]))
+    if (function, len(values)) in ((math.hypot, 2), (math.lgamma, 1)):
+        # Python has formulas of its own for them, which may differ in the last digit.
+        found = make(function.__name__, *(machine.lift(x).to(DOUBLE) for x in values))
+        e.guard(abs(found) < math.inf)
+        return machine.number(found)
+    if function is math.isqrt and kinds == [int]:
+        e.guard(((n := machine.lift(values[0])) >= 0) & (n < 2**52))
+        return machine.number(make("sqrt", n.to(DOUBLE)).to(INT))
+    if function is math.gcd and kinds == [int] * 2:
+        return machine.call_back(_common_divisor, *values)
+    if function is pow and kinds == [int] * 3:
+        e.guard((machine.lift(values[1]) >= 0) & (machine.lift(values[2]) > 0))
+        return machine.call_back(_modular_power, *values)
     if function is numbers.total and {*map(kind_of, values[1:])} <= {float}:
         return (
             _total(machine, [machine.lift(x).to(DOUBLE) for x in values])
@@ -123,6 +142,51 @@ def _without_entry(machine: State, at: At, function: Any, values: Sequence[Any])
             else values[0]
         )
     return at(function, *[machine.value_of(x) if type(x) is Number else x for x in values])
+
+
+def _common_divisor(a: int, b: int) -> int:
+    """This and the next are interpreted."""
+    while b:
+        a, b = b, a % b
+    return abs(a)
+
+
+def _modular_power(base: int, exponent: int, modulus: int) -> int:
+    result, base = 1 % modulus, base % modulus
+    while exponent:
+        if exponent & 1:
+            result = result * base % modulus
+        base, exponent = base * base % modulus, exponent >> 1
+    return result
+
+
+def _order(machine: State, at: At, ranks: Any, reverse: Any) -> Any:
+    """What a sort needs. An item's place is the number of those that come before it."""
+    are_tensors = all(type(x) in TENSORS and not machine.array(x).shape for x in ranks)
+    if are_tensors and len({x.dtype for x in ranks}) == 1:
+        ranks = [machine.as_number(at, x, None) for x in ranks]
+    is_plain = {*map(kind_of, ranks)} in ({int}, {float}) and type(reverse) is bool
+    if not is_plain or Number not in map(type, ranks) or len(ranks) > _MOST_SORTED:
+        return NotImplemented
+    values, zero = list(map(machine.lift, ranks)), constant(0, INT)
+    machine.ledger.size += len(values) ** 2
+    places = [zero] * len(values)
+    for value in values:
+        machine.emitter.guard(value.eq(value))
+    for (m, a), (n, b) in itertools.combinations(enumerate(values), 2):
+        swaps = a < b if reverse else b < a
+        places[m], places[n] = places[m] + swaps.to(INT), places[n] + (~swaps).to(INT)
+
+    def item_at(place: int) -> Any:
+        found = zero
+        for n, own in enumerate(places):
+            found = select(own.eq(place), n, found)
+        return machine.number(found)
+
+    return tuple(map(item_at, range(len(places))))
+
+
+MODELS = {prelude.order: _order}
 
 
 def _total(machine: State, terms: list[Value]) -> Any:

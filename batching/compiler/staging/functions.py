@@ -1,5 +1,6 @@
 """Calls of PyTorch's functions, with models for what the dispatcher cannot see."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from batching.compiler.arrays import Array, Index
 from batching.compiler.ir.graph import Unsupported
-from batching.compiler.ir.values import DOUBLE, INT
+from batching.compiler.ir.values import DOUBLE, FLOAT, INT
 from batching.compiler.lowerings.kinds import names
 from batching.compiler.staging import gradients
 from batching.compiler.staging.operators import Operators
@@ -128,6 +129,8 @@ class Functions:
         e.write(out := e.new((), dtype), (), held := e.convert(value, dtype))
         if held.type is INT and dtype is not torch.int64:
             e.guard(held.eq(value.to(INT)))
+        if held.type is FLOAT and value.type is DOUBLE:
+            e.guard(~(abs(value) > torch.finfo(dtype).max) | abs(value).eq(math.inf))
         return self.machine.tensor(out)
 
     def item(self, tensor: Tensor) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from batching.compiler.arrays import SMALL, Array, Emitter, Storage, dense_strides
 from batching.compiler.ir.graph import Block, Cut, Unsupported
 from batching.compiler.ir.values import INT, Value, constant, lift
-from batching.compiler.staging import aliases, gradients
+from batching.compiler.staging import aliases, budget, gradients
 from batching.compiler.staging.state import State, World, is_laid_out
 from batching.python import forms
 from batching.python.machine import Group, JoinLeaves
@@ -263,6 +263,7 @@ class Joins(State):
 
     def meet(self, program: Program, groups: list[Group]) -> list[Group]:
         self.stack[-1].group = groups[0]
+        self.budget.spend(budget.GROUP * len(groups))
         self.find_private(program, groups)
         found = forms.match(self, program, groups)
         groups = [x if isinstance(x, Group) else self._join(program, x) for x in found]

@@ -12,7 +12,7 @@ from typing import Any
 from batching.compiler.arrays import Again, Storage
 from batching.compiler.ir.graph import Block
 from batching.compiler.ir.values import Value
-from batching.compiler.staging import nested
+from batching.compiler.staging import budget, nested
 from batching.compiler.staging.joins import Joins, Meeting, Slot
 from batching.compiler.staging.state import Gone, Rolled, learn
 from batching.python import calls, forms, iteration
@@ -60,7 +60,6 @@ class Loops(Joins):
     # By id, each list with the site at which it was made.
     sites: dict[int, tuple[list[Any], Hashable]]
     matched: Head
-    steps = 0
 
     def run(self, program: Program, group: Group) -> list[Group]:
         end = len(program.instructions) - 1
@@ -75,7 +74,7 @@ class Loops(Joins):
             return []
 
     def count(self, group: Group, steps: int) -> None:
-        self.steps += steps
+        self.budget.spend(steps)
 
     def _region(
         self, program: Program, groups: list[Group], head: int, last: int
@@ -90,7 +89,7 @@ class Loops(Joins):
                 beyond += groups
                 continue
             groups = self.meet(program, groups) if len(groups) > 1 else groups
-            if self.ledger.size > self.limits.size or self.steps > 40 * self.limits.size:
+            if self.ledger.size > self.limits.size:
                 self.stack[-1].group = groups[0]
                 self.decline("the function is too long once its loops and calls are unrolled")
             if position in loops and position != head:
@@ -109,7 +108,10 @@ class Loops(Joins):
         self.switch(entries[0].world)
         position, site = entries[0].position, self.site
         rounds, has_objects = self._rounds(program, entries[0])
+        is_map = program is calls.program_for(nested.each_example)  # type: ignore[arg-type]
+        is_long = (rounds is None or rounds >= _LONG) and not is_map
         if has_objects or site in self.lessons.unrolled:
+            self.budget.loops.discard(site)
             return self._unroll(program, entries, last, [])
         rolled, size = Rolled(site, next(self.ledger.clock)), self.ledger.size
         self.loops.append(rolled)
@@ -125,9 +127,9 @@ class Loops(Joins):
             )
             if pending and not is_cheap and rounds != 1:
                 rolled.is_repeated = True
+                self.budget.loops.update([site] * is_long)
                 self._settle_loop(program, heads, pending, last)
-                is_map = program is calls.program_for(nested.each_example)  # type: ignore[arg-type]
-                self.has_loop |= (rounds is None or rounds >= _LONG) and not is_map
+                self.has_loop |= is_long
                 return [group for head in heads for group in head.exits]
         finally:
             self.loops.pop()
@@ -229,6 +231,7 @@ class Loops(Joins):
     ) -> tuple[Head | None, forms.Match | None]:
         self.stack[-1].group = edge
         for head in reversed(heads):
+            self.budget.spend(2 * budget.GROUP)
             self.find_private(program, [head.template, edge])
             if (
                 type(match := next(forms.match(self, program, [head.template, edge])))

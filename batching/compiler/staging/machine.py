@@ -13,7 +13,16 @@ from batching.compiler import reads
 from batching.compiler.ir.graph import Unsupported
 from batching.compiler.ir.values import BOOL, INT, Value
 from batching.compiler.lowerings.kinds import names
-from batching.compiler.staging import arithmetic, gradients, nested, scalars, series, subscripts
+from batching.compiler.staging import (
+    aliases,
+    arithmetic,
+    gradients,
+    nested,
+    scalars,
+    series,
+    subscripts,
+)
+from batching.compiler.staging.budget import Budget
 from batching.compiler.staging.functions import Functions
 from batching.compiler.staging.operators import Operators
 from batching.compiler.staging.procedures import Procedures
@@ -21,7 +30,6 @@ from batching.compiler.staging.series import Rows, Series
 from batching.compiler.staging.state import (
     Declined,
     Lessons,
-    Limits,
     Parted,
     Staged,
     World,
@@ -40,7 +48,12 @@ from batching.python.operations import OPERATIONS
 from batching.python.syntax.program import At
 from batching.python.values import TENSORS, Number, kind_of
 
-_MODELS: dict[Any, Any] = {**gradients.MODELS, **series.MODELS, **nested.MODELS}
+_MODELS: dict[Any, Any] = {
+    **gradients.MODELS,
+    **series.MODELS,
+    **nested.MODELS,
+    **arithmetic.MODELS,
+}
 _INSTEAD = {
     hollow.grad: gradients.functional_grad,
     hollow.grad_and_value: gradients.functional_grad_and_value,
@@ -53,7 +66,7 @@ _GETTERS = {
 # They want a real list, and do not change it.
 _TAKE_COPIES = {list, tuple, sorted, set, math.fsum}
 _BOUND = types.BuiltinFunctionType, types.MethodWrapperType
-_OURS = [vars(x) for x in (prelude, protocols, series, gradients, nested)]
+_OURS = [vars(x) for x in (prelude, protocols, series, gradients, nested, arithmetic)]
 
 
 def _is_known(function: object, table: Any) -> bool:
@@ -66,17 +79,16 @@ class Staging(Procedures):
         call: object,
         mapped: dict[int, tuple[int, Tensor]],
         lessons: Lessons,
-        limits: Limits,
+        budget: Budget,
         example: Value | None,
     ) -> None:
-        super().__init__(call, mapped, lessons, limits)
+        super().__init__(call, mapped, lessons, budget)
         self.sites, self.open, self.forks_before = {}, [], []
         self.streams = Streams(self, example)
         self.mode = Operators(self, self.streams)
         self.functions = Functions(self, self.mode, scalars.MODELS | subscripts.MODELS)
-        # The sizes of the inner maps that are open, and the most examples that they have had.
+        # The sizes of the inner maps that are open.
         self.inner_sizes: list[int] = []
-        self.inner_examples: float = 1
         self.rows: list[Rows] = []
         self.operations = {
             **OPERATIONS,
@@ -111,6 +123,8 @@ class Staging(Procedures):
         return self._noting(module, name, OPERATIONS["load_import"], self, at, module, name)
 
     def _noting(self, owner: Any, name: str, load: Any, /, *args: Any) -> Any:
+        if type(owner) in TENSORS:
+            self.reader.of_tensors(name)
         pairs = [] if type(owner) in (Staged, Number) else self.reader.attribute(owner, name)
         value = load(*args)
         return next((new for old, new in pairs if old is value), value)
@@ -161,8 +175,11 @@ class Staging(Procedures):
         return calls.call(self, at, function, args, kwargs) if found is NotImplemented else found
 
     def _special(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        if function in _MODELS:
-            return _MODELS[function](self, at, *args, **kwargs)
+        model = _MODELS.get(function)
+        if model is not None and (found := model(self, at, *args, **kwargs)) is not NotImplemented:
+            return found
+        if function is str.format or function is str.format_map:
+            aliases.forbid_outside_objects(self, (args, kwargs))
         if function in _INSTEAD:
             return self.call(at, _INSTEAD[function], args, kwargs)
         if function in _NEVER or (
@@ -363,5 +380,5 @@ _WRAPPED = names(
 )
 _SPECIAL = {
     *(*_MODELS, *_INSTEAD, *_NEVER, *_GETTERS, *settings.SETTERS, *callers.QUESTIONS),
-    *(type, object.__reduce_ex__, types.MemberDescriptorType.__get__),
+    *(type, object.__reduce_ex__, types.MemberDescriptorType.__get__, str.format, str.format_map),
 }

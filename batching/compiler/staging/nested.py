@@ -99,7 +99,8 @@ def call(machine: Any, at: At, mapped: Any, args: Args, kwargs: Kwargs) -> Any:
     machine.has_control_flow |= options.compile is True
     machine.inner_sizes.append(batch.size)
     count = math.inf if options.compile is True else math.prod(machine.inner_sizes)
-    machine.inner_examples = max(machine.inner_examples, count)
+    machine.budget.has_examples |= count >= machine.budget.needed
+    machine.budget.has_branch |= machine.has_control_flow
     return machine.call(at, each_example, (inner, options.func, batch.size), {})
 
 

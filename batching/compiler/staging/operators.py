@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from batching.compiler import schemas
-from batching.compiler.arrays import Array
-from batching.compiler.ir.graph import Unsupported
+from batching.compiler.arrays import Array, buffer_for
+from batching.compiler.ir.graph import Space, Unsupported
 from batching.compiler.ir.values import DOUBLE, INT, TRUE, lift
 from batching.compiler.lowerings import LOWERINGS, indexing, movement
 from batching.compiler.lowerings.draws import DRAWS
 from batching.compiler.lowerings.kinds import Composite, Lowering, names
-from batching.compiler.staging import gradients
+from batching.compiler.staging import budget, gradients
 from batching.compiler.staging.state import Staged, State, is_laid_out, learn
 from batching.compiler.staging.streams import Streams
 from batching.compiler.staging.trials import Trials, arrays_in, map_arrays
@@ -34,6 +34,9 @@ _PUTS = names("index _unsafe_index index_put index_put_ _index_put_impl_")
 _NO_VIEWS = names(
     "as_strided_ view_as_complex view_as_real _neg_view _conj set_ resize_ resize_as_"
 )
+# Their decompositions have other derivatives than they have, at some points.
+_OTHER_SLOPES = names("special_entr")
+_INDICES = names("index indices target offsets")
 _MOST_PAIRS = 256
 
 
@@ -56,6 +59,7 @@ class Operators(DispatchMode):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         self.calls += 1
+        self.machine.budget.spend(budget.OPERATOR)
         machine, kwargs, name = self.machine, kwargs or {}, dispatcher.base_name(op)
         if (plain := hollow.in_aten_terms(op)) is not None:
             return self.within(plain, *args, **kwargs)
@@ -125,12 +129,21 @@ class Operators(DispatchMode):
             return self._constants(name, schemas.call(op, map_arrays(e.known, given)))
         if name in indexing.SHAPED_BY_DATA:
             return self.within(indexing.SHAPED_BY_DATA[name], **tensors)
-        entry = LOWERINGS.get(name) or self._by_writing(op, name) or self._decomposition(op)
+        own = LOWERINGS.get(name) or self._by_writing(op, name)
+        entry = own or self._decomposition(op, name, given)
         self._check_work(name, [] if name in _PICKS else arrays)
         likes = self.trial(op, given)
+        if own is None and self.machine.budget.may_skip():
+            return substitute(lambda like: self._unknown(like, arrays), likes)
         if isinstance(entry, Composite):
             return self._conformed(self.within(entry.compute, **tensors), likes, arrays)
         return self._lower(op, entry, given, likes)
+
+    def _unknown(self, like: Tensor, operands: list[Array]) -> Tensor:
+        buffer = buffer_for(Space.MAPPED, like.dtype, like.numel())
+        array = self.machine.emitter.over(buffer, like.shape, like.dtype, like.stride())
+        array.storage.is_tracked = array.type.is_float and any(x.is_tracked for x in operands)
+        return self.machine.tensor(array)
 
     def _lower(self, op: Op, entry: Lowering, given: Given, likes: Any) -> Any:
         machine, are_several = self.machine, isinstance(likes, tuple)
@@ -141,12 +154,21 @@ class Operators(DispatchMode):
         given = given if is_tracked else map_arrays(_detached, given)
         for out in outs:
             out.storage.is_tracked = is_tracked and out.type.is_float
+            self._record(out, arrays_in(given))
         if entry.takes_op:
             given = {**given, "op": functools.partial(schemas.call, op)}
         if not outs or any(x.size for x in outs):
+            size = machine.ledger.size
             entry.emit(machine.emitter, outs[0] if len(outs) == 1 else outs, **given)
+            machine.budget.spend(budget.OPERATION * (machine.ledger.size - size))
         found = tuple(map(machine.tensor, outs))
         return found if are_several else found[0] if found else None
+
+    def _record(self, out: Array, operands: list[Array]) -> None:
+        for storage in (x.storage for x in operands if x.is_tracked and out.type.is_float):
+            out.storage.parents.add(storage)
+            if storage.is_watched:
+                self.machine.emitter.note_use(storage)
 
     def _check_work(self, name: str, arrays: list[Array]) -> None:
         limits, work = self.machine.limits, max((x.size for x in arrays), default=0)
@@ -177,16 +199,23 @@ class Operators(DispatchMode):
             return None
         return Composite(lambda self, **rest: schemas.call(change, {"self": self.clone(), **rest}))
 
-    def _decomposition(self, op: Op) -> Composite:
+    def _decomposition(self, op: Op, name: str, given: Given) -> Composite:
         known = dispatcher.decompositions().get(op)
         if known is None or torch.Tag.dynamic_output_shape in op.tags or op in self.decomposing:
-            raise Unsupported(f"a kernel has no {dispatcher.base_name(op)}")
+            raise Unsupported(f"a kernel has no {name}")
+
+        # A decomposition neither checks indices nor treats odd ones as the operator does.
+        if any(x.type is INT for key in _INDICES for x in arrays_in(given.get(key))):
+            raise Unsupported(f"a kernel has no {name}")
+        is_tracked = torch.is_grad_enabled() and any(x.is_tracked for x in arrays_in(given))
+        if is_tracked and name in _OTHER_SLOPES:
+            raise Unsupported(f"a kernel has no derivative of {name}")
 
         def compute(**given: Any) -> Any:
             self.decomposing.append(op)
             try:
                 if (result := schemas.call(op, given, known)) is NotImplemented:
-                    raise Unsupported(f"a kernel has no {dispatcher.base_name(op)}")
+                    raise Unsupported(f"a kernel has no {name}")
                 return result
             finally:
                 self.decomposing.pop()
@@ -247,6 +276,7 @@ class Operators(DispatchMode):
             raise Unsupported("the function writes into a tensor from outside")
         storage.written_at = next(machine.ledger.clock)
         is_seen = torch.is_grad_enabled() and target.type.is_float
+        self._record(target, others if is_seen else [])
         with gradients.writing(machine, target, is_seen and any(x.is_tracked for x in others)):
             if target.size:
                 entry.emit(

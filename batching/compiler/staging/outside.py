@@ -5,6 +5,7 @@ import functools
 import operator
 import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
@@ -19,7 +20,7 @@ from batching.compiler.ir.values import DOUBLE, INT, Value, constant, make
 from batching.compiler.reads import Reads, Step
 from batching.core import objects
 from batching.core.internals import callers
-from batching.python import calls, classes
+from batching.python import calls, classes, plain
 from batching.python.values import TENSORS, Number
 
 _MOST_STEPS = 20_000
@@ -97,7 +98,7 @@ class Outside:
 
     def _adopt(self, value: Any, add: Callable[..., int], is_fixed: bool) -> Any:
         kind = type(value)
-        if isinstance(value, reads.ATOMS):
+        if isinstance(value, reads.ATOMS) and not kind.__dictoffset__:
             return self._atom(value, add, is_fixed)
         if kind is tuple:
             return self._items(add(type, value), is_fixed)
@@ -129,6 +130,15 @@ class Outside:
         numbers.append(number)
         self.arguments[data] = number
         return Number(kind, data, self.machine)
+
+    def pin(self, argument: Value) -> Any:
+        """The value of a number from outside. The kernel will be for that value alone."""
+        value, steps = self.values[number := self.arguments[argument]], self.reads.steps
+        self.pinned.add(self.paths[number])
+        steps[number - 1] = steps[number - 1]._replace(
+            view=reads.of_atom, expected=reads.of_atom(value)
+        )
+        return value
 
     def _view(self, value: Any) -> Callable[[Any], Any]:
         kind = type(value)
@@ -192,6 +202,10 @@ class Outside:
             self.take(number, getattr, "__name__")
         elif kind is types.MappingProxyType:
             self.take(number, _copied, None, True)
+        elif kind in plain.VIEWS:
+            self.take(number, _listed, None, True)
+        elif issubclass(kind, weakref.ref):
+            self.take(number, _followed, None, True)
         elif kind is ContextVar:
             self.take(number, ContextVar.get, objects.MISSING, True)
         elif issubclass(kind, (functools.partial, operator.itemgetter, operator.attrgetter)):
@@ -252,6 +266,11 @@ class Outside:
             self.taken[key] = self._add(0, reads.given, namespace, id, namespace)
         return self.take(self.taken[key], reads.slot, name)
 
+    def of_tensors(self, name: str) -> None:
+        """A program may add a method to `Tensor`, or replace one."""
+        if (key := (reads.of_tensors, name)) not in self.taken:
+            self.taken[key] = self._add(0, reads.of_tensors, name, id, reads.of_tensors(None, name))
+
     def attribute(self, owner: Any, name: str) -> list[tuple[Any, Any]]:
         """Each value that a read of this attribute may give, and what is to take its place."""
         kind, found = type(owner), []
@@ -292,6 +311,14 @@ class Outside:
 
 def _copied(proxy: types.MappingProxyType[Any, Any], _: object) -> tuple[Any, ...]:
     return tuple(proxy.items())
+
+
+def _listed(view: Any, _: object) -> tuple[Any, ...]:
+    return tuple(view)
+
+
+def _followed(reference: Any, _: object) -> Any:
+    return weakref.ref.__call__(reference)
 
 
 def _reduced(value: Any, _: object) -> Any:

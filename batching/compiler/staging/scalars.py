@@ -1,5 +1,6 @@
 """Models of the functions that take a Number where PyTorch expects one of Python's."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -69,6 +70,8 @@ def _promoted(f: Functions, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function is operator.truediv and type(args[0]) is Number:  # with PyTorch's own rounding
         return f.call(operator.mul, f.plain(args[1].reciprocal), args[0])
     dtype = _common_dtype(operands)
+    if "pow" in function.__name__ and type(operands[0]) is Staged and dtype.is_floating_point:
+        _require(f, operands[0], lambda x: x != -math.inf)  # a number, if it is 0.5, takes a root
 
     def tensor(x: Any) -> Any:
         return f.scalar(x, dtype) if kind_of(x) else x
@@ -227,7 +230,27 @@ def _integers(f: Functions, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return f.call(operator.add, f.plain(scaled.long), f.machine.number(low))
 
 
+def _one_hot(f: Functions, function: Any, tensor: Tensor, num_classes: Any = -1) -> Any:
+    """PyTorch checks the classes only of a tensor that has data."""
+    count = f.machine.value_of(num_classes) if type(num_classes) is Number else num_classes
+    _require(f, tensor, lambda x: (x >= 0) & ((x < count) | (count == -1)))
+    return NotImplemented
+
+
+def _all_close(f: Functions, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return f.item(f.plain(f.plain(torch.isclose, *args, **kwargs).all))
+
+
+def _equal(f: Functions, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or [*map(type, args)] != [Staged] * 2:
+        return NotImplemented
+    return args[0].shape == args[1].shape and f.item(f.plain(lambda: (args[0] == args[1]).all()))
+
+
 MODELS: Models = {
+    "equal": _equal,
+    "one_hot": _one_hot,
+    "allclose": _all_close,
     **dict.fromkeys(_PROMOTING, _promoted),
     **dict.fromkeys(names("fill masked_fill index_fill"), _fill),
     **dict.fromkeys(names("full full_like new_full scalar_tensor"), _full),

@@ -196,9 +196,12 @@ class Series:
         return other + listed(self)
 
     def pop(self, index: Any = -1) -> Any:
-        if index != -1 or self._first:
+        if self._first:
             give_up(self._rows)
-        item = get(self._rows, self._place(-1))
+        item = get(self._rows, place := self._place(index))
+        if index != -1:
+            for n in range(place, self._count - 1):
+                put(self._rows, n, get(self._rows, n + 1))
         self._count -= 1
         return item
 

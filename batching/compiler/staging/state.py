@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from batching.compiler.arrays import Again, Array, Emitter, Ledger, buffer_for, 
 from batching.compiler.ir.foresight import Foresight
 from batching.compiler.ir.graph import Block, Buffer, Graph, Space, Unsupported
 from batching.compiler.ir.values import BOOL, DOUBLE, INT, Value, constant, expression, leaves
+from batching.compiler.staging.budget import Budget
 from batching.compiler.staging.outside import Outside
 from batching.core.errors import Place, is_users
 from batching.core.internals.hollow import Staged as Staged
@@ -35,21 +36,15 @@ class Declined(BaseException):
         self.is_failure = False
 
 
+NO_NEED = Declined("it has too few examples, or no branch and no long loop")
+
+
 class Gone(BaseException):
     """The examples that run have left the kernel."""
 
 
 class Parted(BaseException):
     """They have parted into these worlds, each of which starts the instruction again."""
-
-
-class Limits(NamedTuple):
-    # On about the number of operations in the graph.
-    size: int
-    # On the work of one operator: a product of matrices, another one in a loop, and any at all.
-    product: int
-    in_loop: int
-    work: int
 
 
 class Lessons:
@@ -112,13 +107,14 @@ class State(Stepper):
     world: World
 
     def __init__(
-        self, call: object, mapped: dict[int, tuple[int, Tensor]], lessons: Lessons, limits: Limits
+        self, call: object, mapped: dict[int, tuple[int, Tensor]], lessons: Lessons, budget: Budget
     ) -> None:
         """`mapped` has, by the id of each mapped leaf, its place in the batch and one example."""
         super().__init__()
         self.heap = _OwnHeap()
         self.unfinished = self.heap.add(self.unfinished)
-        self.lessons, self.limits, self.mapped = lessons, limits, mapped
+        self.lessons, self.mapped = lessons, mapped
+        self.budget, self.limits = budget, budget.limits
         self.graph, self.ledger = Graph(), Ledger(lessons.written)
         self.world = World(self.heap.version, Emitter(self.ledger, Block(), {}))
         # What belongs at the very start is added to the entry, whatever path asks for it.
@@ -190,9 +186,11 @@ class State(Stepper):
         for world, option in zip(worlds, options):
             world.known[value] = option
         self.forks += 1
+        self.ledger.has_forked = True
         (paths, has_no_data), params = self.arguments_in(value), set(leaves([value]))
         if not has_no_data or params - {x for loop in self.loops for x in loop.counters}:
             self.conditions.add(value if value.type is BOOL else value.eq(options[0]))
+            self.budget.has_branch = True
         elif not params:
             self.deciding.update(paths)
         return worlds
@@ -213,6 +211,8 @@ class State(Stepper):
             return value.detail
         if value in self.world.known:
             return self.world.known[value]
+        if value in self.reader.arguments:
+            return self.reader.pin(value)
         (paths, has_no_data), params = self.arguments_in(value), set(leaves([value]))
         low, high = value.bounds
         if has_no_data and not params:
@@ -238,7 +238,7 @@ class State(Stepper):
         Emitter(self.ledger, self.start.block, {}).jump(self.first)
         reader, unsettled = self.reader, [head for loop in self.loops for head in loop.heads]
         for given in {}, {x: reader.values[n] for x, n in reader.arguments.items()}:
-            foresight = Foresight(self.graph, unsettled, given)
+            foresight = Foresight(self.graph, unsettled, given, self.budget.spend)
             if (options := foresight.options(value, self.emitter.block, _MOST_OPTIONS)) is not None:
                 learn(
                     self.lessons.pinned,
@@ -298,7 +298,7 @@ class State(Stepper):
             -1,
             path if is_mapped and not tensor.requires_grad else None,
         )
-        array.storage.is_tracked = tensor.requires_grad
+        array.storage.is_tracked = array.storage.is_watched = tensor.requires_grad
         self.inputs[id(tensor)] = tensor, array, buffer
 
     def frames(self, top: Iterator[Any]) -> list[Any]:

@@ -14,8 +14,9 @@ from batching.compiler.ir.graph import Buffer, Exit, Graph, Space, Unsupported
 from batching.compiler.ir.values import INT, Value, constant
 from batching.compiler.reads import Reads, itself
 from batching.compiler.staging import aliases, nested, series
+from batching.compiler.staging.budget import Budget, Spent
 from batching.compiler.staging.machine import Staging
-from batching.compiler.staging.state import Declined, Gone, Lessons, Limits
+from batching.compiler.staging.state import NO_NEED, Declined, Gone, Lessons
 from batching.core import settings
 from batching.core.options import Options
 from batching.core.values.outputs import Piece
@@ -38,6 +39,8 @@ class Output(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_tracked: bool
+    # The places of the inputs from which autograd would have a way to it.
+    origins: frozenset[int] = frozenset()
 
 
 class Ending(NamedTuple):
@@ -61,11 +64,12 @@ class Function(NamedTuple):
     # For each seed, the number of its generator among the values that are read, or None.
     generators: list[int | None]
     # Whether it has branches or long loops, and the size of its largest operator.
-    has_control_flow: bool
+    has_branch: bool
     has_loop: bool
     largest: int
-    # How many examples its inner maps have for each of its own.
-    inner_examples: float
+    # The places of the inputs that need a gradient, but that an example may not come to use. If
+    # there are any, each ending's last output says which it has used.
+    optional: list[int]
 
 
 class Attempt(NamedTuple):
@@ -79,20 +83,24 @@ def stage(
     options: Options,
     call: Any,
     mapped: dict[int, tuple[int, Tensor]],
-    limits: Limits,
+    budget: Budget,
     example: Value | None,
     moving: set[Hashable],
 ) -> Attempt:
     lessons, before = Lessons(moving), settings.current()
     outcome: Function | Declined = Declined("the function is too intricate")
     for _ in range(_MOST_STARTS):
-        machine = Staging(call, mapped, lessons, limits, example)
+        machine = Staging(call, mapped, lessons, budget, example)
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(before[0]):
                 outcome = _stage_once(machine, options, call)
             break
         except Again:
             continue
+        except Spent:
+            cause = "staging it would take too long"
+            outcome = Declined(cause, "", None) if budget.is_promising else NO_NEED
+            break
         except Declined as declined:
             outcome = declined
         except (Unsupported, RecursionError) as error:
@@ -119,6 +127,9 @@ def _stage_once(machine: Staging, options: Options, call: Any) -> Function:
     func, args, kwargs = machine.reader.take(0, itself, None)
     with contextlib.suppress(Gone):
         machine.outcomes(nested.whole_call, (func, args, kwargs, options), {})
+    machine.budget.spend(0)
+    if machine.budget.has_skipped:
+        raise Spent
     if not machine.ends:
         failure = machine.failure or Declined("it raises an error")
         failure.is_failure = True
@@ -126,19 +137,29 @@ def _stage_once(machine: Staging, options: Options, call: Any) -> Function:
     inputs = list(machine.inputs.values())
     written = [n for n, (_, array, _) in enumerate(inputs) if not array.storage.is_outside]
     endings: list[Ending] = []
+    uses, places = machine.ledger.uses, {x[1].storage: n for n, x in enumerate(inputs)}
+    is_tracked = any(
+        machine.array(x, world).is_tracked
+        for piece, world in machine.ends
+        for x, dim in zip(piece.leaves, piece.dims)
+        if dim is not None
+    )
+    optional = [places[x] for x in machine.ledger.optional] if is_tracked else []
     for piece, world in machine.ends:
         machine.switch(world)
         arrays = [machine.array(x) for x, dim in zip(piece.leaves, piece.dims) if dim is not None]
-        _end(world.emitter, piece, arrays + [inputs[n][1] for n in written], endings)
+        arrays += [inputs[n][1] for n in written]
+        if optional:
+            arrays.append(world.emitter.over(uses, [uses.size], torch.bool, [1]))
+        _end(world.emitter, piece, arrays, endings, places)
     _check_copies(machine)
     if machine.streams.generators:
         machine.start.store(machine.streams.count, 0, constant(0, INT))
+    machine.start.clear(uses)
     machine.start.jump(machine.first)
     graph = machine.graph
     simplify.replace(graph, {rows.capacity: rows.close() for rows in machine.rows})
-    has_control_flow = (
-        machine.has_control_flow or machine.has_loop or _parts(graph, machine.conditions)
-    )
+    has_branch = machine.has_control_flow or _parts(graph, machine.conditions)
     passes.run(graph, passes.EARLY)
     numbers, tables = machine.reader.numbers, machine.reader.tables
     given = [
@@ -157,14 +178,16 @@ def _stage_once(machine: Staging, options: Options, call: Any) -> Function:
         ints=tables[int],
         seeds=machine.streams.seeds,
         generators=list(machine.streams.generators),
-        has_control_flow=has_control_flow,
+        has_branch=has_branch,
         has_loop=machine.has_loop,
         largest=machine.mode.largest,
-        inner_examples=machine.inner_examples,
+        optional=optional,
     )
 
 
-def _end(e: Emitter, piece: Piece, arrays: list[Array], endings: list[Ending]) -> None:
+def _end(
+    e: Emitter, piece: Piece, arrays: list[Array], endings: list[Ending], places: dict[Storage, int]
+) -> None:
     """Write the results, and finish."""
     form = [(x.shape, x.dtype) for x in arrays]
     alike = (
@@ -182,11 +205,22 @@ def _end(e: Emitter, piece: Piece, arrays: list[Array], endings: list[Ending]) -
         kept = [x if dim is None else None for x, dim in zip(piece.leaves, piece.dims)]
         endings.append(ending := Ending(Piece(kept, piece.dims, piece.tree), outputs))
     for n, (array, output) in enumerate(zip(arrays, ending.outputs)):
-        ending.outputs[n] = output._replace(is_tracked=output.is_tracked or array.is_tracked)
+        if array.is_tracked:
+            origins = {places[x] for x in _ancestors(array.storage) if x in places}
+            ending.outputs[n] = output._replace(is_tracked=True, origins=output.origins | origins)
         target = Storage(e.ledger, array.dtype, array.size)
         target.buffer = output.buffer
         e.copy(Array(target, array.shape, dense_strides(array.shape)), array)
     e.block.exit = Exit("finish", detail=1 + next(n for n, x in enumerate(endings) if x is ending))
+
+
+def _ancestors(storage: Storage) -> set[Storage]:
+    found, stack = set(), [storage]
+    while stack:
+        if (storage := stack.pop()) not in found and storage.is_tracked:
+            found.add(storage)
+            stack += [*storage.parents, *storage.sources]
+    return found
 
 
 def _check_copies(machine: Staging) -> None:

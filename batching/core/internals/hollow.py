@@ -12,6 +12,8 @@ grad = eager_transforms.grad_impl
 grad_and_value = eager_transforms.grad_and_value_impl
 # Under it, an operator reaches neither a dispatch mode nor a subclass.
 undispatched: Any = torch._C._DisableTorchDispatch
+# Whether the backward pass that runs has `retain_graph`.
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 class Staged(Tensor):
