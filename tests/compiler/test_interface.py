@@ -116,7 +116,11 @@ def test_strides_and_dims(layout):
 
     x, dim = layout(examples(4, 6, grad=True))
     w = torch.randn(2, 5, dtype=torch.float64, requires_grad=True)[:, 2]
-    assert_compiles(f, x, w, in_dims=(dim, None), out_dims=1)
+    got, want = (
+        vmap(f, (dim, None), 1, compile=True)(x, w),
+        loop(f, (dim, None))(x, w).movedim(0, 1),
+    )
+    assert_same(*([y, *torch.autograd.grad(y.sin().sum(), (x, w))] for y in (got, want)))
 
 
 @pytest.mark.parametrize("chunk_size", [None, 10, "auto"])
