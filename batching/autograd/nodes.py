@@ -4,8 +4,9 @@ The node goes down through the open transforms. Each map on the way maps its der
 scheduler, so they may branch, write or loop like any mapped function.
 """
 
+import copy
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -152,6 +153,33 @@ class _Mapped:
         return vmap(one, (self.kept_dims, dims), **self.options)(list(kept), list(given))
 
 
+class _SparingIdle:
+    """An example whose branch has not used the outputs gets zeros, where a loop has no pass."""
+
+    def __init__(self, inner: Derivatives) -> None:
+        self.name, self.jvp, self.inner = inner.name, inner.jvp, inner
+
+    def backward(self, kept: Sequence[Tensor], grads: Gradients) -> Gradients:
+        used = [x.any() for x in grads if x is not None]
+        found = self.inner.backward(kept, grads)
+        if not used:
+            return found
+        is_used = reduce(torch.logical_or, used)
+        # An entry that is zero already keeps its own derivative.
+        return [
+            x if x is None or x.is_sparse else x.where(is_used.to(x.device) | (x == 0), 0)
+            for x in found
+        ]
+
+
+def _sparing_idle(derivatives: Derivatives) -> Derivatives:
+    if not isinstance(derivatives, _Mapped):
+        return _SparingIdle(derivatives)
+    derivatives = copy.copy(derivatives)
+    derivatives.inner = _sparing_idle(derivatives.inner)
+    return derivatives
+
+
 class Node(torch.autograd.Function):
     @staticmethod
     def forward(derivatives: Derivatives, slots: Slots, *operands: Tensor) -> tuple[Tensor, ...]:
@@ -172,7 +200,9 @@ class Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = ctx.derivatives.backward(_kept(ctx), grads)
+        is_guarded = getattr(ctx, "has_idle_rows", False)
+        derivatives = _sparing_idle(ctx.derivatives) if is_guarded else ctx.derivatives
+        found = derivatives.backward(_kept(ctx), grads)
         return None, None, *found, *[None] * (ctx.count - len(found))
 
     @staticmethod

@@ -1,6 +1,7 @@
 """`cond` and `while_loop`: control flow that divides the examples and joins them again."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +12,15 @@ from batching import rejoin
 from batching.control import subsets
 from batching.core import levels, questions
 from batching.core.errors import describe
-from batching.core.internals import dispatcher, native
-from batching.core.levels import Level
+from batching.core.internals import autograd, dispatcher, native
+from batching.core.levels import Level, Need, Run
 from batching.core.outside import hidden
 from batching.core.outside.snapshot import Snapshot
 from batching.core.values import trees
 from batching.rejoin.groups.narrowing import Narrowing, narrowing_of
 from batching.rejoin.groups.rows import Rows
 from batching.rejoin.groups.union import Union
+from batching.rules.arguments import tensors_of
 
 
 def _plain_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
@@ -54,7 +56,7 @@ def cond(
 ) -> Any:
     """`true_fn(*operands) if pred else false_fn(*operands)`, each branch on its own examples only.
 
-    Unlike a Python `if`, it needs no source, and never makes the mapped function run again.
+    Unlike a Python `if`, it needs no source.
 
     Args:
         pred: A bool, or a tensor with one element.
@@ -90,7 +92,7 @@ def cond(
 def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carry: Any) -> Any:
     """`while cond_fn(*carry): carry = body_fn(*carry)`, dropping each example once it is done.
 
-    Unlike a Python `while`, it needs no source, and never makes the mapped function run again.
+    Unlike a Python `while`, it needs no source.
 
     Args:
         cond_fn: Returns a bool, or a tensor with one element. It may close over mapped values.
@@ -193,16 +195,35 @@ def _join(what: str, narrowing: Narrowing, results: dict[Rows, subsets.Flat]) ->
         if run.may_rejoin and not isinstance(column[0], Tensor) and len(set(map(repr, column))) > 1:
             narrowing.decline(f"{what} gives Python numbers that differ", "")
 
+    if run.scheduled and _needs_interpreter(run, results):
+        cause = f"autograd could tell the result of {what} from what its branches return"
+        levels.send(narrowing.split(list(results), cause, "Detach them."))
+
     def copy(parts: list[Tensor]) -> Tensor:
         joined = union.copy(parts)
         # In the loop, a write into one of these could show in the other.
-        if shared := given.intersection(map(native.storage_id, parts)):
+        if shared := (given | twice).intersection(map(native.storage_id, parts)):
             run.copied |= {*shared, native.storage_id(joined)}
         return joined
 
     with native.without_modes():
         union, given = Union(narrowing, list(results)), set(map(native.storage_id, narrowing.given))
+        counts = (Counter(map(native.storage_id, tensors_of(x))) for x, _ in results.values())
+        twice = {key for count in counts for key in count if count[key] > 1}
         return subsets.join(what, narrowing.level, list(results.values()), copy)
+
+
+def _needs_interpreter(run: Run, results: dict[Rows, subsets.Flat]) -> bool:
+    """Only the interpreter's join answers for the histories of its parts."""
+    with native.without_modes():
+        for column in zip(*(leaves for leaves, _ in results.values())):
+            parts = list(tensors_of(column))
+            flags = set(map(native.needs_grad, parts))
+            if len(flags) > 1 or (True in flags and Need.GRAD_LEVEL in run.needs):
+                return True
+            if autograd.in_forward_mode() and len(set(map(autograd.has_tangent, parts))) > 1:
+                return True
+    return False
 
 
 def _divide(what: str, pred: object) -> bool | tuple[Level, list[Tensor]]:

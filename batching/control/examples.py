@@ -14,8 +14,10 @@ from batching.core.errors import add_note, describe, name_of
 from batching.core.internals import dispatcher, modes, native, nodes
 from batching.core.levels import Level, state
 from batching.core.values import trees
+from batching.rejoin.groups.history import POLE, History
 from batching.rejoin.groups.moves import Join, Take
 from batching.rejoin.groups.narrowing import restricted, stand_in
+from batching.rules.arguments import tensors_of
 from batching.watch import refusals
 
 P = ParamSpec("P")
@@ -62,10 +64,13 @@ class _Caller:
         if level.size == 0:
             levels.refuse("per_example has no example to call its function on", "", level=level)
         leaves, tree = trees.flatten((args, kwargs))
+        history = History(level)
+        for tensor in tensors_of(leaves):
+            _refuse_pole(level, history, tensor)
         columns = [_examples(leaf, level) for leaf in leaves]
 
         def call(row: int) -> Any:
-            subset = _Example(level, row)
+            subset = _Example(level, row, history)
             mine = [
                 column[row] if column else subset.cut(x) if isinstance(x, Tensor) else x
                 for x, column in zip(leaves, columns)
@@ -104,6 +109,14 @@ class _Caller:
         return loops.outside_levels(count, self.func, *args, **kwargs)
 
 
+def _refuse_pole(level: Level, history: History, tensor: Tensor) -> None:
+    """The function may use the tensor for only some examples."""
+    if level.run.scheduled and torch.is_grad_enabled():
+        with native.without_modes():
+            if history.has_pole(tensor):
+                levels.refuse(*POLE, level=level)
+
+
 def _drawing_apart(level: Level, call: Callable[[], list[Any]]) -> list[Any]:
     """Here each example draws for itself from the generators of Python and NumPy."""
     transaction = level.run.transaction
@@ -113,8 +126,9 @@ def _drawing_apart(level: Level, call: Callable[[], list[Any]]) -> list[Any]:
 class _Example(torch.overrides.TorchFunctionMode):
     """Takes one example out of each mapped tensor that reaches an operator, as by a closure."""
 
-    def __init__(self, level: Level, row: int) -> None:
+    def __init__(self, level: Level, row: int, history: History) -> None:
         super().__init__()
+        self.level, self.history = level, history
         self.number = level.number
         self.take = Take(level.number, level.size, row)
         # A shared tensor that gets a gradient for each example was not cut down by any branch.
@@ -135,6 +149,7 @@ class _Example(torch.overrides.TorchFunctionMode):
         original = stand_in(tensor)
         result = restricted(original, self.outer)
         if self._has_examples(original):
+            _refuse_pole(self.level, self.history, original)
             result = (self.take if native.is_mapped_at(result, self.number) else self.take_of_all)(
                 result
             )

@@ -357,6 +357,8 @@ class Need(enum.Enum):
     EQUAL_NUMBERS = enum.auto()
     # A transaction, for a function that seemed to need none.
     TRANSACTION = enum.auto()
+    # A note of the storages that the function reads.
+    READS = enum.auto()
     # A graph for parameters that are left out, for code that asks whether its input has one.
     WHOLE_GRAPH = enum.auto()
 

@@ -249,7 +249,7 @@ class Match:
         if (number := kind_of(value)) is not None:
             return number if self.machine.may_copy(place) or kind is Number else (kind, repr(value))
         if kind in _BY_VALUE:
-            return kind, value
+            return kind, repr(value) if kind is range else value
         if kind is slice:
             return kind
         if issubclass(kind, tuple) and not kind.__dictoffset__:

@@ -227,7 +227,7 @@ class Heap:
         """What the function has stored in objects that it may not have made, or in known ones."""
         found: list[object] = []
         for key, patch in self.foreign.items():
-            if known is not None and key not in known and not _is_namespace(patch.part):
+            if known is not None and key not in known and not is_namespace(patch.part):
                 continue
             if patch.state is None:
                 found += [objects.get(patch.part, key) for key in patch.slots]
@@ -236,7 +236,7 @@ class Heap:
         return [x for x in found if x is not MISSING]
 
 
-def _is_namespace(value: object) -> bool:
+def is_namespace(value: object) -> bool:
     return type(value) is dict and "__builtins__" in value
 
 
@@ -267,6 +267,6 @@ def reachable(
                 layer += value.__defaults__, value.__kwdefaults__, value.__dict__
             elif kind is Generator:
                 layer.append(value.state)
-            elif not _is_end(value) and not _is_namespace(value):
+            elif not _is_end(value) and not is_namespace(value):
                 layer += gc.get_referents(value)
     return found

@@ -165,7 +165,7 @@ def identical(machine: Machine, at: At, left: Any, right: Any) -> Any:
             return _is_cached(machine, plain.settled(machine, left))
     elif kind in machine.blurred:
         if issubclass(kind, tuple) or kind is slice:
-            is_unsure = left is not right and (kind is slice or len(left) == len(right))
+            is_unsure = kind is slice or len(left) == len(right) > 0
         else:
             is_unsure = kind in (int, float, str, bytes) and _may_be_one(machine, left, right)
         if is_unsure:

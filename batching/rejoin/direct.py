@@ -97,7 +97,7 @@ def _as_operand(
     context: Context, function: AnyFunction, number: Number, pair: Any
 ) -> Tensor | None:
     """Beside a tensor of floats, a Python number takes its dtype."""
-    if function not in _ELEMENTWISE:
+    if function not in _ELEMENTWISE or (function is operator.pow and number.kind is not float):
         return None
     other = pair[pair[0] is number]
     if type(other) is not Tensor or other.dtype not in _WIDE or not other.is_cpu:

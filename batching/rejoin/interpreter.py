@@ -3,7 +3,7 @@
 import functools
 import operator
 import types
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from batching.core.annotations import AnyFunction, Args, Kwargs, TorchFunction
 from batching.core.internals import native
 from batching.core.levels import Level, Need
 from batching.core.outside.unread import Unread
+from batching.python.heap import is_namespace
 from batching.python.machine import Fork, Group, JoinLeaves
 from batching.python.syntax.program import At, Program
 from batching.python.values import Number, kind_of
 from batching.rejoin import direct
 from batching.rejoin.context import Context, World
+from batching.rejoin.groups.history import POLE
 from batching.rejoin.groups.narrowing import Narrowing
 from batching.rejoin.groups.union import Union
 from batching.rejoin.hints import Hints
@@ -44,6 +46,10 @@ _DESCRIPTIONS = {"shape", "dtype", "device", "ndim", "layout", "is_sparse", "is_
 _DESCRIBERS = {len, Tensor.size, Tensor.dim, Tensor.numel, torch.is_complex, Tensor.is_complex}
 _DESCRIBERS |= {torch.is_floating_point, Tensor.is_floating_point}
 _SUBSCRIPTS = {Tensor.__getitem__, Tensor.__setitem__}
+_REWRITTEN = (
+    "the function takes a gradient after a branch has written into a tensor that has one",
+    "Write `a = a + b` in place of `a += b`.",
+)
 # Python counts a mask of up to this length sooner than PyTorch does.
 _SHORT_MASK = 64
 # Groups that wait are joined early once their tensors have so many times the rows of the run.
@@ -87,11 +93,15 @@ class Interpreter(Context):
         return self.natives.outside()
 
     def store(self, part: object, key: object, value: object) -> None:
+        if isinstance(part, type) or is_namespace(part):
+            self.natives.check_store(part, value)
         hiding = self.level.run.transaction.hiding if type(value) is Unread else None
         if hiding is None or not hiding.absorb(part, key, value):
             self.heap.put(part, key, value)
 
     def compare(self, one: object, other: object) -> None:
+        if one is other and type(one) is Tensor and one in self.joins.equals:
+            self.keep_apart({self.joins.equals[one]})
         members = self.level.run.members
         if members and (members.stands_for(one, other) or members.stands_for(other, one)):
             self.decline(*REACHED)
@@ -155,12 +165,22 @@ class Interpreter(Context):
             if places := {joins.parts[x].place for x in asked}:
                 self.keep_apart(places, only_under_grad=True)
         if func not in _ABOUT_FLAG:
-            if joins.places and func not in _ABOUT_NODE:
+            if self.history.rewritten and func not in _ABOUT_NODE:
+                self.grads.doubt = lambda: self.decline(*_REWRITTEN)
+            elif joins.places and func not in _ABOUT_NODE:
                 self.grads.doubt = lambda: self.keep_apart(set(joins.places), only_under_grad=True)
             return
         # One flag serves all the rows of a tensor, which is wrong only once it is read.
         if _ABOUT_FLAG[func]:
-            joins.has_mixed_grad |= self.home(args[0], self.rows) not in (None, self.rows)
+            if self.home(args[0], self.rows) not in (None, self.rows):
+                joins.has_mixed_grad = True
+                is_wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+                with native.without_modes():
+                    is_lost = not is_wanted and native.needs_grad(args[0])
+                if is_lost:
+                    self.decline("a branch freezes a tensor from before it", "Detach it.")
+        elif self.history.has_new_history:
+            self.decline(*_REWRITTEN)
         elif joins.has_mixed_grad:
             cause = "the function asks if a tensor requires grad, and only some examples' does"
             if self.hints.minds_grad:
@@ -169,6 +189,27 @@ class Interpreter(Context):
             self.retry(cause)
 
     def differentiate(self, args: Args, kwargs: dict[str, Any]) -> Any:
+        # A transform of `torch.func` asks only about its own arguments, and takes None for zeros.
+        is_own = native.depth() == self.number + 1 and Need.GRAD_LEVEL in self.level.run.needs
+        if is_own and (rewritten := self.history.rewritten):
+            with native.without_modes():
+                is_asked = not rewritten.isdisjoint(map(native.storage_id, tensors_of([args[1]])))
+            if is_asked:
+                self.decline(*_REWRITTEN)
+        grads = self._gradients(args, kwargs)
+        # A row of zeros may be one for which the loop has no gradient at all.
+        if is_own and kwargs.get("allow_unused") and not kwargs.get("materialize_grads"):
+            for grad in grads if self.joins.places or self.history.rewritten else ():
+                if grad is not None and grad.numel() and not self._fills_all_rows(grad):
+                    if self.history.rewritten:
+                        self.decline(*_REWRITTEN)
+                    self.keep_apart(set(self.joins.places), only_under_grad=True)
+        return grads
+
+    def _fills_all_rows(self, grad: Tensor) -> bool:
+        return self.truth(self.at, self.handle(Tensor.any, (grad,), {}), may_part=False) is True
+
+    def _gradients(self, args: Args, kwargs: dict[str, Any]) -> Any:
         joins, inputs = self.joins, args[1]
         if not (joins.places and all(isinstance(x, Tensor) for x in inputs)):
             return super().differentiate(args, kwargs)
@@ -185,19 +226,16 @@ class Interpreter(Context):
             return tuple(blank(x) if grad is None else grad for x, grad in zip(inputs, grads))
         if not kwargs.get("allow_unused") and any(grad is None for grad in grads):
             self.decline("a gradient is taken with respect to a tensor that was not used")
-        # A row of zeros may be one for which the loop has no gradient at all.
-        if (
-            kwargs.get("allow_unused")
-            and native.depth() == self.number + 1
-            and Need.GRAD_LEVEL in self.level.run.needs
-        ):
-            for grad in (x for x in grads if x is not None and x.numel()):
-                if (
-                    self.truth(self.at, self.handle(Tensor.any, (grad,), {}), may_part=False)
-                    is not True
-                ):
-                    self.keep_apart(set(joins.places), only_under_grad=True)
         return tuple(grads)
+
+    def check_history(self, outputs: Iterable[Tensor]) -> None:
+        """A constant's rows have a history once it is joined, which higher derivatives follow."""
+        super().check_history(outputs := list(outputs))
+        if self.joins.has_mixed_grad and not self.hints.minds_grad:
+            with native.without_modes():
+                self.hints.minds_grad = any(map(self.history.has_pole, outputs))
+            if self.hints.minds_grad:
+                self.retry(POLE[0])
 
     def before_write(self, target: Tensor) -> None:
         is_mapped = native.is_mapped_at(target, self.number)

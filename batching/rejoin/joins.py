@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from batching.core.internals import native
+from batching.core.internals import autograd, native
 from batching.python.values import TENSORS, Number, type_of
 from batching.rejoin.context import Context
 from batching.rejoin.groups import moves
@@ -28,6 +28,8 @@ class Joins:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.parts = WeakIdKeyDictionary()
+        # The constants that stand for equal ones too, with the place.
+        self.equals = WeakIdKeyDictionary()
         # The places at which histories have been joined, and whether only some parts had one.
         self.places: set[Hashable] = set()
         self.has_mixed_grad = False
@@ -47,13 +49,18 @@ class Joins:
         )
         if needs_grad and place in hints.apart_under_grad:
             return id(tensor)
-        return tensor.shape, tensor.dtype, tensor.device, needs_grad, moves.order_of(tensor)
+        # A tangent of zero is not the same as none, once an infinite derivative meets it.
+        tangents = autograd.in_forward_mode() and autograd.has_tangent(tensor)
+        order = moves.order_of(tensor)
+        return tensor.shape, tensor.dtype, tensor.device, needs_grad, tangents, order
 
     def leaf(self, union: Union, values: Sequence[Any], place: Hashable) -> Any:
         self.context.tally.leaves += len(values)
         if type(values[0]) not in TENSORS:
             return self._number(union, values)
         joined = union.tensor(values, place)
+        if joined is values[0]:
+            self.equals[joined] = place
         if native.depth() > 1 or native.plain(joined).requires_grad:
             flags = set(map(native.needs_grad, values))
             self.has_mixed_grad |= len(flags) > 1

@@ -59,6 +59,14 @@ class Natives:
             self.context.tally.references += 0 if self.snapshot is None else self.snapshot.size
         return self.known, self.stored
 
+    def check_store(self, part: object, value: object) -> None:
+        """Nothing would put back a variable of PyTorch's or Python's own."""
+        heap = self.context.heap
+        if (heap.is_apart or type(value) in _STAND_INS) and id(part) not in heap.made:
+            is_covered = self.snapshot is not None and self.snapshot.covers(part)
+            if not (is_covered or self.context.is_unwinding):
+                self.context.decline("a branch changes a global variable of a library", _CURE)
+
     def _reach(self, values: list[Any], most: float = math.inf) -> dict[int, Any]:
         heap = self.context.heap
         found = reachable(

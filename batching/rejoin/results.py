@@ -138,11 +138,12 @@ def exported(context: Context, value: Any) -> Any:
 
 def _settled(context: Context, result: object) -> Any:
     """A copy that stands in for a view can catch up with its base only while the mode is open."""
-    if context.level.run.copies is not None or context.history.has_partial_writes:
+    found = trees.tensors_in(result)
+    if context.level.run.copies is not None:
         with native.without_modes():
-            for tensor in (found := trees.tensors_in(result)):
+            for tensor in found:
                 context.prepare_move(tensor, leaves_rows=False)
-        context.check_history(found)
+    context.check_history(found)
     return result
 
 

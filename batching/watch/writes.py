@@ -66,7 +66,9 @@ def _note_statistics(transaction: Any, args: Args, kwargs: Kwargs) -> None:
 
 
 def note_reads(storages: set[int], func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
-    """All but those of a norm layer itself."""
+    """All but those of a norm layer itself, or of an embedding that shortens its rows."""
+    if kwargs.get("max_norm") is not None:
+        return
     if effects.effect_of(func) not in (Effect.NORMALISES, Effect.VIEWS) and func is not Tensor.add_:
         with native.without_modes():
             storages.update(map(native.storage_id, tensors_of((*args, *kwargs.values()))))
@@ -100,6 +102,10 @@ def _note(
     if is_shared and has_history and not is_repeatable:
         cause = "a tensor that all the examples share is changed in place under autograd"
         levels.refuse(cause, "Make that tensor inside the function.", level=level)
+    if is_shared and is_repeatable and not transaction.is_isolated:
+        if level.run.reads is None:
+            levels.retry("an embedding shortens its own rows", "", Need.READS, level=level)
+        transaction.renormalised.add(native.storage_id(target))
     if is_shared or (is_mapped and not has_history):
         # Shortening the rows of an embedding a second time changes nothing.
         transaction.journal.note(target, is_shared and not is_repeatable)

@@ -107,6 +107,13 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled()
 
 
+def has_tangent(tensor: Tensor) -> bool:
+    """In the innermost forward mode. A mapped tensor may have any number of rows."""
+    while native.is_batched(tensor):
+        tensor = native.unwrapped(tensor)
+    return in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def has_setup_context(function: type[torch.autograd.Function]) -> bool:
     return function.setup_context is not torch.autograd.Function.setup_context
 

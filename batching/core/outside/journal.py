@@ -1,5 +1,6 @@
 """The tensors from outside that a run writes in place, with what they held before."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -41,10 +42,12 @@ class Journal:
                 entry = tensor, alias, alias.clone(), version, tensor.requires_grad, hooks
             self.entries[key] = _Entry(*entry, is_shared)
 
-    def changed(self) -> list[Tensor]:
-        """The shared tensors that are not as they were."""
+    def changed(self, also: Container[int] = ()) -> list[Tensor]:
+        """The tensors that are not as they were, of the shared ones and of these storages."""
         with native.without_transforms():
-            return [x.tensor for x in self.entries.values() if x.is_shared and not _is_same(x)]
+            entries = self.entries.values()
+            seen = (x for x in entries if x.is_shared or native.storage_id(x.alias) in also)
+            return [x.tensor for x in seen if not _is_same(x)]
 
     def storages(self) -> set[int]:
         return {native.storage_id(entry.alias) for entry in self.entries.values()}

@@ -15,7 +15,7 @@ from torch import Tensor
 from batching.core import levels
 from batching.core.errors import user_place
 from batching.core.internals import modules, native, nodes, patches
-from batching.core.levels import Level, Refusal, state
+from batching.core.levels import Level, Need, Refusal, state
 from batching.core.objects import MISSING
 from batching.core.outside import hidden, verdicts
 from batching.core.outside.hiding import Hiding
@@ -69,6 +69,8 @@ class Transaction:
         self.starts = self.hidden = [*hidden.global_generators(), *self.snapshot.hidden]
         self.versions = self._versions() if self.snapshot.tensors else []
         self.journal = Journal()
+        # The storages of embeddings with `max_norm`, whose change shows only if they are read too.
+        self.renormalised: set[int] = set()
         # What has stood for the items of `each`, in the runs that have returned.
         self.members: list[Any] = []
         self.thread = threading.get_ident()
@@ -107,7 +109,7 @@ class Transaction:
     def begin(self, level: Level, rows: Tensor | None) -> None:
         self.level, self.rows, self.size, self.verdict = level, rows, level.size, None
         level.run.transaction, level.run.first_node = self, nodes.next_number()
-        if self.snapshot.names_attribute(_STATISTICS):
+        if Need.READS in level.run.needs or self.snapshot.names_attribute(_STATISTICS):
             level.run.reads = set()
 
     def begin_plain_calls(self) -> None:
@@ -220,8 +222,9 @@ class Transaction:
         for change in itertools.filterfalse(self._is_contested, self.snapshot.changes()):
             found += verdicts.differences(change, self.is_isolated)
         if self.journal.entries and not self.is_isolated:
+            read = self.renormalised.intersection((self.level and self.level.run.reads) or ())
             with native.without_modes():
-                found += [("a tensor", self._as_suspect(x)) for x in self.journal.changed()]
+                found += [("a tensor", self._as_suspect(x)) for x in self.journal.changed(read)]
         if not found:
             return None
         suspects = frozenset(suspect for _, suspect in found)

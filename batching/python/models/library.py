@@ -238,6 +238,10 @@ def _dispatched(machine: Machine, at: At, function: Any, /, *args: Any, **kwargs
 
 def _cached(machine: Machine, at: At, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What a cache holds serves every example in the loop too, if no example went into it."""
+    inner = function.__wrapped__
+    is_local = type(inner) is not types.FunctionType or inner.__code__.co_flags & inspect.CO_NESTED
+    if is_local and id(function) not in machine.outside()[0]:
+        raise Uncovered
     args, kwargs = plain.as_key(machine, args), plain.settled(machine, kwargs)
     if not TENSORS.isdisjoint(map(type, args)):
         raise Uncovered

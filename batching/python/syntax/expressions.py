@@ -117,6 +117,12 @@ class Expressions(Builder):
                 return self._tuple(items)
             case ast.List(items):
                 return self.emit("make_list", self._tuple(items))
+            case ast.Set(items) if any(isinstance(x, ast.Starred) for x in items):
+                parts = [
+                    self.value(x.value) if isinstance(x, ast.Starred) else self._tuple([x])
+                    for x in items
+                ]
+                return self.use(set.union, self.use(set), *parts)
             case ast.Set(items):
                 folded = self._folded(node) if len(items) > 2 else None
                 return self.use(set, self._tuple(items) if folded is None else folded)

@@ -12,10 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.core import levels
 from batching.core.internals import messages, native, nodes
 from batching.core.internals.messages import Message
+from batching.core.levels import Level
 from batching.rejoin.groups.rows import Rows
 
+POLE = (
+    "a value has no finite derivative for some examples, which a branch may not use",
+    "Compute it inside the branch that uses it.",
+)
 # All the derivatives of these are finite wherever the tensors that they have saved are.
 _TAME = re.compile(
     "(Add|Sub|Rsub|Neg|Mul|Mm|Bmm|Addmm|Baddbmm|Mv|Dot|Sum|Mean|Cumsum|Sin|Cos|Tanh|Sigmoid|Exp|"
@@ -26,13 +32,27 @@ _TAME = re.compile(
 
 
 class History:
-    def __init__(self, first_node: int) -> None:
-        self.first_node = first_node
+    def __init__(self, level: Level) -> None:
+        self.own_node = level.run.first_node
+        while (outer := level.parent) is not None and outer.vectorised and outer.run.scheduled:
+            level = outer
+        self.outermost, self.first_node = level, level.run.first_node
         self.searched: set[int] = set()
         # Whether some rows have written into a tensor that has other rows too.
         self.has_partial_writes = False
+        # The storages to which that has given a history, which the other rows lack in a loop.
+        self.rewritten: set[int] = set()
+        # Whether one of those had no history at all.
+        self.has_new_history = False
         # By the number of a node, the rows whose backward pass would have freed it in a loop.
         self.spent: dict[int, tuple[Rows, ...]] = {}
+
+    def note_write(self, target: Tensor, written: Tensor) -> None:
+        self.has_partial_writes = True
+        with native.without_modes():
+            if torch.is_grad_enabled() and native.needs_grad(written):
+                self.rewritten.add(native.storage_id(target))
+                self.has_new_history |= not native.needs_grad(target)
 
     def _nodes(self, start: Any, seen: set[int], first: int) -> Iterable[Any]:
         pending = [start]
@@ -51,7 +71,11 @@ class History:
         starts = [layer.grad_fn for layer in native.layers(tensor)]
         found = [x for start in starts for x in self._nodes(start, self.searched, self.first_node)]
         with torch.no_grad():
-            return any(map(self._is_pole, found))
+            poles = [nodes.number_of(x) for x in found if self._is_pole(x)]
+        # No way of running this map's examples would keep the rows of an outer one apart.
+        if poles and min(poles) < self.own_node:
+            levels.refuse(*POLE, level=self.outermost)
+        return bool(poles)
 
     def _is_pole(self, node: Any) -> bool:
         try:
@@ -60,7 +84,9 @@ class History:
         except RuntimeError:  # they have been freed or changed, so no backward pass gets here
             return False
         saved = [x for x in saved if x.is_floating_point() or x.is_complex()]
-        # A node that is written in Python may do anything, and cannot be called.
+        # A node that is written in Python cannot be tried out, so it is told to drop such rows.
+        if not callable(node):
+            node.has_idle_rows = True
         if _TAME.match(node.name()) or not callable(node):
             is_safe = all(map(_is_finite, saved))
             return not (is_safe or (callable(node) and _gives_zero(node)))

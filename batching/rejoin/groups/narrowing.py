@@ -20,7 +20,7 @@ from batching.core.levels import Level, Split, state
 from batching.rejoin.groups import moves
 from batching.rejoin.groups.aliases import Aliases
 from batching.rejoin.groups.grads import Grads
-from batching.rejoin.groups.history import History
+from batching.rejoin.groups.history import POLE, History
 from batching.rejoin.groups.rows import Rows
 from batching.rules import counters
 from batching.rules.arguments import tensors_of
@@ -62,7 +62,7 @@ class Narrowing(modes.Mode):
         self.given: list[Tensor] = []
         # By the id of a tensor, its latest cut, which dies with it.
         self.cuts: dict[int, tuple[object, Tensor, object]] = {}
-        self.history = History(level.run.first_node)
+        self.history = History(level)
         # By storage, the places of the joined tensors that lack the gaps which their parts have.
         self.compacted: dict[int, tuple[Hashable, object]] = {}
         # Whether a branch has advanced a shared count, which only a norm layer can take back.
@@ -139,6 +139,8 @@ class Narrowing(modes.Mode):
     def before_write(self, target: Tensor) -> None:
         if self.aliases.families and (places := self.aliases.places_of(target)):
             self.keep_apart(places)
+        if self.compacted and (found := self.compacted.get(native.storage_id(target))):
+            self.keep_apart({found[0]})  # the elements of a part may have shared memory
 
     def home(self, tensor: Tensor, rows: Rows) -> Rows | None:
         """The ancestor of these rows that the tensor has examples of. None if it is shared."""
@@ -217,10 +219,7 @@ class Narrowing(modes.Mode):
                 level.run.copies.before_read([tensor])
             level = level.parent
         if leaves_rows and torch.is_grad_enabled() and self.history.has_pole(tensor):
-            self.decline(
-                "a value has no finite derivative for some examples, which a branch may not use",
-                "Compute it inside the branch that uses it.",
-            )
+            self.decline(*POLE)
 
     def handle(self, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Any:
         effect = effects.effect_of(func)
@@ -422,7 +421,7 @@ class Narrowing(modes.Mode):
         )
         result = self.proceed(func, args, kwargs)
         for key, (target, home) in wide.items():
-            self.history.has_partial_writes = True
+            self.history.note_write(target, copies[key])
             if not self._overwrite(target, home, copies[key]):
                 self.proceed(Tensor.copy_, (target, self._put(target, home, copies[key])), {})
         originals = {id(copies[key]): target for key, (target, _) in wide.items()}

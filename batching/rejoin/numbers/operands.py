@@ -55,7 +55,9 @@ def as_tensor(context: Context, number: Number, dtype: torch.dtype, device: Any 
     with native.without_modes():
         with native.without_transforms():
             data = values_of(context, number)
-            if not (
+            if dtype is torch.float16 and not data.to(dtype).isfinite().all():
+                data = None  # type: ignore[assignment]
+            elif not (
                 dtype.is_floating_point or dtype.is_complex or dtype in (data.dtype, torch.bool)
             ):
                 limit = torch.iinfo(dtype).max
@@ -170,7 +172,8 @@ def _promoted(
     with native.without_modes():
         dtype, device = torch.result_type(samples[0], samples[-1]), like.device
     is_exact = not (dtype.is_floating_point or dtype.is_complex)
-    if is_exact and name in _POWERS:  # a negative exponent is an error for a number only
+    # A negative exponent is an error for a number only, and its higher derivatives differ at zero.
+    if name in _POWERS and (is_exact or (kind_of(args[-1]) is int and native.needs_grad(like))):
         return func, _concrete(context, tuple(args)), kwargs
     if is_exact and name in _DIVISIONS and not kwargs.get("rounding_mode"):
         dtype = torch.get_default_dtype()
@@ -205,6 +208,15 @@ def _row(context: Context, entries: object) -> Tensor | None:
         return native.attach(data, 0, context.number)
 
 
+def _has_doubles(data: Any) -> bool:
+    """Whether a tensor or NumPy scalar among the entries widens the Python numbers beside it."""
+    if type(data) in (list, tuple):
+        return any(map(_has_doubles, data))
+    with native.without_modes():
+        dtype = None if type(data) is Number else getattr(data, "dtype", None)
+    return str(dtype).endswith(("float64", "complex128"))
+
+
 def _made(
     context: Context, func: TorchFunction, name: str, slot: int, args: Args, kwargs: dict[str, Any]
 ) -> Call:
@@ -220,6 +232,8 @@ def _made(
         and (row := _row(context, data)) is not None
     ):
         return Tensor.clone, (row,), {}
+    if dtype is None and _has_doubles(data):
+        dtype = torch.float64
     entries = substitute(
         lambda x: natural(context, x) if dtype is None else as_tensor(context, x, dtype), data
     )

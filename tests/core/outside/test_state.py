@@ -290,6 +290,32 @@ def a_number_that_a_tensor_overwrites():
     return f
 
 
+@carries
+def an_embedding_that_shortens_rows_which_are_read():
+    table = nn.Embedding(5000, 4, max_norm=0.5).double().requires_grad_(False)
+    return lambda x: table((x[0].abs() * 1000).long()) + table.weight.sum(0)
+
+
+@settles
+def an_embedding_that_shortens_its_rows():
+    table = nn.Embedding(5000, 4, max_norm=0.5).double()
+    return lambda x: table((x[0].abs() * 1000).long())
+
+
+@settles
+def a_hook_that_only_some_examples_register():
+    model = nn.Linear(4, 4).double()
+
+    def f(x):
+        handle = model.register_forward_hook(lambda m, given, out: out * 2) if x[0] > 0 else None
+        y = model(x)
+        if handle:
+            handle.remove()
+        return y
+
+    return f
+
+
 @settles
 def a_lazy_module():
     return nn.LazyLinear(3, dtype=torch.float64)

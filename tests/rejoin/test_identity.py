@@ -1,0 +1,155 @@
+"""Where a joined tensor, or a write into some rows, could be told from what the loop has."""
+
+import functools
+
+import pytest
+import torch
+
+from batching import cond, per_example, vmap, while_loop
+from tests.oracle import assert_like_loop, assert_same, loop
+from tests.rejoin.checks import collector, examples, name
+
+VALUES, value = collector()
+POLES, pole = collector()
+
+
+def leaves(x):
+    return x.clone().requires_grad_(), (2 * x).requires_grad_()
+
+
+@value
+def a_cache_that_the_function_makes(x):
+    power = functools.cache(lambda n: x**n)
+    return power(2) + 1 if x[0] > 0 else power(2) - 1
+
+
+@value
+def one_of_two_equal_constants(x):
+    a, b = torch.zeros(6), torch.zeros(6)
+    return (a if x[0] > 0 else b) is a
+
+
+@value
+def one_of_two_equal_tuples_or_ranges(x):
+    pair = x, 1
+    return (pair if x[0] > 0 else (x, 1)) is pair, range(0, 4 if x[1] > 0 else 3, 2).stop
+
+
+@value
+def a_write_through_an_expanded_tensor(x):
+    rows = (x * 1).expand(3, 6) if x[0] > 0 else x.repeat(3, 1)
+    rows[0] += 1
+    return rows
+
+
+@value
+def a_number_beside_a_double(x):
+    first = x[0].item() if x[0] > 0 else 0.1
+    return torch.tensor([first, x[1]]) * 1e6 % 1
+
+
+@value
+def a_term_that_some_examples_add_in_place(x):
+    a, b = leaves(x)
+    optimiser, loss = torch.optim.SGD([a, b], lr=0.1, weight_decay=0.5), a.sum()
+    if x[0] > 0:
+        loss += b.sum()
+    loss.backward()
+    optimiser.step()
+    return b.detach()
+
+
+@value
+def a_gradient_for_a_tensor_that_some_examples_change(x):
+    hidden = leaves(x)[0] * 2
+    early = hidden.sum()
+    if x[0] > 0:
+        hidden += 1
+    return torch.autograd.grad(early + hidden.square().sum(), hidden)[0]
+
+
+@value
+def a_leaf_that_some_examples_freeze(x):
+    a, b = leaves(x)
+    if x[0] > 0:
+        b.requires_grad_(False)
+    (a * b).sum().backward()
+    return a.grad if b.grad is None else b.grad * 3
+
+
+@value
+def a_gradient_for_the_end_of_a_while_loop(x):
+    def body(x, loss):
+        x = (x / 2).detach().requires_grad_()
+        return x, x.square().sum()
+
+    x = leaves(x)[0]
+    x, loss = while_loop(lambda x, loss: loss > 1, body, (x, x.square().sum()))
+    return torch.autograd.grad(loss + x.sum(), x)[0]
+
+
+@value
+def a_tensor_and_its_view_from_cond(x):
+    def both():
+        y = x * 2
+        return y, y[:2]
+
+    whole, part = cond(x[0] > 0, both, both)
+    whole += 1
+    return part
+
+
+@pytest.mark.parametrize("f", VALUES, ids=name)
+def test_values(f):
+    assert_like_loop(f, examples()[0], fallback="allow")
+
+
+class Normalised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / grad.norm() + 1
+
+
+@pole
+def a_backward_that_makes_something_of_zero(x):
+    hidden = Normalised.apply(x)
+    return hidden * 2 if x[0] > 0 else x * 3
+
+
+@pole
+def before_a_nested_map(x):
+    return vmap(lambda root, y: root * 2 if y > 0 else y)(x[:1].sqrt(), x[:1])
+
+
+@pole
+def before_per_example(x):
+    return per_example(lambda root, x: root if x[0] > 0 else x[1] * 2)(x[0].sqrt(), x)
+
+
+@pytest.mark.parametrize("f", POLES, ids=name)
+def test_no_gradient_flows_through_a_value_that_is_skipped(f):
+    assert_like_loop(f, examples()[0].relu().requires_grad_(), fallback="allow")
+
+
+def root_of_a_constant(x):
+    return (x[0] if x[0] > 0 else x.new_zeros(())).sqrt() * x[1]
+
+
+def power_of_a_count(x):
+    return x.relu() ** (1 if x[0] > 0 else 2)
+
+
+@pytest.mark.parametrize("f", [root_of_a_constant, power_of_a_count], ids=name)
+def test_forward_and_second_derivatives(f):
+    def derivatives(call):
+        xs = data.clone().requires_grad_()
+        (first,) = torch.autograd.grad(call(xs).sum(), xs, create_graph=True)
+        tangent = torch.func.jvp(call, (data,), (torch.ones_like(data),))[1]
+        return tangent, torch.autograd.grad(first.square().sum(), xs)
+
+    data = examples()[0]
+    assert_same(derivatives(vmap(f, fallback="error")), derivatives(loop(f)))
