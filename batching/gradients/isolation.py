@@ -16,7 +16,7 @@ from batching.core.outside.transaction import Transaction
 from batching.core.values.selections import versions
 from batching.gradients.models import grads_set_aside
 from batching.schedule.plan import Plan
-from batching.watch import writes
+from batching.watch import effects, writes
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ class Isolation:
 
 class _Guard(writes.Guard):
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-        if func in writes.SETS_FLAG:
+        if func in effects.SETS_FLAG:
             with native.without_modes():
                 self.before_write(args[0])
         return super().handle(func, args, kwargs)

@@ -19,6 +19,7 @@ from batching.jacobians import formulas, matrix_formulas
 from batching.rejoin import call_back
 from batching.rules.arguments import tensors_of
 from batching.rules.operators.control_flow import IN_PYTHON
+from batching.watch import data_attribute
 
 Formula = Callable[..., Any]
 
@@ -120,6 +121,7 @@ _CORRECTIONS: dict[Any, Correction] = {
     F.scaled_dot_product_attention: Correction(formulas.attention, applies=_draws_nothing),
     torch.linalg.vander: Correction(formulas.vander),
 }
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _SCATTERS = {*_callables("scatter_reduce"), *_callables("scatter_reduce_")}
 # These call a custom operator out of a mode's sight.
 _WRAP_OPERATORS = {getattr(F, "linear_cross_entropy", None)}
@@ -185,6 +187,8 @@ class _Corrections(modes.Mode):
             if self.began_with_grad and not _records(func, kwargs):
                 with autograd.forward_mode_enabled(False):
                     return self.proceed(func, args, kwargs)
+        if func == _GET_DATA and native.is_wrapped(args[0]) and not native.is_mapped(args[0]):
+            return data_attribute.data_of(args[0])
         if func in IN_PYTHON:
             return modes.call_under(self, partial(IN_PYTHON[func], *args, **kwargs))
         if func in _CORRECTIONS:

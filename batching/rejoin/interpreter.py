@@ -172,13 +172,9 @@ class Interpreter(Context):
             return
         # One flag serves all the rows of a tensor, which is wrong only once it is read.
         if _ABOUT_FLAG[func]:
-            if self.home(args[0], self.rows) not in (None, self.rows):
-                joins.has_mixed_grad = True
-                is_wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
-                with native.without_modes():
-                    is_lost = not is_wanted and native.needs_grad(args[0])
-                if is_lost:
-                    self.decline("a branch freezes a tensor from before it", "Detach it.")
+            wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+            if wanted or native.needs_grad(args[0]):
+                joins.has_mixed_grad |= self.home(args[0], self.rows) not in (None, self.rows)
         elif self.history.has_new_history:
             self.decline(*_REWRITTEN)
         elif joins.has_mixed_grad:

@@ -3,7 +3,7 @@
 import functools
 import os
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NoReturn
 
 import torch
@@ -55,7 +55,13 @@ def collect(context: Context, groups: list[Group]) -> Any:
             table.append([operands.natural(context, x) if type(x) is Number else x for x in row])
     if failed:
         _raise_first(context, failed)
-    _refuse_stand_ins(context, table or [groups[0].registers[RESULT]])
+    if len(table) == 1 and context.level.options.out_dims == 0:
+        # Each example gets a copy of a module, with its own value of every number.
+        modules = [x for x in table[0] if isinstance(x, torch.nn.Module)]
+        _refuse_stand_ins(context, modules, _STAND_INS - {Number})
+        _refuse_stand_ins(context, [x for x in table[0] if not isinstance(x, torch.nn.Module)])
+    else:
+        _refuse_stand_ins(context, table or [groups[0].registers[RESULT]])
     if not table:
         return _settled(context, groups[0].registers[RESULT])
     if len(groups) == 1:
@@ -92,10 +98,10 @@ def _check_logs(context: Context, entries: list[Any]) -> None:
         context.decline(*_CHANGED_ENTRY)
 
 
-def _refuse_stand_ins(context: Context, values: list[Any]) -> None:
+def _refuse_stand_ins(context: Context, values: list[Any], kinds: Set[type] = _STAND_INS) -> None:
     transaction = context.level.run.transaction
     found = reachable(values, () if transaction is None else transaction.snapshot.found)
-    if not _STAND_INS.isdisjoint(map(type, found.values())):
+    if not kinds.isdisjoint(map(type, found.values())):
         context.decline("a number or an iterator is returned inside an object", "Return a tensor.")
 
 

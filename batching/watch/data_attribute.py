@@ -11,12 +11,17 @@ from batching.core.levels import Level, Need
 
 
 def _get(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:
-    """Unlike `detach()`, it has a version counter of its own, so autograd overlooks a write."""
-    if not native.is_mapped(args[0]):
-        return NotImplemented
-    *wrappers, plain = native.layers(args[0])
+    return data_of(args[0]) if native.is_wrapped(args[0]) else NotImplemented
+
+
+def data_of(tensor: Tensor) -> Tensor:
+    """Unlike `detach()`, it has a version counter of its own, so autograd overlooks a write.
+
+    PyTorch's own would cut the history of the outermost wrapper only.
+    """
+    *wrappers, plain = native.layers(tensor)
     if "Functionalize" in autograd.transforms():
-        return args[0].detach()
+        return tensor.detach()
     with native.without_modes(), native.without_transforms():
         alias = plain.data
     for wrapper in reversed(wrappers):

@@ -87,7 +87,7 @@ _RENORMALISING = torch.nn.functional.embedding, torch.nn.functional.embedding_ba
 _MAY_WRITE = Effect.WRITES, Effect.ALTERS, Effect.NORMALISES, Effect.LENDS
 # The functions that are known to write into no argument, but by way of a keyword.
 READERS: set[object] = set()
-_SETS_FLAG = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+SETS_FLAG = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 
 
 def effect_of(func: TorchFunction) -> Effect:
@@ -100,7 +100,7 @@ def effect_of(func: TorchFunction) -> Effect:
     if isinstance(func, dispatcher.Op):
         in_place = dispatcher.is_mutable(func)
     _known[func] = effect = _BY_NAME.get(name, Effect.WRITES if in_place else Effect.COMPUTES)
-    if effect not in _MAY_WRITE and func not in _SETS_FLAG:
+    if effect not in _MAY_WRITE and func not in SETS_FLAG:
         READERS.add(func)
     return effect
 

@@ -15,7 +15,6 @@ from batching.watch import effects
 from batching.watch.effects import Effect
 
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
-SETS_FLAG = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 KEYWORDS = frozenset(("out", "inplace", "max_norm"))
 
 
@@ -28,7 +27,7 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
         return
     if effect is Effect.LENDS and not run.is_quiet:
         return _note_loan(run.transaction, args[0])
-    is_first = func in SETS_FLAG or effect is Effect.LENDS
+    is_first = func in effects.SETS_FLAG or effect is Effect.LENDS
     targets = args[:1] if is_first else effects.written(func, effect, args, kwargs)
     with native.without_modes():
         for target in targets:

@@ -78,3 +78,15 @@ def test_an_output_leads_back_to_the_module_beside_it(make):
         assert_same(model[3].weight.grad, want)
     models, _, outputs = vmap(fit, randomness="different", fallback="error")(xs)
     assert_same(outputs, torch.stack([model(x) for model, x in zip(models, xs)]), 1e-4)
+
+
+def test_numbers_in_a_returned_module():
+    def make(rate):
+        model = nn.Dropout(rate.item())
+        model.history = [{"is_high": model.p > 0.5}]
+        return model
+
+    rates = torch.rand(70, dtype=torch.float64)
+    got = vmap(make, fallback="error")(rates)
+    assert [(x.p, x.history) for x in got] == [(x.p, x.history) for x in map(make, rates)]
+    assert type(got[0].p) is float

@@ -122,3 +122,10 @@ def test_compiled():
     for func in torch.sin, held_scale:
         got = torch.compile(jacfwd(func), backend="aot_eager")(x[1])
         assert_same(got, plain.jacobian(func, x[1]))
+
+
+def test_data_is_constant_at_every_order():
+    func, x = lambda x: (x * x.data).square().sum(), torch.randn(3)
+    want = torch.diag(2 * x * x)
+    for second in hessian(func), jacrev(jacrev(func)), jacfwd(jacfwd(func)):
+        torch.testing.assert_close(second(x), want)

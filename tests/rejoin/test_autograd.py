@@ -146,3 +146,37 @@ def test_early_stopping_returns_the_best_models(scoring):
     state = lambda model: (model.weight, model.bias, model.weight.grad)
     got, want = vmap(fit, fallback="error")(rates), map(fit, rates)
     assert_same(list(map(state, got)), list(map(state, want)))
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_branch_freezes_or_unfreezes_a_parameter(starts, is_trained):
+    def func(start):
+        w, b = start.clone().requires_grad_(not is_trained), start.clone().requires_grad_()
+        if start[0] > 0:
+            w.requires_grad_(is_trained)
+        optimizer = torch.optim.SGD([w, b], lr=0.1)
+        (w * b).sum().backward()
+        optimizer.step()
+        return w.detach(), b.detach()
+
+    assert_like_loop(func, starts)
+
+
+def test_a_shared_gradient_is_clipped_for_each_example(starts):
+    def func(limit):
+        w = torch.ones(2, dtype=limit.dtype, requires_grad=True)
+        w.exp().sum().backward()
+        nn.utils.clip_grad_norm_([w], limit.item())
+        return w.grad
+
+    assert_like_loop(func, starts.flatten().abs())
+
+
+def test_data_has_no_history_below_the_map(starts):
+    w = torch.randn(2, dtype=torch.float64, requires_grad=True)
+
+    def func(start):
+        x = start.clone().requires_grad_()
+        return torch.autograd.grad((x * x * w.data).sum(), x)[0] + w * w.data
+
+    assert_like_loop(func, starts, wrt=[w])

@@ -98,3 +98,12 @@ def test_schedulers(name):
         return w.detach()
 
     assert_like_loop(func, VALUES)
+
+
+def test_a_number_as_a_keyword_operand():
+    def func(value):
+        v, xs = value.item(), [torch.ones(2, dtype=torch.float64) * value]
+        torch._foreach_lerp_(xs, [xs[0].exp()], weight=v)
+        return torch.mul(xs[0], other=v).lerp(value, weight=v).pow(exponent=v)
+
+    assert_like_loop(func, VALUES)

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from batching.core import questions
 from batching.core.internals import native
@@ -12,9 +13,10 @@ from batching.core.values import trees
 from batching.core.values.selections import as_list
 from batching.rejoin.groups import moves
 from batching.rejoin.groups.rows import Rows
-from batching.watch.differentiation.own_grads import Entry
+from batching.watch.differentiation.own_grads import Entry, copy_of
 
 _DIFFERS = "a .grad is None for only some examples", "Fill or clear it on all paths."
+_FROZEN = "a branch freezes or unfreezes a tensor from before it", "Do that before the branch."
 
 
 class Table:
@@ -55,11 +57,29 @@ class Grads:
         self.entries: list[Entry] = []
         # Ends the run if a row of zeros may stand for a gradient that the loop does not have.
         self.doubt: Callable[[], NoReturn] | None = None
+        # The leaves that require grad only in some rows, and those rows.
+        self.unfrozen = WeakIdKeyDictionary()
+
+    def note_flag(self, tensor: Tensor, wanted: bool) -> None:
+        """Call before a branch sets `requires_grad`, of which a tensor has one for all its rows."""
+        narrowing = self.narrowing
+        rows, is_set = narrowing.rows, native.needs_grad(tensor)
+        if narrowing.home(tensor, rows) is rows:
+            return
+        if wanted and not is_set:
+            self.unfrozen[tensor] = rows
+        elif is_set and not wanted and self.unfrozen.pop(tensor, None) is not rows:
+            narrowing.end_in_groups([rows], *_FROZEN)
 
     def reaches(self, leaf: Tensor) -> bool:
         """A joined tensor also leads back to leaves that other groups have made."""
-        size = native.mapped_size(leaf, self.narrowing.number)
-        return size is None or self.narrowing.rows.ancestor(size) is not None
+        narrowing = self.narrowing
+        size = native.mapped_size(leaf, narrowing.number)
+        if size is not None and narrowing.rows.ancestor(size) is None:
+            return False
+        if leaf in self.unfrozen and not narrowing.rows.is_within(self.unfrozen[leaf]):
+            narrowing.end_in_groups([self.unfrozen[leaf]], *_FROZEN)
+        return True
 
     def get(self, entry: Entry) -> Tensor | None:
         table: Table | None = entry.by_rows
@@ -98,7 +118,7 @@ class Grads:
         narrowing, before = self.narrowing, self.get(entry)
         own = narrowing.cut(grad)
         if before is None:
-            self.set(entry, own.clone() if own is grad else own)
+            self.set(entry, copy_of(narrowing.level, own) if own is grad else own)
             if self.doubt is not None and not entry.is_doubtful:
                 entry.is_doubtful = True
                 self.entries.append(entry)

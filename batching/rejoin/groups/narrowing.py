@@ -36,7 +36,7 @@ _SHARED_WRITE = (
 )
 _RETAIN = "Pass retain_graph=True to the first."
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
-_ABOUT_GRADS = {_SET_GRAD, Tensor.backward, torch.autograd.backward}
+_ABOUT_GRADS = {_SET_GRAD, Tensor.backward, torch.autograd.backward, *effects.SETS_FLAG}
 
 
 class Subset(Protocol):
@@ -115,6 +115,9 @@ class Narrowing(modes.Mode):
     def decline(self, cause: str, cure: str) -> NoReturn:
         """End the run, since the rows cannot go on together and give the loop's answer."""
         levels.refuse(cause, cure, level=self.level)
+
+    def end_in_groups(self, parts: list[Rows], cause: str, cure: str) -> NoReturn:
+        self.decline(cause, cure)
 
     def split(self, parts: list[Rows], cause: str, cure: str) -> Split:
         """The signal for a run of each of these parts, and one of the other rows."""
@@ -259,7 +262,11 @@ class Narrowing(modes.Mode):
         return self.proceed(torch.autograd.grad, (outputs, args[1], *rest), kwargs)
 
     def _fill_grads(self, func: TorchFunction, args: Args, kwargs: dict[str, Any]) -> Any:
-        if func == _SET_GRAD:
+        if func in effects.SETS_FLAG and self.rows is not self.all:
+            wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+            with native.without_modes():
+                self.grads.note_flag(stand_in(args[0]), bool(wanted))
+        if func == _SET_GRAD or func in effects.SETS_FLAG:
             return self.proceed(func, args, kwargs)
         self.check_history(tensors_of(args[:1]))
         inputs = kwargs.get("inputs")

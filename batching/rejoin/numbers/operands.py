@@ -42,6 +42,9 @@ _DIVISIONS = _spellings("div divide true_divide truediv")
 _SCALING = _DIVISIONS | _spellings("mul multiply floor_divide floordiv")
 _COMPARISONS = _spellings("eq ne lt le gt ge greater less greater_equal less_equal not_equal")
 _PROMOTING = _ARITHMETIC | _COMPARISONS | _spellings("where lerp")
+# The position of an operand that may also come by keyword.
+_LAST_OPERANDS = {"lerp": (2, "weight"), "pow": (1, "exponent")}
+_LAST_OPERANDS |= dict.fromkeys(("add", "sub", "mul", "div"), (1, "other"))
 _CLAMPS = _spellings("clamp clip clamp_min clamp_max")
 # The value takes the dtype of the first argument.
 _FILLS = {"fill_": 1, "masked_fill": 2, "masked_fill_": 2, "__setitem__": 2}
@@ -90,6 +93,11 @@ def lowered(context: Context, func: TorchFunction, args: Args, kwargs: dict[str,
         name = ""
     if name in ("__getitem__", "__setitem__"):
         args = (args[0], _key(context, args[1]), *args[2:])
+    if kwargs and (last := _LAST_OPERANDS.get(name.removeprefix("_foreach_").rstrip("_"))):
+        place, keyword = last
+        if len(args) == place and keyword in kwargs:
+            kwargs = dict(kwargs)
+            args = (*args, kwargs.pop(keyword))
     if func in optimisers.SPECIAL and (call := _settings(context, func, args, kwargs)) is not None:
         return call
     if func in factors.SPECIAL and args and _is_float(args[0]):

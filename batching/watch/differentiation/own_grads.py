@@ -183,7 +183,7 @@ class OwnGrads:
     def _add(self, entry: Entry, grad: Tensor, create_graph: bool) -> None:
         before, entry.is_filled = entry.value, True
         if before is None:
-            entry.value = grad.clone()  # since the function may change it in place
+            entry.value = copy_of(self.level, grad)
         elif create_graph or not native.is_mapped_at(before, self.level.number):
             entry.value = before + grad
         else:
@@ -251,6 +251,14 @@ class OwnGrads:
                 target = parameter.grad
             if entry.value is not None and target is not None:
                 updates.advance((target, 0.0, entry.value))
+
+
+def copy_of(level: Level, grad: Tensor) -> Tensor:
+    """The function may change it in place. If it is shared, the watcher can then map it."""
+    if level.run.watch is None or native.is_mapped_at(grad, level.number):
+        return grad.clone()
+    copy: Tensor = level.run.watch(Tensor.clone, grad)
+    return copy
 
 
 def leaves_of(level: Level, tensor: Tensor) -> Sequence[Tensor] | None:
