@@ -26,6 +26,10 @@ def _onednn_is_faster() -> bool:
     )
 
 
+def onednn_pays(rows: int, inputs: int, outputs: int) -> bool:
+    return rows * inputs * outputs >= _LEAST and min(inputs, outputs) >= 16 and _onednn_is_faster()
+
+
 def suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         symbols.guess(x.numel()) * weight.shape[0] >= _LEAST

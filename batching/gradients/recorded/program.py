@@ -13,7 +13,7 @@ from batching.core.values.inputs import Batch
 from batching.distributed import seeds
 from batching.gradients.collect.collectors import Collector, Norms
 from batching.gradients.engine import GradientCall
-from batching.gradients.recorded import endings
+from batching.gradients.recorded import endings, libraries
 from batching.gradients.recorded.endings import Ending
 from batching.gradients.recorded.lengths import KeepsLengths
 from batching.gradients.recorded.signature import Signature
@@ -102,6 +102,7 @@ class Program:
     def compile(self, backend: recording.Backend, known: list[Compiled]) -> None:
         """`known` has the graphs that were compiled before, and gets this one."""
         graph, lengths = self.graph, self._lengths(self.shapes)
+        libraries.choose(graph.module)
         identity, self.assumed = graph.identity(), graph.conditions()
         del self.graph
         for self.compiled in known:
