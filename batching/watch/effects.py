@@ -36,7 +36,7 @@ _PURE = (
     "clip clamp_min clamp_max minimum maximum eq ne lt le gt ge isnan isinf isfinite logical_and "
     "logical_or logical_not sum mean prod amax amin argmax argmin any all norm logsumexp softmax "
     "log_softmax cumsum matmul dot mv mm outer linear stack cat clone flip roll __rsub__ __rdiv__ "
-    "nextafter addcmul addcdiv lerp "
+    "max min nextafter addcmul addcdiv lerp "
     "__rpow__ __and__ __or__ __invert__ __eq__ linalg_norm linalg_vector_norm linalg_solve"
 )
 _NAMES = {
