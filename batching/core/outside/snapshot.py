@@ -57,7 +57,9 @@ class Snapshot(Walk):
 
     def serves(self, roots: list[object]) -> bool:
         """Whether a new one of these roots would be the same. Comparing is faster than walking."""
-        if self.hidden or self.streams or self.has_variables:
+        if self.streams or self.has_variables or any(x.name != hidden.CACHE for x in self.hidden):
+            return False
+        if self.moved():
             return False
         return objects.are_identical(_holders(roots), _holders(self.roots)) and not self.changes()
 
