@@ -13,7 +13,7 @@ from batching.control import subsets
 from batching.core import levels, questions
 from batching.core.errors import describe
 from batching.core.internals import autograd, dispatcher, native
-from batching.core.levels import Level, Need, Run
+from batching.core.levels import Level, Need, Run, Split
 from batching.core.outside import hidden
 from batching.core.outside.snapshot import Snapshot
 from batching.core.values import trees
@@ -192,8 +192,6 @@ def _join(what: str, narrowing: Narrowing, results: dict[Rows, subsets.Flat]) ->
             narrowing.decline(
                 f"the examples get results of different types from {what}", "Give them one dtype."
             )
-        if run.may_rejoin and not isinstance(column[0], Tensor) and len(set(map(repr, column))) > 1:
-            narrowing.decline(f"{what} gives Python numbers that differ", "")
 
     if run.scheduled and _needs_interpreter(run, results):
         cause = f"autograd could tell the result of {what} from what its branches return"
@@ -248,6 +246,10 @@ def _divide(what: str, pred: object) -> bool | tuple[Level, list[Tensor]]:
             level.run.questions += 1
             level.run.explicit += 1
             if (labels := questions.labels_along(data, dim)) is not None:
+                if level.run.may_rejoin:  # the interpreter's join knows more than ours
+                    signal = Split(level, f"{what} not the same for all examples", "")
+                    signal.labels = labels
+                    levels.send(signal)
                 return level, questions.groups(labels)
         return bool(data.reshape(-1)[0])
 

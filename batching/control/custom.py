@@ -90,7 +90,7 @@ class custom_vmap(Generic[P, R]):
         sizes = [x.shape[dim] for x, dim in pairs if dim is not None]
         inner = trees.unflatten(tree, [x for x, _ in pairs])
         randomness = native.innermost_randomness()
-        with native.innermost_lifted():
+        with subsets.minding_writes(self._name, trees.tensors_in(args)), native.innermost_lifted():
             if not sizes:
                 return self(*inner, **kwargs)  # type: ignore[arg-type]
             dims = trees.unflatten(tree, [dim for _, dim in pairs])

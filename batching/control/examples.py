@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor
 
+from batching import rejoin
 from batching.control import subsets
 from batching.core import levels, loops
 from batching.core.annotations import Args, Kwargs
 from batching.core.errors import add_note, describe, name_of
 from batching.core.internals import dispatcher, modes, native, nodes
 from batching.core.levels import Level, state
+from batching.core.outside.snapshot import Snapshot
 from batching.core.values import trees
 from batching.rejoin.groups.history import POLE, History
 from batching.rejoin.groups.moves import Join, Take
@@ -40,15 +42,37 @@ def per_example(func: Callable[P, Any]) -> Callable[P, Any]:
     caller = _Caller(func)
 
     @functools.wraps(func, updated=())
+    @rejoin.transparent
     def looped(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
-        found = (levels.find(number) for number in native.open_vmaps())
-        return caller.over(
-            [level for level in found if level and not level.run.suspended], args, kwargs
-        )
+        result, is_number = _call(caller, func, args, kwargs)
+        return float(result) if is_number else result
 
     return looped
+
+
+def _call(caller: "_Caller", func: Any, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
+    """The result, and whether it stands for a Python float, which has more digits than a tensor."""
+    if torch.compiler.is_compiling():
+        return func(*args, **kwargs), False
+    found = (levels.find(number) for number in native.open_vmaps())
+    remaining = [level for level in found if level and not level.run.suspended]
+    if not remaining:
+        return caller.over(remaining, args, kwargs), False
+    level, given = remaining[-1], trees.tensors_in((args, kwargs))
+    snapshot, transaction = Snapshot([func, args, kwargs]), remaining[0].run.transaction
+    with subsets.minding_writes("per_example", given):
+        result = caller.over(remaining, args, kwargs)
+    if transaction and not all(transaction.snapshot.covers(x.part) for x in snapshot.changes()):
+        cause = "per_example changes an object that the mapped function has made"
+        levels.refuse(cause, "Return the value.", level=remaining[0])
+    if type(result) is not _Floats:
+        return result, False
+    is_number = level.run.scheduled and any(x.dtype is torch.float64 for x in given)
+    return result.values if is_number else result.values.to(torch.get_default_dtype()), is_number
+
+
+class _Floats(NamedTuple):
+    values: Tensor
 
 
 class _Caller:
@@ -94,6 +118,10 @@ class _Caller:
         finally:
             level.run.suspended = False
         join = Join(level.number, level.size, list(range(level.size)))
+        if not done and len(remaining) == 1 and {float}.issuperset(map(type, results)):
+            with native.without_modes(), native.without_transforms():
+                values = torch.tensor(results, dtype=torch.float64, device="cpu")
+            return _Floats(native.attach(values, 0, level.number))
         what = f"per_example({name_of(self.func)})"
         return subsets.join(what, level, list(map(trees.flatten, results)), lambda xs: join(*xs))
 

@@ -1,16 +1,19 @@
 """What `cond`, `while_loop` and `per_example` share: values on part of a level, and their join."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from batching.core.errors import describe
+from batching.core.internals import native
 from batching.core.levels import Level, state
 from batching.core.values import trees
+from batching.core.values.selections import versions
 from batching.rejoin import results
-from batching.rejoin.groups.narrowing import restricted, stand_in
+from batching.rejoin.groups.narrowing import Narrowing, restricted, stand_in
 
 Flat = tuple[list[Any], Any]
 
@@ -18,6 +21,24 @@ Flat = tuple[list[Any], Any]
 def current(tensor: Tensor) -> Tensor:
     """The tensor as the open modes would pass it to an operator, for code that goes around them."""
     return restricted(stand_in(tensor), state.subset)
+
+
+@contextlib.contextmanager
+def minding_writes(what: str, tensors: list[Tensor]) -> Iterator[None]:
+    """Around such code. Its write into a copy of some rows, or a joined one, would be lost."""
+    subset = state.subset
+    if not isinstance(subset, Narrowing):
+        yield
+        return
+    with native.without_modes():
+        pairs = [(stand_in(x), current(x)) for x in tensors]
+        copies = [native.plain(y) for x, y in pairs if x is not y or subset.aliases.places_of(x)]
+        before = versions(copies)
+    yield
+    with native.without_modes():
+        is_written = versions(copies) != before
+    if is_written:
+        subset.decline(f"{what} changes a tensor that has passed a branch", "Clone it first.")
 
 
 def join(

@@ -31,7 +31,7 @@ from batching.core.outside.quiet import is_quiet
 from batching.core.outside.transaction import Transaction
 from batching.core.values import inputs
 from batching.rules.dispatch.loader import load
-from batching.schedule import calls, runner, steps
+from batching.schedule import calls, cost, runner, steps
 from batching.schedule.arguments import Changes
 from batching.schedule.plan import Plan, tiny_key
 from batching.watch import effects
@@ -74,7 +74,8 @@ def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not (is_bare or is_quiet(func)):
         transaction = Transaction([func], (), (), plan.suspects)
         found = transaction.snapshot
-        if plan.suspects or found.streams or found.has_variables or found.has_lazy:
+        is_unusual = plan.suspects or found.streams or found.has_variables or found.has_lazy
+        if is_unusual or cost.is_long_walk(found.size, size):
             plan.is_plain = False
             return calls.call(plan, args, kwargs)
     load()

@@ -215,6 +215,7 @@ def _set(machine: Machine, at: At, setter: Any, owner: Any, name: str, value: An
         return at(setter, owner, name, *given)  # it fails
     if part is owner and (name.startswith("__") or classes.native_base(owner) is owner):
         raise Uncovered
+    machine.before_attribute(owner, part, given)
     if given:
         return machine.store(part, name, value)
     machine.heap.change(part)

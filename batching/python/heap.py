@@ -34,7 +34,8 @@ class Patch:
         # All of it, once more than single slots have changed. `slots` apply on top.
         self.state: State | None = None
 
-    def swap(self) -> None:
+    def swap(self) -> int:
+        """Returns how many items that has moved."""
         part, slots, state = self.part, self.slots, self.state
         if state is None:
             self.slots = {key: objects.get(part, key) for key in slots}
@@ -43,6 +44,7 @@ class Patch:
             objects.write(part, state)
         for key in sorted(slots) if isinstance(part, list) else slots:
             objects.put(part, key, slots[key])
+        return len(slots) + (0 if state is None else len(state.values))
 
     def absorb(self, later: "Patch") -> None:
         """Take in the changes of a child, while both are shown."""
@@ -85,6 +87,13 @@ class Heap:
         self.scrambled: dict[int, object] = {}
         # By id, how often the containers that a loop has read have changed in more than one slot.
         self.upheavals: dict[int, int] = {}
+        # The ids of the parts that a backward pass may read, and of those on which groups differ.
+        self.kept: set[int] = set()
+        self.diverged: set[int] = set()
+        # Whether there has been a part in both, of which that pass would see only one version.
+        self.is_torn = False
+        # How many items have been copied.
+        self.copied = 0
         self.sweep_at = 64
 
     @property
@@ -129,6 +138,7 @@ class Heap:
             for key in dead:
                 del self.made[key], self.births[key]
                 self.pinned.discard(key)
+                self.diverged.discard(key)
                 self.upheavals.pop(key, None)
         self.sweep_at = 64 + 2 * len(self.made)
 
@@ -140,6 +150,9 @@ class Heap:
         key, version = id(part), self.version
         if (birth := self.births.get(key, -1)) >= version.start:
             return []
+        if version.parent is not None:
+            self.diverged.add(key)
+            self.is_torn |= key in self.kept
         tables = [self.foreign] * (birth < 0) + [version.patches] * (version.parent is not None)
         return [table.get(key) or table.setdefault(key, Patch(part)) for table in tables]
 
@@ -157,8 +170,16 @@ class Heap:
         for patch in self._patches(part):
             if patch.state is None:
                 patch.state = objects.read(part)
+                self.copied += len(patch.state.values)
             if isinstance(part, set) and self.is_apart:
                 self.scrambled[id(part)] = part
+
+    def keep(self, objects_: Iterable[object]) -> None:
+        """Code that runs after this group's turn will read these."""
+        found = {id(part) for x in objects_ for part in (x, *objects.parts_of(x))}
+        self.kept |= found
+        self.pinned |= found & self.made.keys()
+        self.is_torn |= not found.isdisjoint(self.diverged)
 
     def fork(self, count: int) -> list[Version]:
         """Versions for the parts of the group that runs. None of them is shown yet."""
@@ -173,14 +194,14 @@ class Heap:
         while shown is not target:
             if shown.start >= target.start:
                 for patch in shown.patches.values():
-                    patch.swap()
+                    self.copied += patch.swap()
                 shown = shown.parent  # type: ignore[assignment]
             else:
                 onward.append(target)
                 target = target.parent  # type: ignore[assignment]
         for version in reversed(onward):
             for patch in version.patches.values():
-                patch.swap()
+                self.copied += patch.swap()
 
     def drop(self, versions: Iterable[Version]) -> None:
         """Forget versions whose groups have joined the one that is shown."""
@@ -193,6 +214,8 @@ class Heap:
             while each.parent is not None and each.parent.children == 1:
                 self._replace_parent(each, each.parent)
             each = each.parent
+        if not self.is_apart:
+            self.diverged.clear()
 
     def _replace_parent(self, version: Version, parent: Version) -> None:
         patches = parent.patches
@@ -267,6 +290,9 @@ def reachable(
                 layer += value.__defaults__, value.__kwdefaults__, value.__dict__
             elif kind is Generator:
                 layer.append(value.state)
+            elif kind is types.GeneratorType and sys.version_info < (3, 11):
+                held = gc.get_referents(frame := value.gi_frame)
+                layer += [x for x in held if x is not frame.f_builtins]
             elif not _is_end(value) and not is_namespace(value):
                 layer += gc.get_referents(value)
     return found

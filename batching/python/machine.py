@@ -131,6 +131,9 @@ class Machine:
         """The ids of objects from before the run, and what native code has since put into those."""
         return (), []
 
+    def before_attribute(self, owner: object, part: object, given: Args) -> None:
+        """The function is about to set an attribute, which this part holds, or to delete it."""
+
     def compare(self, one: object, other: object) -> None:
         """The function is about to ask whether two objects are the same."""
 

@@ -69,7 +69,8 @@ def _binary(machine: Machine, at: At, function: AnyFunction, left: Any, right: A
         return plain.pure(machine, at, function, left, right)
     if (kind in TENSORS or other in TENSORS) and function is not divmod:
         is_sequence = {kind, other} & {list, tuple, str} and function is operator.mul
-        if not is_sequence and is_operand(left) and is_operand(right):
+        changes_left = len(names) == 3 and kind not in TENSORS
+        if not (is_sequence or changes_left) and is_operand(left) and is_operand(right):
             return machine.call_torch(at, function, (left, right), {})
     if kind is other and function is operator.add and (kind is list or kind is tuple):
         return machine.heap.adopt([left + right])

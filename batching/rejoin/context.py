@@ -32,7 +32,7 @@ _SCATTERED = "the examples keep values that differ in type, shape or identity in
 ALIKE = "Give each variable one type and shape on all paths."
 _MOST_PLACES = 32
 # A shared tensor with more elements is worth reading once for all the examples.
-_LIGHT = 1 << 12
+LIGHT = 1 << 12
 _STEPS_BETWEEN_CHECKS = 200
 
 
@@ -111,7 +111,7 @@ class Context(Narrowing, Stepper):
                 self.weigh(x)
 
     def weigh(self, shared: Tensor) -> None:
-        if (count := shared.numel()) > _LIGHT:
+        if (count := shared.numel()) > LIGHT:
             self.tally.elements += count
             self.tally.elements_for_rows += count * self.rows.size
 
@@ -127,7 +127,8 @@ class Context(Narrowing, Stepper):
 
     def work(self) -> cost.Work:
         tally = self.tally
-        tally.references, self.compared = tally.references + self.compared, 0
+        tally.references += self.compared + self.heap.copied
+        self.compared = self.heap.copied = 0
         return tally.work(self.all.size, self.is_on_cpu)
 
     def check_cost(self) -> None:

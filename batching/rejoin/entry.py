@@ -192,7 +192,7 @@ def _mapped_numbers(machine: Any, at: Any, _: Any, owner: object) -> tuple[str, 
 
 def transparent(function: F) -> F:
     """Mark a function of ours to be interpreted like the user's."""
-    natives.INTERPRETED.add(function)
+    natives.INTERPRETED.add(function.__code__)
     return function
 
 

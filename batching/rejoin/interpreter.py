@@ -61,7 +61,7 @@ class Interpreter(Context):
     def __init__(self, level: Level, hints: Hints) -> None:
         super().__init__(level, hints)
         self.joins = Joins(self)
-        self.natives = Natives(self)
+        self.natives = Natives(self, self.joins.equals)
         # By position, how often groups have been there together since any last joined there.
         self.misses: dict[tuple[Program, int], int] = {}
 
@@ -93,11 +93,16 @@ class Interpreter(Context):
         return self.natives.outside()
 
     def store(self, part: object, key: object, value: object) -> None:
-        if isinstance(part, type) or is_namespace(part):
+        if is_namespace(part):
             self.natives.check_store(part, value)
         hiding = self.level.run.transaction.hiding if type(value) is Unread else None
         if hiding is None or not hiding.absorb(part, key, value):
             self.heap.put(part, key, value)
+
+    def before_attribute(self, owner: object, part: object, given: Args) -> None:
+        known = self.natives.known
+        if part is owner or (id(owner) in known and id(part) not in known):
+            self.natives.check_store(part, given[0] if given else None)
 
     def compare(self, one: object, other: object) -> None:
         if one is other and type(one) is Tensor and one in self.joins.equals:
@@ -172,9 +177,9 @@ class Interpreter(Context):
             return
         # One flag serves all the rows of a tensor, which is wrong only once it is read.
         if _ABOUT_FLAG[func]:
-            wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
-            if wanted or native.needs_grad(args[0]):
-                joins.has_mixed_grad |= self.home(args[0], self.rows) not in (None, self.rows)
+            self._mind_flag(
+                args[0], args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+            )
         elif self.history.has_new_history:
             self.decline(*_REWRITTEN)
         elif joins.has_mixed_grad:
@@ -183,6 +188,20 @@ class Interpreter(Context):
                 self.decline(cause, "Ask before the branch.")
             self.hints.minds_grad = True
             self.retry(cause)
+
+    def _mind_flag(self, tensor: Tensor, is_wanted: bool) -> None:
+        """Call before `requires_grad` is set."""
+        is_wide = self.home(tensor, self.rows) not in (None, self.rows)
+        self.joins.has_mixed_grad |= is_wide
+        with native.without_modes():
+            if native.needs_grad(tensor) == is_wanted:
+                return
+            transaction = self.level.run.transaction
+            is_outside = self.heap.is_apart and transaction and transaction.is_shared(tensor)
+        if is_outside or (is_wide and not is_wanted):
+            self.decline("a branch sets requires_grad of a tensor from before it", "Detach it.")
+        if tensor in self.joins.copies:
+            self.identify(tensor)
 
     def differentiate(self, args: Args, kwargs: dict[str, Any]) -> Any:
         # A transform of `torch.func` asks only about its own arguments, and takes None for zeros.
@@ -227,6 +246,9 @@ class Interpreter(Context):
     def check_history(self, outputs: Iterable[Tensor]) -> None:
         """A constant's rows have a history once it is joined, which higher derivatives follow."""
         super().check_history(outputs := list(outputs))
+        if self.heap.is_torn:
+            cause = "a branch changes a variable or an object that the backward pass reads"
+            self.decline(cause, "Pass its value to the checkpoint or the Function as an argument.")
         if self.joins.has_mixed_grad and not self.hints.minds_grad:
             with native.without_modes():
                 self.hints.minds_grad = any(map(self.history.has_pole, outputs))

@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from batching.core.internals import autograd, native
 from batching.python.values import TENSORS, Number, type_of
-from batching.rejoin.context import Context
+from batching.rejoin.context import LIGHT, Context
 from batching.rejoin.groups import moves
 from batching.rejoin.groups.rows import Rows
 from batching.rejoin.groups.union import Union
@@ -30,6 +30,8 @@ class Joins:
         self.parts = WeakIdKeyDictionary()
         # The constants that stand for equal ones too, with the place.
         self.equals = WeakIdKeyDictionary()
+        # All the other results of a join.
+        self.copies = WeakIdKeyDictionary()
         # The places at which histories have been joined, and whether only some parts had one.
         self.places: set[Hashable] = set()
         self.has_mixed_grad = False
@@ -40,6 +42,9 @@ class Joins:
         if type(tensor) is not Tensor or vars(tensor) or place in hints.apart:
             return id(tensor)
         if tensor.layout is not torch.strided or tensor.is_nested:
+            return id(tensor)
+        # Each row would get a copy of it.
+        if native.level_of(tensor) == -1 and tensor.numel() > LIGHT:
             return id(tensor)
         is_inference = torch.is_inference_mode_enabled()
         if is_inference != native.plain(tensor).is_inference():
@@ -59,8 +64,7 @@ class Joins:
         if type(values[0]) not in TENSORS:
             return self._number(union, values)
         joined = union.tensor(values, place)
-        if joined is values[0]:
-            self.equals[joined] = place
+        (self.equals if joined is values[0] else self.copies)[joined] = place
         if native.depth() > 1 or native.plain(joined).requires_grad:
             flags = set(map(native.needs_grad, values))
             self.has_mixed_grad |= len(flags) > 1

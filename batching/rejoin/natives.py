@@ -4,6 +4,7 @@ It may do anything only while all the examples are together, and it can reach no
 functions and a few of PyTorch's may also run for one group, since a snapshot can check them.
 """
 
+import gc
 import inspect
 import math
 import sys
@@ -28,24 +29,25 @@ from batching.python import plain
 from batching.python.heap import reachable
 from batching.python.syntax.program import At, Program, is_at
 from batching.python.syntax.statements import program_of
-from batching.python.values import ATOMS, Generator, Number, Span
+from batching.python.values import ATOMS, TENSORS, Generator, Number, Span
 from batching.rejoin import results
 from batching.rejoin.context import Context
 
 _STAND_INS = {Number, Span, Generator}
+_OPERANDS = {*ATOMS, *TENSORS, Number}
 # Past this many objects, interpreting a function costs less than looking through its arguments.
 _MOST_OBJECTS = 48
 # After so many runs that each found one more function that branches, all are interpreted.
 _MOST_DISCOVERIES = 3
 _CURE = "Move that call out of the branch."
 
-# The functions of ours that are interpreted like the user's.
+# The code of those functions of ours that are interpreted like the user's.
 INTERPRETED: set[object] = set()
 
 
 class Natives:
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, equals: Container[Tensor]) -> None:
+        self.context, self.equals = context, equals
         transaction = context.level.run.transaction
         self.snapshot: Snapshot | None = transaction and transaction.snapshot
         self.known: Container[int] = () if self.snapshot is None else self.snapshot.found
@@ -65,7 +67,7 @@ class Natives:
         if (heap.is_apart or type(value) in _STAND_INS) and id(part) not in heap.made:
             is_covered = self.snapshot is not None and self.snapshot.covers(part)
             if not (is_covered or self.context.is_unwinding):
-                self.context.decline("a branch changes a global variable of a library", _CURE)
+                self.context.decline("a branch changes the state of a library", _CURE)
 
     def _reach(self, values: list[Any], most: float = math.inf) -> dict[int, Any]:
         heap = self.context.heap
@@ -79,7 +81,7 @@ class Natives:
         context, code = self.context, function.__code__
         origin, hints = origin_of(code.co_filename), context.hints
         if origin is Origin.OURS or patches.is_diverted(function):
-            return function not in INTERPRETED
+            return code not in INTERPRETED
         if context.heap.is_apart or hints.is_thorough or hints.discoveries >= _MOST_DISCOVERIES:
             return False
         # An iterator that native code has made could not be read in a branch.
@@ -94,8 +96,20 @@ class Natives:
         found = self._reach([function, *args, *kwargs.values()], _MOST_OBJECTS)
         if len(found) > _MOST_OBJECTS or not _STAND_INS.isdisjoint(map(type, found.values())):
             return False
+        if self._shows_join([*args, *kwargs.values()], found):
+            return False
         context.has_skipped = True
         return True
+
+    def _shows_join(self, given: list[Any], found: dict[int, Any]) -> bool:
+        """Whether code could tell these from the loop's, by their identity or their order."""
+        context = self.context
+        if not found.keys().isdisjoint(context.heap.scrambled):
+            return True
+        held = given + gc.get_referents(*found.values()) if context.aliases.families else ()
+        return any(
+            context.aliases.places_of(x) or x in self.equals for x in held if type(x) is Tensor
+        )
 
     def unknown(self, at: At, function: Any, args: Args, kwargs: Kwargs, why: str) -> Any:
         context = self.context
@@ -121,7 +135,7 @@ class Natives:
         context, name = self.context, name_of(function)
         function, args, kwargs = self.settle((function, args, kwargs), f"it calls {name}")
         if not context.heap.is_apart or context.is_unwinding:
-            return self._call(at, function, args, kwargs)
+            return self._minding_holders(at, function, args, kwargs)
         snapshot, generators = Snapshot([function, args, kwargs]), hidden.global_generators()
         context.tally.references += snapshot.size + 300
         if snapshot.streams:
@@ -146,23 +160,21 @@ class Natives:
             args = [x if type(x) is Number else self.settle(x, "it is kept") for x in args]
         context.note_settings()
         try:
-            if not context.heap.is_apart or context.is_unwinding:
-                return self._call(at, function, args, kwargs)
             return self._minding_holders(at, function, args, kwargs)
         finally:
             context.note_settings()
 
     def _minding_holders(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        context, heap = self.context, self.context.heap
-        given = [x for x in (*args, *kwargs.values()) if id(x) in heap.made and not callable(x)]
+        given = [
+            x
+            for x in (*args, *kwargs.values())
+            if type(x) not in _OPERANDS and id(x) not in self.known and not isinstance(x, type)
+        ]
         holders = list(map(sys.getrefcount, given))
         result = (self._script if _is_script(function) else self._call)(at, function, args, kwargs)
-        for n, count in enumerate(map(sys.getrefcount, given)):
-            if count > holders[n]:  # it is kept, as for a backward pass
-                if not heap.is_private(given[n]):
-                    cause = f"a branch gives {name_of(function)} an object that it keeps"
-                    context.decline(cause, "Copy it.")
-                plain.pin(context, given[n])
+        counts = list(map(sys.getrefcount, given))
+        if kept := [x for x, old, new in zip(given, holders, counts) if new > old]:
+            self.context.heap.keep(self._reach(kept).values())  # as for a backward pass
         return result
 
     def _script(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -170,7 +182,7 @@ class Natives:
         context, cuts = self.context, []
 
         def cut(tensor: Tensor) -> Tensor:
-            if (short := context.cut(tensor)) is not tensor:
+            if (short := context.cut(tensor)) is not tensor or context.aliases.places_of(tensor):
                 cuts.append(native.plain(short))
             return short
 
@@ -178,7 +190,7 @@ class Natives:
         before, result = versions(cuts), self._call(at, function, args, kwargs)
         if versions(cuts) != before:
             context.decline(
-                "TorchScript in a branch changes a tensor from before it", "Clone it first."
+                "TorchScript changes a tensor that has passed a branch", "Clone it first."
             )
         return result
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from batching.core.annotations import Args, TorchFunction
-from batching.core.errors import FallbackError
+from batching.core.errors import FallbackError, describe
 from batching.core.internals import modes, native
-from batching.core.levels import Level, state
+from batching.core.levels import Level, Refusal, state
 from batching.core.options import Options
 from batching.core.values import trees
 from batching.rejoin.groups.narrowing import Subset, restricted
@@ -61,7 +61,14 @@ class Flattened:
             def call(number: Tensor, *, arguments: _Arguments) -> Any:
                 if state.top is None or not state.top.vectorised:  # `explain` forbids no loop
                     raise CannotFlatten
-                return _Combinations(arguments, number).call(function)
+                transaction = state.top.run.transaction
+                if transaction is not None and transaction.hides_state_of(arguments.nest[0]):
+                    raise CannotFlatten
+                try:
+                    return _Combinations(arguments, number).call(function)
+                except Exception as error:
+                    arguments.error = error
+                    raise
 
             call.__name__ = getattr(func, "__name__", type(func).__name__)
             return call
@@ -74,15 +81,22 @@ class Flattened:
         sizes = [level.size for level in nest]
         with native.without_modes(), native.without_transforms():
             numbers = torch.arange(math.prod(sizes))
+        arguments = _Arguments(nest, args, kwargs)
         try:
             for level in nest:
                 level.run.suspended = True
-            result = calls.call(
-                self.plan, (numbers,), {"arguments": _Arguments(nest, args, kwargs)}
-            )
-        except FallbackError:
-            raise CannotFlatten from None
+            result = calls.call(self.plan, (numbers,), {"arguments": arguments})
+        except Exception as error:
+            # Results that do not stack may do so for each example of the outer map.
+            if isinstance(error, FallbackError) or error is not arguments.error:
+                raise CannotFlatten from None
+            cause = f"the function catches {describe(error)} that an inner map has raised"
+            for level in nest[:-1]:
+                signal = Refusal(level, cause, "Catch it inside the inner function.")
+                level.run.partial_errors += ((error, level.size, signal),)
+            raise
         finally:
+            arguments.error = None
             for level in nest:
                 level.run.suspended = False
 
@@ -97,6 +111,8 @@ class Flattened:
 
 
 class _Arguments:
+    error: Exception | None = None
+
     def __init__(self, nest: list[Level], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.nest, self.args, self.kwargs = nest, args, kwargs
         self.subset: Subset | None = state.subset

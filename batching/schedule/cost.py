@@ -128,6 +128,11 @@ def is_too_small(size: int, calls: int) -> bool:
     return _loop_cost(size, calls) < _run_cost(calls)
 
 
+def is_long_walk(references: int, size: int) -> bool:
+    """Whether a snapshot alone may cost more than the loop."""
+    return _REFERENCE * references > _TRIFLE + _loop_cost(size, 1)
+
+
 def _run_cost(calls: int) -> float:
     return _RUN + _CALL * calls
 

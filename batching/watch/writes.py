@@ -1,5 +1,6 @@
 """Writes in place to tensors that outlive a run. Each is noted, so that it can be undone."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,10 +36,16 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
                 cause = "a tensor is changed in place that cond or while_loop has returned"
                 levels.refuse(cause, "Clone it first.", level=level)
             if native.storage_id(target) in run.made:
+                if "max_norm" in kwargs and native.is_mapped_at(args[0], level.number):
+                    cause = "an embedding with max_norm shortens rows of a table that is made here"
+                    levels.refuse(cause, "Shorten the result instead.", level=level)
                 continue
             is_mapped = native.is_mapped_at(target, level.number)
             if is_mapped and not (is_argument(level, target) or _is_weight(level, target)):
                 continue
+            if is_mapped and len(run.inputs) > 1 and _reaches_other_rows(level, target):
+                cause = "an example is changed in place, and another argument has the same memory"
+                levels.refuse(cause, "Clone the example first.", level=level)
             if run.is_quiet:
                 cause = "the function changes in place a tensor that it has not made"
                 levels.retry(cause, "", Need.TRANSACTION, level=level)
@@ -88,6 +95,23 @@ def _is_weight(level: Level, tensor: Tensor) -> bool:
     """A gradient function maps a parameter by expanding it, which keeps its memory."""
     transaction = level.run.transaction
     return transaction is not None and transaction.is_isolated and transaction.is_shared(tensor)
+
+
+def _reaches_other_rows(level: Level, target: Tensor) -> bool:
+    """As with `y[1:]` and `y[:-1]`. Arguments that are columns of one tensor do not."""
+    same = [
+        x for x in tensors_of(level.run.inputs) if native.storage_id(x) == native.storage_id(target)
+    ]
+    if len(same) < 2 or any(x.layout is not torch.strided or not x.ndim for x in same):
+        return False
+    starts, step = [int(x.storage_offset()) for x in same], same[0].stride(0)
+    if all(x.stride(0) == step for x in same) and max(starts) - min(starts) < step:
+        return False
+    spans = sorted(
+        (start, start + sum((n - 1) * s for n, s in zip(x.shape, x.stride())))
+        for start, x in zip(starts, same)
+    )
+    return any(one[1] >= other[0] for one, other in itertools.pairwise(spans))
 
 
 def _note(

@@ -174,9 +174,9 @@ def test_a_branch_that_writes_outside_itself_gives_the_loops_result(make):
         (
             lambda x: cond(x[0] > 0, torch.sum, torch.cos, (x,)),
             ValueError,
-            r"shape \[2\].*shape \[\]",
+            r"example 0 +\[\]\n +example 1 +\[2\]",
         ),
-        (lambda x: cond(x[0] > 0, lambda: [x], lambda: x), ValueError, "in cond, their result"),
+        (lambda x: cond(x[0] > 0, lambda: [x], lambda: x), ValueError, "different structures"),
         (lambda x: while_loop(lambda a: True, lambda a: (a, a), (x,)), ValueError, "2 values"),
         (lambda x: scan(lambda c, t: c, x, x), TypeError, "Return a pair"),
         (lambda x: scan(lambda c, t: (c, c), x, (x, x[:1])), ValueError, r"xs\[1\] +a tensor"),

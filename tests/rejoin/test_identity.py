@@ -1,16 +1,19 @@
 """Where a joined tensor, or a write into some rows, could be told from what the loop has."""
 
 import functools
+import logging
 
 import pytest
 import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from batching import cond, per_example, vmap, while_loop
 from tests.oracle import assert_like_loop, assert_same, loop
 from tests.rejoin.checks import collector, examples, name
 
 VALUES, value = collector()
-POLES, pole = collector()
+GRADIENTS, gradient = collector()
 
 
 def leaves(x):
@@ -99,6 +102,92 @@ def a_tensor_and_its_view_from_cond(x):
     return part
 
 
+def _is_same(a, b):
+    return a is b
+
+
+@value
+def a_helper_that_compares_identities(x):
+    y = x * 1
+    return _is_same(y, y if x[0] > 0 else y * 2)
+
+
+@value
+def a_list_that_a_tensor_extends(x):
+    picked = [x[0]]
+    if x[1] > 0:
+        picked += x
+    return sum(picked)
+
+
+@value
+def a_joined_tensor_that_becomes_a_leaf(x):
+    a = x.clone()
+    chosen = (a if x[0] > 0 else x * 2).requires_grad_()
+    return torch.autograd.grad((chosen * a).sum(), chosen)[0]
+
+
+@value
+def a_list_from_cond(x):
+    items = [x]
+    cond(x[0] > 0, lambda: items, lambda: [x]).append(x)
+    return len(items)
+
+
+@value
+def a_float_from_per_example(x):
+    return per_example(lambda v: v[0].item() / 3)(x) * x * 1e6 % 1
+
+
+@value
+def a_write_by_per_example_in_a_branch(x):
+    y, seen = x * 1, []
+    if x[0] > 0:
+        per_example(Tensor.neg_)(y)
+    per_example(lambda v: seen.append(1) or v)(x)
+    return y * len(seen)
+
+
+@value
+def two_views_written_at_once(x):
+    y = x * 1
+    if x[0] > 0:
+        torch._foreach_add_([y, y[:2]], 1.0)
+    return y
+
+
+@value
+def an_error_of_an_inner_map(x):
+    def checked(v):
+        if v > 1:
+            raise ValueError
+        return v
+
+    try:
+        return vmap(checked, fallback="allow")(x)
+    except ValueError:
+        return x * 0
+
+
+@value
+def counts_that_an_inner_map_changes(x):
+    counts = {"all": 0, "positive": 0}
+
+    def count(v):
+        counts["all"] += 1
+        if v > 0:
+            counts["positive"] += 1
+        return v
+
+    vmap(count, fallback="allow")(x)
+    return counts
+
+
+@value
+def inner_results_whose_shape_depends_on_the_outer_example(x):
+    return vmap(lambda v: v.repeat(2) if x[0] > 0 else v[None], fallback="allow")(x).sum()
+
+
 @pytest.mark.parametrize("f", VALUES, ids=name)
 def test_values(f):
     assert_like_loop(f, examples()[0], fallback="allow")
@@ -114,25 +203,49 @@ class Normalised(torch.autograd.Function):
         return grad / grad.norm() + 1
 
 
-@pole
+@gradient
 def a_backward_that_makes_something_of_zero(x):
     hidden = Normalised.apply(x)
     return hidden * 2 if x[0] > 0 else x * 3
 
 
-@pole
+@gradient
 def before_a_nested_map(x):
     return vmap(lambda root, y: root * 2 if y > 0 else y)(x[:1].sqrt(), x[:1])
 
 
-@pole
+@gradient
 def before_per_example(x):
     return per_example(lambda root, x: root if x[0] > 0 else x[1] * 2)(x[0].sqrt(), x)
 
 
-@pytest.mark.parametrize("f", POLES, ids=name)
-def test_no_gradient_flows_through_a_value_that_is_skipped(f):
+@gradient
+def a_checkpoint_that_reads_a_variable_which_differs(x):
+    activation = torch.sin if x[0] > 0 else torch.cos
+    return checkpoint(lambda v: activation(v) * v, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("f", GRADIENTS, ids=name)
+def test_gradients(f):
     assert_like_loop(f, examples()[0].relu().requires_grad_(), fallback="allow")
+
+
+def test_arguments_that_overlap_across_examples():
+    ours, theirs = torch.ones(9), torch.ones(9)
+    vmap(Tensor.add_, fallback="allow")(ours[1:], ours[:-1])
+    loop(Tensor.add_)(theirs[1:], theirs[:-1])
+    assert_same(ours, theirs)
+
+
+def test_no_number_is_left_in_an_object_of_a_library():
+    logger = logging.getLogger("levels")
+
+    def f(x):
+        logger.level = 10 if x[0] > 0 else 20
+        return x * logger.level
+
+    assert_like_loop(f, examples()[0])
+    assert type(logger.level) is int
 
 
 def root_of_a_constant(x):

@@ -67,9 +67,10 @@ class Snapshot(Walk):
         return [each for each in self.hidden if each.mark() != each.before]
 
     def covers(self, part: object) -> bool:
-        return id(part) in self.found or any(
-            x is part for x in (*self.empty, *(x for x, _ in self.named))
-        )
+        """Whether a change of it would be seen. Of some objects, only the identity is."""
+        if id(part) in self.found and not isinstance(part, type):
+            return True
+        return any(x is part for x in (*self.empty, *(x for x, _ in self.named + self.others)))
 
     def restore(self) -> None:
         self.restore_objects(lambda change: False)

@@ -89,6 +89,14 @@ class Transaction:
             self.hiding = Hiding(self.snapshot, self._record, self._is_late, self._on_read)
             if (stream := self.hiding.hide(self.suspects, self.arguments)) is not None:
                 self.verdict = _for_stream(stream)
+            if state.top is not None:
+                self.hiding.for_each = self.hides_state_of(state.top)
+
+    def hides_state_of(self, outer: Level) -> bool:
+        """Whether a count or a log is one that an outer map's function has made, and may read."""
+        known = outer.run.transaction and outer.run.transaction.snapshot
+        slots = () if self.hiding is None else self.hiding.slots.values()
+        return not all(known and known.covers(x.part) for x in slots)
 
     def include(self, roots: list[Any]) -> bool:
         """The function is about to get these too. False if their use cannot be undone."""

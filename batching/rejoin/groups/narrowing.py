@@ -422,6 +422,8 @@ class Narrowing(modes.Mode):
         if wide and effect is Effect.ALTERS:
             cause = "a branch changes the shape or the hooks of a tensor from before it"
             self.decline(cause, "Use the call that is not in place, or move it out of the branch.")
+        if len(wide) > 1 and _overlap([x for x, _ in wide.values()]):
+            self.decline("a branch writes into two views of one tensor at once", "Clone one.")
         copies = {key: self._take(x, home, self.rows) for key, (x, home) in wide.items()}
         args, kwargs = modes.substitute(
             lambda x: copies[id(x)] if id(x) in copies else self.cut(x), (args, kwargs)
@@ -433,6 +435,11 @@ class Narrowing(modes.Mode):
                 self.proceed(Tensor.copy_, (target, self._put(target, home, copies[key])), {})
         originals = {id(copies[key]): target for key, (target, _) in wide.items()}
         return modes.substitute(lambda x: originals.get(id(x), x), result)
+
+
+def _overlap(tensors: list[Tensor]) -> bool:
+    with native.without_modes():
+        return len(set(map(native.storage_id, tensors))) < len(tensors)
 
 
 def stand_in(tensor: Tensor, level: Level | None = None) -> Tensor:

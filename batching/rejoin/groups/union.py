@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from batching.core.internals import native
+from batching.core.internals import autograd, native
 from batching.core.values import reach
 from batching.rejoin.groups import moves
 from batching.rejoin.groups.narrowing import Narrowing, stand_in
@@ -91,6 +91,8 @@ def _are_equal_constants(one: Tensor, other: Tensor) -> bool:
     """By sign too, since the two zeros are equal."""
     if native.is_wrapped(other) or other.requires_grad or other.layout is not torch.strided:
         return False
-    if not torch.equal(one, other):
+    if one.requires_grad or one.is_complex() or autograd.in_forward_mode():
         return False
+    if one.is_meta or not torch.equal(one, other):
+        return one.is_meta
     return not one.is_floating_point() or torch.equal(one.signbit(), other.signbit())
