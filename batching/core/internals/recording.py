@@ -1,6 +1,7 @@
 """Records tensor code on fake tensors, and compiles it. Importing this is slow."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -114,7 +115,10 @@ class Graph:
             tracing(TracingContext(self._mode)),
             dispatcher.without_autocast(),
             torch.no_grad(),
+            warnings.catch_warnings(),
         ):
+            # Inductor's own code for `diagonal` gives this one.
+            warnings.filterwarnings("ignore", "`torch._prims_common.check` is deprecated")
             return backend(self.module, self._examples)
 
 
