@@ -63,8 +63,6 @@ class Program:
     """Runs up to `capacity` examples at once. With fewer, copies of the last fill the graph."""
 
     compiled: Compiled
-    # The number of examples in the last run.
-    count = 0
 
     def __init__(
         self,
@@ -75,7 +73,8 @@ class Program:
         reports_norms: bool,
     ) -> None:
         self.capacity, self.varying, self.shapes = capacity, varying, signature.shapes
-        self.device = call.collector.home()
+        self.places = torch.arange(capacity, device=call.collector.home())
+        self.all_live = self.places < capacity
 
         def recorded(is_live: Tensor, *tensors: Tensor) -> list[Tensor]:
             collector = endings.stand_in(call.collector, is_live, reports_norms)
@@ -131,10 +130,7 @@ class Program:
         return Results(losses, aux, next(found) if self.has_doubts else None, list(found))
 
     def _inputs(self, signature: Signature, start: int, count: int) -> list[Tensor]:
-        if count != self.count:
-            self.is_live = torch.arange(self.capacity, device=self.device) < count
-            self.count = count
-        inputs = [self.is_live]
+        inputs = [self.all_live if count == self.capacity else self.places < count]
         for n, tensor in enumerate(signature.tensors):
             if n < signature.mapped and count < len(tensor):
                 tensor = tensor[start : start + count]
