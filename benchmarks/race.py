@@ -1,6 +1,7 @@
 """Plain programs as kernels, beside their rewrites for JAX and Numba.
 
     taskset -c 0 python -m benchmarks.race [values] [gradients] [draws]
+    taskset -c 0 python -m benchmarks.race values --chart docs/race.png
     python -m benchmarks.race scaling
 
 JAX takes every core that it finds, hence `taskset`.
@@ -17,7 +18,7 @@ import optree
 import torch
 
 import batching
-from benchmarks.harness import duration, print_header, print_row
+from benchmarks.harness import duration, peak_memory, print_header, print_row
 from benchmarks.race_programs import PROGRAMS, walk
 
 SIZE = 4096
@@ -53,11 +54,30 @@ def print_mean(ratios: list[float]) -> None:
     print(f"\nOver JAX's time for the value: geometric mean {mean:.2f}, worst {max(ratios):.2f}\n")
 
 
-def values() -> None:
+def draw_chart(times: dict[str, tuple[float, float]], file: str) -> None:
+    from matplotlib import pyplot
+
+    figure, axis = pyplot.subplots(figsize=(8, 4), layout="constrained")
+    rows = sorted(times.items(), key=lambda row: row[1][0] / row[1][1])
+    sides = ("batching.vmap, on plain PyTorch code", "#d9480f"), ("JAX jit(vmap), rewritten", "0.7")
+    for n, (label, colour) in enumerate(sides):
+        places = [k + 0.4 * n - 0.2 for k in range(len(rows))]
+        bars = axis.barh(places, [x[n] / x[1] for _, x in rows], 0.38, color=colour, label=label)
+        axis.bar_label(bars, [duration(x[n]) for _, x in rows], padding=3, fontsize=9)
+    axis.set_yticks(range(len(rows)), [name.replace("_", " ") for name, _ in rows])
+    axis.set_xlabel(f"Time over JAX's, for {SIZE:,} examples on one core. Shorter is faster.")
+    axis.invert_yaxis()
+    axis.margins(x=0.12, y=0.02)
+    axis.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(file, dpi=110)
+
+
+def values(chart: str | None = None) -> None:
     from benchmarks import algorithms_jax, race_numba
 
     print_header("program", "ours", "JAX", "ratio", "Numba", "first call", "JAX's")
-    ratios = []
+    ratios, charted = [], {}
     for name, make in PROGRAMS.items():
         plain, args = make(SIZE)
         calls = [
@@ -71,9 +91,12 @@ def values() -> None:
             check(result, plain, args)
         ours, theirs, *numba = medians(*calls)
         ratios.append(ours / theirs)
+        charted[name] = ours, theirs
         times = duration(ours), duration(theirs), f"{ratios[-1]:.2f}", "".join(map(duration, numba))
         print_row([name, *times, *map(duration, firsts[:2])])
     print_mean(ratios)
+    if chart is not None:
+        draw_chart(charted, chart)
 
 
 def _gradient(function: Callable[..., Any], first: torch.Tensor, *others: torch.Tensor) -> Any:
@@ -130,7 +153,9 @@ def draws() -> None:
 
 
 def scaling() -> None:
-    print_header("examples of adaptive_ode", "one thread, for each", "two threads", "gain")
+    print_header(
+        "examples of adaptive_ode", "one thread, for each", "two threads", "gain", "memory"
+    )
     for size in 10**4, 10**5, 10**6, 10**7:
         plain, args = PROGRAMS["adaptive_ode"](size)
         mapped, times = batching.vmap(plain), dict[int, list[float]]()
@@ -140,15 +165,21 @@ def scaling() -> None:
             start = time.perf_counter()
             mapped(*args)
             times.setdefault(threads, []).append(time.perf_counter() - start)
+        peak = peak_memory(functools.partial(mapped, *args)) / size
         one, two = (statistics.median(x) / size * 1e9 for x in times.values())
-        print_row([f"{size:,}", f"{one:.0f} ns", f"{two:.0f} ns", f"{one / two:.2f}"])
+        print_row(
+            [f"{size:,}", f"{one:.0f} ns", f"{two:.0f} ns", f"{one / two:.2f}", f"{peak:.0f} B"]
+        )
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (values, gradients, draws, scaling)}
+    parts: dict[str, Any] = {part.__name__: part for part in (values, gradients, draws, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
-    chosen = parser.parse_args().parts or ["values", "gradients", "draws"]
+    parser.add_argument("--chart", metavar="FILE", help="draw the values there")
+    given = parser.parse_args()
+    parts["values"] = functools.partial(values, given.chart)
+    chosen = given.parts or ["values", "gradients", "draws"]
     if unknown := set(chosen) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}. Choose from {', '.join(parts)}.")
     torch.set_default_dtype(torch.float64)

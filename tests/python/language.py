@@ -2,8 +2,8 @@
 
 python -m tests.python.language [MODULE ...]
 
-Each test that passes natively has to pass again or step down, in two ways: with all examples
-together, where code without a model may still run, and in a branch, where none may.
+Each test that passes natively has to pass again or step down, in three ways: with all examples
+together, where code without a model may still run, in a branch, where none may, and in a kernel.
 """
 
 import contextlib
@@ -18,7 +18,9 @@ from collections import Counter
 import torch
 
 from batching import vmap
+from batching.compiler import entry
 from batching.core.levels import state
+from batching.core.values import inputs
 
 MODULES = """
     scope generators with exceptions augassign class unpack named_expressions patma dictcomps
@@ -27,7 +29,7 @@ MODULES = """
     set deque defaultdict ordered_dict dictviews range slice sort call grammar dataclasses
     contextlib operator heapq bisect copy
 """
-WAYS = "together", "apart"
+WAYS = "together", "apart", "compiled"
 # They look at frames, bytecode, counts of references, memory or the text of Python's own messages,
 # or they take long.
 LEFT_OUT = re.compile(
@@ -80,6 +82,13 @@ def _interpret(method, way):
             method()
         return x
 
+    if way == "compiled":
+        options = vmap(together, compile=True).__batching_plan__.options
+        outcome, _ = entry.find(options, inputs.read(options, (torch.ones(2),), {}))
+        if isinstance(outcome, BaseException):
+            assert not (outcome.is_failure and outcome.cause.startswith("it raises")), outcome.cause
+            raise SteppedDown(outcome.cause)
+        return
     mapped = vmap(together if way == "together" else apart, fallback="error")
     plan = mapped.__batching_plan__
     plan.start_rejoining()
