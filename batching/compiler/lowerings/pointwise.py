@@ -300,14 +300,15 @@ def _divide(e: Emitter, a: Value, b: Value, rounding: str | None = None) -> Valu
     if rounding == "floor":
         return floor_divide(a, _divisor(e, b))
     if a.type.is_float:
-        return a / b if rounding is None else make("trunc", a / b)
+        return a / b if rounding is None else derive(make("trunc", a / b))
     return (a - _fmod(e, a, b)) // b
 
 
 @_defined("fmod", "checked")
 def _fmod(e: Emitter, a: Value, b: Value) -> Value:
     if a.type.is_float:
-        return make("fmod", a.to(DOUBLE), b.to(DOUBLE)).to(a.type)
+        rest = make("fmod", a.to(DOUBLE), b.to(DOUBLE)).to(a.type)
+        return derive(rest, (a, 1.0), (b, -derive(make("trunc", a / b))))
     rest = a % _divisor(e, b)
     return select(rest.ne(0) & (a < 0).ne(b < 0), rest - b, rest)
 
