@@ -212,7 +212,7 @@ class Match:
             table.append([_state(each.parts[n], each.keys) for each in openings])
         for opening, states in zip(openings, zip(*reversed(table))):
             first = opening.state = states[0]
-            self.machine.compared += len(first.values) * len(states)
+            self.machine.compared += sum(map(len, first)) * len(states)
             agrees = self._note([len(state.values) for state in states])
             if agrees and not all(objects.are_identical(first.keys, x.keys) for x in states):
                 agrees = self._note([tuple(map(_form_of_key, x.keys)) for x in states])

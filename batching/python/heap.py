@@ -44,7 +44,7 @@ class Patch:
             objects.write(part, state)
         for key in sorted(slots) if isinstance(part, list) else slots:
             objects.put(part, key, slots[key])
-        return len(slots) + (0 if state is None else len(state.values))
+        return len(slots) + (0 if state is None else sum(map(len, state)))
 
     def absorb(self, later: "Patch") -> None:
         """Take in the changes of a child, while both are shown."""
@@ -170,7 +170,7 @@ class Heap:
         for patch in self._patches(part):
             if patch.state is None:
                 patch.state = objects.read(part)
-                self.copied += len(patch.state.values)
+                self.copied += sum(map(len, patch.state))
             if isinstance(part, set) and self.is_apart:
                 self.scrambled[id(part)] = part
 

@@ -119,6 +119,7 @@ def _raise_first(context: Context, failed: list[Group]) -> NoReturn:
 def exported(context: Context, value: Any) -> Any:
     """A value as it can outlive the run, for the rows that run now."""
     kind = type(value)
+    context.tally.references += 100 * context.rows.size  # each row gets an entry of its own
     if kind is Number:
         with native.without_modes(), native.without_transforms():
             return PerExample(storage.values_of(context, value).tolist())

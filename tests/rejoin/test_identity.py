@@ -179,7 +179,7 @@ def counts_that_an_inner_map_changes(x):
             counts["positive"] += 1
         return v
 
-    vmap(count, fallback="allow")(x)
+    vmap(count, fallback="allow")(torch.cat([x, x.abs()]))
     return counts
 
 
