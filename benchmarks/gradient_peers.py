@@ -27,7 +27,7 @@ def _norms(grads: dict[str, Tensor]) -> Tensor:
     return torch.stack([rows.flatten(1).norm(dim=1) for rows in grads.values()]).norm(dim=0)
 
 
-def _finish(kind: str, grads: dict[str, Tensor]) -> Any:
+def finish(kind: str, grads: dict[str, Tensor]) -> Any:
     if kind != "clipped":
         return grads if kind == "gradients" else _norms(grads)
     factors = (MAX_NORM / _norms(grads)).clamp(max=1)
@@ -41,7 +41,7 @@ def loop(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
         rows, total = [], {name: torch.zeros_like(p) for name, p in zip(names, parameters)}
         for one, label in zip(x.split(1), y.split(1)):
             grads = torch.autograd.grad(summed_loss(model(one), label), parameters)
-            found = _finish(kind, {name: grad[None] for name, grad in zip(names, grads)})
+            found = finish(kind, {name: grad[None] for name, grad in zip(names, grads)})
             if kind == "clipped":
                 torch._foreach_add_(list(total.values()), list(found.values()))
             else:
@@ -80,7 +80,7 @@ def torch_vmap(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
     def call() -> Any:
         # The fused recurrent kernel has no batching rule; its decomposition has.
         with torch.backends.mkldnn.flags(enabled=not recurrent, allow_tf32=None):
-            return _finish(kind, grads(values, x, y))
+            return finish(kind, grads(values, x, y))
 
     return call
 
@@ -109,7 +109,7 @@ def opacus_hooks(kind: str, model: nn.Module, x: Tensor, y: Tensor) -> Call:
         summed_loss(wrapped(x), y).backward()
         grads = {name: parameter.grad_sample for name, parameter in parameters.items()}
         wrapped.zero_grad(set_to_none=True)
-        return _finish(kind, grads)
+        return finish(kind, grads)
 
     return call
 
