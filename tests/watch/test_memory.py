@@ -193,3 +193,16 @@ def test_a_write_reaches_the_members_of_a_lazy_stack():
 def test_one_tensordict_takes_out_dims_in_a_tuple():
     entries = TensorDict(a=torch.randn(3, 2), batch_size=[3])
     assert_same(vmap(lambda x: x.apply(torch.sin), (0,), (0,))(entries)["a"], entries["a"].sin())
+
+
+@pytest.mark.parametrize("in_dim", [0, 1])
+@pytest.mark.parametrize("chunk_size", [None, 1])
+def test_a_lazy_stack_comes_back_as_one_and_keeps_its_lock(in_dim, chunk_size):
+    members = [TensorDict(a=torch.randn(2, 4), batch_size=[2]) for _ in range(3)]
+    stack = LazyStackedTensorDict(*members)
+    mapped = vmap(lambda x: x.set("b", x["a"].sin()), in_dim, (1,), chunk_size=chunk_size)
+    got = mapped(stack)
+    assert isinstance(got, LazyStackedTensorDict)
+    assert_same(got["b"], stack["a"].sin().movedim(in_dim, 1))
+    with pytest.raises(RuntimeError, match="locked"):
+        mapped(stack.lock_())

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import sys
+import weakref
 from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, cast
@@ -10,6 +11,9 @@ from typing import Any, cast
 import torch
 
 from batching.core.internals import native, pytrees
+
+# By id, the TensorDicts that are examples of a lazy stack.
+_from_lazy: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class TreeMismatch(Exception):
@@ -157,9 +161,14 @@ class TensorDict(Container):
         source = getattr(value, "_tensordict", value)
         is_lazy = shift < 0 and isinstance(source, module.LazyStackedTensorDict)
         self.source, self.copies = (source, entries) if is_lazy else (cast(Any, None), {})
+        # The dim along which it goes out as a lazy stack, if it is an example of one.
+        self.lazy_dim: int | None = None
         if dim is not None and -self.span <= dim < self.span:
             if shift > 0:
                 self.names.insert(dim % self.span, None)
+                inner = value if self.settings is None else source
+                if not torch.compiler.is_compiling() and id(inner) in _from_lazy:
+                    self.lazy_dim = dim % self.span
             elif shift < 0:
                 del self.names[dim], self.batch_size[dim]
 
@@ -188,6 +197,11 @@ class TensorDict(Container):
         value = sys.modules["tensordict"].TensorDict(
             {key: entries[key] for key in self.order}, size, device=self.device, names=names
         )
+        if self.source is not None and not torch.compiler.is_compiling():
+            _from_lazy[id(value)] = value
+            value = value.lock_() if self.source.is_locked else value
+        elif self.lazy_dim is not None and value.ndim > self.lazy_dim and value.numel():
+            value = value.lazy_stack(value.unbind(self.lazy_dim), self.lazy_dim)
         if self.settings is None:
             return value
         return self.kind._from_tensordict(value, dict(self.settings))
