@@ -19,7 +19,8 @@ _PARTS = "batching.parts"
 
 def note_join(joined: Tensor, values: Sequence[Tensor], rows: Sequence[Tensor | None]) -> None:
     """Each of the values has given these examples of the run. Call it without modes."""
-    node, parts = native.plain(joined).grad_fn, [native.plain(x).grad_fn for x in values]
+    node: Any = native.plain(joined).grad_fn
+    parts = [native.plain(x).grad_fn for x in values]
     if node is not None and node not in parts:
         node.metadata[_PARTS] = list(zip(parts, rows))
 

@@ -122,7 +122,7 @@ class Stacker:
         # The objects that are the same in all the items, and so stand for themselves.
         self.shared: list[Any] = []
         # The classes and functions of the items, which may name state outside them.
-        self.code: dict[Hashable, Any] = {}
+        self.code: dict[Any, Any] = {}
 
     def value(self, column: Column, is_setting: bool = False) -> Any:
         """With `is_setting`, numbers that differ are different forms."""
