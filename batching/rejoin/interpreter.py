@@ -200,7 +200,7 @@ class Interpreter(Context):
             is_outside = self.heap.is_apart and transaction and transaction.is_shared(tensor)
         if is_outside or (is_wide and not is_wanted):
             self.decline("a branch sets requires_grad of a tensor from before it", "Detach it.")
-        if tensor in self.joins.copies:
+        if id(tensor) in self.joins.copies:
             self.identify(tensor)
 
     def differentiate(self, args: Args, kwargs: dict[str, Any]) -> Any:

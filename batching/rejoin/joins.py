@@ -1,5 +1,6 @@
 """The leaves of the interpreter's join: tensors and numbers, put together from groups' rows."""
 
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,8 +31,8 @@ class Joins:
         self.parts = WeakIdKeyDictionary()
         # The constants that stand for equal ones too, with the place.
         self.equals = WeakIdKeyDictionary()
-        # All the other results of a join.
-        self.copies = WeakIdKeyDictionary()
+        # By id, all the other results of a join.
+        self.copies = weakref.WeakValueDictionary[int, Tensor]()
         # The places at which histories have been joined, and whether only some parts had one.
         self.places: set[Hashable] = set()
         self.has_mixed_grad = False
@@ -64,7 +65,10 @@ class Joins:
         if type(values[0]) not in TENSORS:
             return self._number(union, values)
         joined = union.tensor(values, place)
-        (self.equals if joined is values[0] else self.copies)[joined] = place
+        if joined is values[0]:
+            self.equals[joined] = place
+        else:
+            self.copies[id(joined)] = joined
         if native.depth() > 1 or native.plain(joined).requires_grad:
             flags = set(map(native.needs_grad, values))
             self.has_mixed_grad |= len(flags) > 1

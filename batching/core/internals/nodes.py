@@ -16,9 +16,10 @@ def number_of(node: Any) -> int:
     return number
 
 
-def zero_gradients(node: Any) -> list[Tensor]:
-    """What the node takes in a backward pass, all zero."""
-    return [torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in node._input_metadata]
+def zero_gradients(node: Any, like: Tensor | None) -> list[Tensor]:
+    """What the node takes in a backward pass, all zero, and mapped wherever `like` is."""
+    zeros = torch.zeros if like is None else like.new_zeros
+    return [zeros(x.shape, dtype=x.dtype, device=x.device) for x in node._input_metadata]
 
 
 @functools.cache

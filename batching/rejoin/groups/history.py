@@ -139,7 +139,10 @@ def _has_saved_values(node: Any) -> bool:
 
 def _results(node: Any) -> list[Tensor]:
     try:
-        results = node(*nodes.zero_gradients(node))
+        # A formula may write into what it makes of the gradient.
+        saved = [] if native.saved_tensor_hooks(False) else nodes.saved_by(node)
+        like = next((x for x in saved if x.layout is torch.strided and native.is_mapped(x)), None)
+        results = node(*nodes.zero_gradients(node, like))
     except RuntimeError:
         return []
     return [x for x in (results if isinstance(results, tuple) else (results,)) if x is not None]
