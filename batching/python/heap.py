@@ -106,6 +106,8 @@ class Heap:
         if len(self.made) > self.sweep_at:
             self.sweep()
         for part in (value, *objects.parts_of(value)):
+            if self.kept and id(part) not in self.made:
+                self.kept.discard(id(part))  # that of an object which has died
             self.made[id(part)], self.births[id(part)] = part, self.clock
         return value
 
