@@ -137,6 +137,11 @@ def _check_order(level: Level, members: Members) -> Refusal | None:
     transaction.members.append(members)
     tensors = [x for x in members.changed if isinstance(x, Tensor)]
     is_reached = members.are_reachable and bool(members.changed)
+    arguments = {native.storage_id(x) for x in transaction.mapped if isinstance(x, Tensor)}
+    if arguments and (
+        written := arguments & {*level.run.written, *map(native.storage_id, tensors)}
+    ):
+        is_reached |= not written.isdisjoint(map(native.storage_id, members.tensors()))
     if is_reached or any(map(transaction.is_shared, tensors)):
         cause, cure = REACHED
     elif share_changes(transaction.members):

@@ -167,3 +167,10 @@ def test_numpy_scalars():
     assert_like_loop(lambda n, x: x[n], list(numpy.arange(200) % 2))
     with pytest.warns(batching.FallbackWarning, match=r"differ in a numpy\.float64"):
         assert_like_loop(lambda n, x: x * n, list(numpy.linspace(0, 1, 200)), "warn")
+
+
+@pytest.mark.parametrize("func", [lambda a, b: a.add_(1) + b, lambda a, b: b.add_(1) + a])
+def test_items_with_the_memory_of_another_argument(func):
+    x = torch.arange(3.0)
+    assert vmap(func, fallback="allow")(each(list(x)), x).tolist() == [2, 4, 6]
+    assert x.tolist() == [1, 2, 3]
