@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, overload
 
+import torch
 from torch.compiler import is_compiling
 
 from batching import rejoin
@@ -14,7 +15,7 @@ from batching.core.errors import name_of
 from batching.core.options import Options
 from batching.core.values.inputs import Batch
 from batching.entry import shortcut, tracing
-from batching.schedule.plan import Plan
+from batching.schedule.plan import COMPILED_FROM, Plan
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,7 +31,22 @@ Reduce = Literal["sum", "mean", "max", "min"]
 _DECORATOR: Any = object()
 
 
+def _is_small_nest(options: Options, batch: Batch) -> bool:
+    """Whether it is `vmap(vmap(f))` on arguments that cannot hold enough examples for a kernel."""
+    count, func = batch.size, options.func
+    if options.compile is True or type(func) is not Mapped or batch.kwargs:
+        return False
+    if not all(type(x) is torch.Tensor and not x.is_nested for x in batch.leaves):
+        return False
+    longest = max((n for x in batch.leaves for n in x.shape), default=1)
+    while type(func) is Mapped and (inner := func.__batching_plan__.options).compile is not True:
+        count, func = count * (inner.batch_size or longest), inner.func
+    return count < COMPILED_FROM["auto"] and not _may_map(func)
+
+
 def _compiled(plan: Plan, batch: Batch) -> Any:
+    if _is_small_nest(plan.options, batch):
+        return NotImplemented
     from batching.compiler import entry  # most programs never need it
 
     return entry.call(plan, batch)

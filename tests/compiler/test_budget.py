@@ -42,7 +42,10 @@ def sort_in_place(x):
 
 def test_a_small_nest_of_maps(budgets):
     x = torch.randn(2, 3, 6)
-    assert_same(vmap(vmap(sort_in_place, fallback="allow"), fallback="allow")(x), x.sort()[0])
+    inner = vmap(sort_in_place, fallback="allow")
+    assert_same(vmap(inner, fallback="allow")(x), x.sort()[0])
+    assert not budgets
+    assert_same(vmap(lambda y: inner(y), fallback="allow")(x), x.sort()[0])
     assert [x.spent < FEW + SLACK for x in budgets] == [True]
 
 

@@ -24,7 +24,7 @@ ONE = torch.ones((), dtype=torch.float64)
         lambda x: ONE.clamp(x, x) + 2 * ONE.clamp(ONE, x) + 4 * x.clamp(1, 1),
         lambda x: F.binary_cross_entropy(x.clamp(0, 1), ONE / 4) + x.logit(0.25),
         lambda x: torch.cdist(x.view(1, 1), ONE.view(1, 1)),
-        lambda x: x.sign() + x**0,
+        lambda x: x.sign() + x**0 + ONE.div(x, rounding_mode="trunc").clamp(-9, 9),
     ],
 )
 def test_slopes_at_whole_numbers(function):

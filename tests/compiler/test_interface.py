@@ -162,6 +162,7 @@ def test_the_examples_of_inner_maps_count():
     grid = vmap(lambda rate: vmap(lambda x: halve(x * rate))(starts))
     assert explain(grid, rates).step == "compiled" != explain(grid, rates[:30]).step
     assert_same(grid(rates), loop(lambda rate: loop(lambda x: halve(x * rate))(starts))(rates))
+    assert explain(vmap(vmap(halve)), torch.ones(4, 250, 2)).step == "compiled"
     assert explain(vmap(vmap(torch.sin)), torch.ones(40, 40)).step == "direct"
 
 

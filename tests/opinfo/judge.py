@@ -151,6 +151,9 @@ def _expect_error(case, inputs, expected):
     try:
         _evaluate(case, _mapped(case, "different", "allow"), inputs)
     except Exception as error:
+        if case.compiled and isinstance(error, FallbackError):
+            yield "declined", _first_line(error)
+            return
         alike = _first_line(error) == _first_line(expected) or all(
             isinstance(each, (IndexError, RuntimeError)) and _BAD_INDEX.search(str(each))
             for each in (error, expected)

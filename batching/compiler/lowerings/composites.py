@@ -114,16 +114,6 @@ def _nll_loss(self: Tensor, target: Tensor, weight: Any, reduction: int, ignore_
     return losses.sum() / total.sum() if reduction == 1 else losses.sum(), total.sum()
 
 
-@TABLE.composite("binary_cross_entropy")
-def _cross_entropy(self: Tensor, target: Tensor, weight: Any, reduction: int) -> Tensor:
-    require((self >= 0) & (self <= 1) & (target >= 0) & (target <= 1))
-    x = self.detach()
-    losses = (target - 1) * (-x).log1p().clamp(min=-100) - target * x.log().clamp(min=-100)
-    # PyTorch bounds the slope too.
-    losses = losses + (self - x) * (x - target.detach()) / ((1 - x) * x).clamp(min=1e-12)
-    return _reduced(losses if weight is None else losses * weight, reduction)
-
-
 @TABLE.composite("_cdist_forward")
 def _distances(x1: Tensor, x2: Tensor, p: float, compute_mode: Any) -> Tensor:
     return torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, -1)  # type: ignore[no-any-return]

@@ -228,3 +228,23 @@ def _require(e: Emitter, out: None, /, self: Array, **message: str) -> None:
     holds = e.read(self, (0,) * len(self.shape)).to(BOOL)
     if holds is not TRUE:
         e.guard(holds)
+
+
+@TABLE.lowering("binary_cross_entropy")
+def _cross_entropy(
+    e: Emitter, out: Array, /, self: Array, target: Array, weight: Array | None, reduction: int
+) -> None:
+    """PyTorch bounds the logarithms and one slope, but not the other."""
+
+    def loss(index: Index) -> Value:
+        x, y = e.read(self, index), e.read(target, index)
+        e.guard((x >= 0) & (x <= 1) & (y >= 0) & (y <= 1))
+        yes, no, spread = make("log", x), make("log1p", -x), (1 - x) * x
+        value = (y - 1) * select(no < -100, -100.0, no) - y * select(yes < -100, -100.0, yes)
+        value = derive(value, (x, (x - y) / select(spread < 1e-12, 1e-12, spread)), (y, no - yes))
+        return value if weight is None else value * e.read(weight, index).to(x.type)
+
+    if reduction == 0:
+        return e.fill(out, loss)
+    e.fill(losses := e.new(self.shape, out.dtype), loss)
+    e.write(out, (), _sum(e, losses, out.dtype) / (self.size if reduction == 1 else 1))

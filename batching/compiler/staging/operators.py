@@ -35,7 +35,7 @@ _NO_VIEWS = names(
     "as_strided_ view_as_complex view_as_real _neg_view _conj set_ resize_ resize_as_"
 )
 # Their decompositions have other derivatives than they have, at some points.
-_OTHER_SLOPES = names("special_entr")
+_OTHER_SLOPES = names("special_entr adaptive_max_pool2d adaptive_max_pool3d")
 _INDICES = names("index indices target offsets")
 _MOST_PAIRS = 256
 
