@@ -139,7 +139,7 @@ _get, _set = torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default
 @TABLE.composite("gather")
 def _gather(self: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
     if not index.numel():
-        return self.new_zeros(index.shape)
+        return self.flatten()[:0].reshape(index.shape)
     return torch.atleast_1d(self)[tuple(_along(self, dim, index))].view(index.shape)
 
 
