@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import random
+import time
 import types
 
 import numpy as np
@@ -252,6 +253,26 @@ def test_what_the_loss_only_writes_or_never_reads_may_change(replay):
         trainer.history.append(trainer.step)
         trainer.optimizer.step()
     assert (replay.graphs, replay.runs) == (2, 40) and trainer.calls < 30
+
+
+def test_a_trainer_may_keep_its_losses_and_its_times(replay):
+    class Trainer:
+        def __init__(self):
+            self.model, self.losses, self.times = mlp(), torch.zeros(0), {}
+
+        def loss(self, x):
+            return self.model(x).sum()
+
+        def note(self, step, losses):
+            self.losses, self.times[step] = losses, time.time()
+
+    trainer, chance = Trainer(), random.Random(0)
+    function = replay.of(per_sample_grad(trainer.loss, trainer.model, return_losses=True))
+    for step in range(40):
+        x = torch.randn(chance.randint(8, 16), 4)
+        trainer.note(step, function(x)[1])
+        assert_close(trainer.losses, trainer.model(x).sum(1))
+    assert replay.graphs == 2 and replay.runs >= 40
 
 
 def test_a_setting_that_changes_at_each_step(replay):

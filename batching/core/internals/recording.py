@@ -79,7 +79,7 @@ class Graph:
         self.draws = bool(draws.made)
         self.outside = lifting.reals
         # Also those of which only the shape or the like was asked.
-        self.seen = list((reading.seen | {id(x): x for x in self.outside}).values())
+        self.seen = reading.seen | {id(x): x for x in self.outside}
         self._examples = [x.detach() for x in given] + lifting.finish(self.module)
         self.written = [
             x
@@ -278,9 +278,14 @@ class _Reading(modes.Mode):
     def __init__(self) -> None:
         self.seen: dict[int, Tensor] = {}
 
+    def _note(self, tensor: Tensor) -> Tensor:
+        if not tensors.is_fake(plain := native.plain(tensor)):
+            self.seen[id(plain)] = plain
+        return tensor
+
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-        if args and isinstance(args[0], Tensor) and not tensors.is_fake(x := native.plain(args[0])):
-            self.seen[id(x)] = x
+        modes.substitute(self._note, (args, kwargs))
+        if args and isinstance(args[0], Tensor) and not tensors.is_fake(native.plain(args[0])):
             if func in _READERS:
                 raise Unrecordable("Python reads the values of a tensor")
             if func == _GRAD:

@@ -101,7 +101,7 @@ class Snapshot(Walk):
                 objects.put(copy, key, value)
         for table in self.others, self.named:
             for n, (other, (keys, values)) in enumerate(table):
-                if other is part and (key in keys or not keys):
+                if other is part and (key in keys or (not keys and type(key) is int)):
                     place = keys.index(key) if keys else key
                     table[n] = part, State(keys, (*values[:place], value, *values[place + 1 :]))
 

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -95,7 +95,8 @@ class Guard:
         ]
         self.beside = self._beside()
 
-    def holds(self) -> bool:
+    def holds(self, is_seen: Callable[[Tensor], bool]) -> bool:
+        """A tensor that no recording has seen may give way to another."""
         for n, (part, key, kind) in enumerate(self.free):
             if (value := objects.get(part, key)) is not self.last[n]:
                 if type(value) is not kind:
@@ -105,7 +106,7 @@ class Guard:
         if not objects.are_identical(self._beside(), self.beside):
             return False
         changes = self.snapshot.changes()
-        if not all(map(self._accept_if_equal, changes)):
+        if not all(self._accept_if_alike(change, is_seen) for change in changes):
             return False
         return all(each.is_generator for each in self.snapshot.moved())
 
@@ -119,8 +120,8 @@ class Guard:
         found += [x for space, name in self.helpers if callable(x := space.get(name))]
         return found + [x.get(None) for x in self.variables]
 
-    def _accept_if_equal(self, change: Change) -> bool:
-        """A setting is often set again to the value that it has."""
+    def _accept_if_alike(self, change: Change, is_seen: Callable[[Tensor], bool]) -> bool:
+        """A setting is often set again to the value that it has, and a trainer keeps its losses."""
         part, before, after = change
         if len(before.values) != len(after.values) or not before.values:
             return False
@@ -129,7 +130,9 @@ class Guard:
         for n, (old, new) in enumerate(zip(before.values, after.values)):
             if old is not new:
                 key = before.keys[n] if before.keys else n
-                if not (key in modules.CACHES or are_equal(old, new)):
+                is_bare = type(old) is type(new) is Tensor and not (vars(old) or vars(new))
+                is_unread = is_bare and not is_seen(old)
+                if not (is_unread or key in modules.CACHES or are_equal(old, new)):
                     return False
                 self.snapshot.accept(part, key, new)
         return True

@@ -144,4 +144,6 @@ class Program:
         return [shape[dim] for shape, dims in zip(shapes, self.varying) for dim in dims]
 
     def _layouts(self) -> list[object]:
-        return [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in self.seen]
+        return [
+            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in self.seen.values()
+        ]

@@ -45,8 +45,11 @@ class _Situation:
         self.programs: list[Program] = []
 
     def holds(self) -> bool:
-        is_fresh = self.guard is not None and self.guard.holds()
+        is_fresh = self.guard is not None and self.guard.holds(self._is_seen)
         return is_fresh and all(program.has_its_tensors() for program in self.programs)
+
+    def _is_seen(self, tensor: Tensor) -> bool:
+        return any(id(tensor) in program.seen for program in self.programs)
 
 
 class Recorder:
@@ -63,6 +66,8 @@ class Recorder:
         self.suspects: guards.Suspects = frozenset()
         # What the recordings so far have shown of the batches.
         self.sizes: set[int] = set()
+        # The capacities with room to spare.
+        self.roomy: list[int] = []
         self.shapes: list[list[tuple[int, ...]]] = []
 
     def call(self, plan: Plan, batch: Batch, collector: Collector, has_aux: bool) -> GradientCall:
@@ -83,7 +88,7 @@ class Recorder:
         most, fitting = call.room_for(size), []
         for program in situation.programs:
             # One that is made for just the size that it met is no match for Poisson sampling.
-            passes = 1 if program.capacity in self.sizes else 2
+            passes = 2 if program.capacity in self.roomy else 1
             if size <= passes * program.capacity and program.capacity <= most:
                 fitting += [program] if program.accepts(signature.shapes) else []
         if fitting:
@@ -96,7 +101,7 @@ class Recorder:
         self.allowance -= 1
         self.sizes.add(size)
         self.shapes.append(signature.shapes)
-        capacity = size if len(self.sizes) == 1 else min(most, size + math.ceil(2 * size**0.5))
+        capacity = size if len(self.sizes) == 1 else self._roomy(size, most)
         try:
             program = self._recorded(call, situation, signature, capacity)
             program.compile(self.backend, self.compiled)
@@ -107,6 +112,13 @@ class Recorder:
             return None
         situation.programs.append(program)
         return program
+
+    def _roomy(self, size: int, most: int) -> int:
+        """With an earlier capacity, a loss that is recorded again need not be compiled again."""
+        if fitting := [x for x in self.roomy if size <= 2 * x and x <= most]:
+            return max(fitting)
+        self.roomy.append(min(most, size + math.ceil(2 * size**0.5)))
+        return self.roomy[-1]
 
     def _recorded(
         self, call: "RecordedCall", situation: _Situation, signature: Signature, capacity: int
