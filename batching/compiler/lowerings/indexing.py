@@ -167,8 +167,16 @@ def _take(self: Tensor, index: Tensor) -> Tensor:
 
 @TABLE.composite("scatter_ scatter_add_")
 def _scatter(
-    self: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None, adds: bool = False
+    self: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Any = None,
+    value: Any = None,
+    adds: bool = False,
+    reduce: str | None = None,
 ) -> Tensor:
+    if reduce is not None:
+        raise Unsupported("a kernel has no scatter that reduces")
     if src is None:
         src = torch.tensor(value, dtype=self.dtype)
     src = src[tuple(map(slice, index.shape))] if src.ndim else src
