@@ -154,7 +154,7 @@ class _Mapped:
 
 
 class _SparingIdle:
-    """An example whose branch has not used the outputs gets zeros, where a loop has no pass."""
+    """An example whose branch has not used the outputs gets no NaN, since a loop has no pass."""
 
     def __init__(self, inner: Derivatives) -> None:
         self.name, self.jvp, self.inner = inner.name, inner.jvp, inner
@@ -165,9 +165,8 @@ class _SparingIdle:
         if not used:
             return found
         is_used = reduce(torch.logical_or, used)
-        # An entry that is zero already keeps its own derivative.
         return [
-            x if x is None or x.is_sparse else x.where(is_used.to(x.device) | (x == 0), 0)
+            x if x is None or x.is_sparse else x.where(is_used.to(x.device) | x.isfinite(), 0)
             for x in found
         ]
 

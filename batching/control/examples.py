@@ -44,20 +44,20 @@ def per_example(func: Callable[P, Any]) -> Callable[P, Any]:
     @functools.wraps(func, updated=())
     @rejoin.transparent
     def looped(*args: Any, **kwargs: Any) -> Any:
-        result, is_number = _call(caller, func, args, kwargs)
-        return float(result) if is_number else result
+        result, kind = _call(caller, func, args, kwargs)
+        return result if kind is None else kind(result.tolist())
 
     return looped
 
 
-def _call(caller: "_Caller", func: Any, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
-    """The result, and whether it stands for a Python float, which has more digits than a tensor."""
+def _call(caller: "_Caller", func: Any, args: Args, kwargs: Kwargs) -> tuple[Any, type | None]:
+    """The result. If it is to become Python's floats again, also their class or container."""
     if torch.compiler.is_compiling():
-        return func(*args, **kwargs), False
+        return func(*args, **kwargs), None
     found = (levels.find(number) for number in native.open_vmaps())
     remaining = [level for level in found if level and not level.run.suspended]
     if not remaining:
-        return caller.over(remaining, args, kwargs), False
+        return caller.over(remaining, args, kwargs), None
     level, given = remaining[-1], trees.tensors_in((args, kwargs))
     snapshot, transaction = Snapshot([func, args, kwargs]), remaining[0].run.transaction
     with subsets.minding_writes("per_example", given):
@@ -66,13 +66,26 @@ def _call(caller: "_Caller", func: Any, args: Args, kwargs: Kwargs) -> tuple[Any
         cause = "per_example changes an object that the mapped function has made"
         levels.refuse(cause, "Return the value.", level=remaining[0])
     if type(result) is not _Floats:
-        return result, False
-    is_number = level.run.scheduled and any(x.dtype is torch.float64 for x in given)
-    return result.values if is_number else result.values.to(torch.get_default_dtype()), is_number
+        return result, None
+    values, kind = result
+    # Beside doubles, a tensor of the default dtype would have too few digits.
+    near = *given, *snapshot.tensors, *tensors_of(level.run.inputs)
+    if level.run.scheduled and any(x.dtype is torch.float64 for x in near):
+        return values, kind
+    values = values.to(torch.get_default_dtype())
+    return values if kind is float else kind(values.unbind()), None
 
 
 class _Floats(NamedTuple):
     values: Tensor
+    kind: type
+
+
+def _are_floats(results: list[Any]) -> bool:
+    """Or tuples of as many floats."""
+    if {tuple}.issuperset(map(type, results)) and len(set(map(len, results))) == 1:
+        results = [x for each in results for x in each]
+    return set(map(type, results)) == {float}
 
 
 class _Caller:
@@ -88,7 +101,7 @@ class _Caller:
         if level.size == 0:
             levels.refuse("per_example has no example to call its function on", "", level=level)
         leaves, tree = trees.flatten((args, kwargs))
-        history = History(level)
+        history = History(level, minds_second=False)
         for tensor in tensors_of(leaves):
             _refuse_pole(level, history, tensor)
         columns = [_examples(leaf, level) for leaf in leaves]
@@ -118,10 +131,10 @@ class _Caller:
         finally:
             level.run.suspended = False
         join = Join(level.number, level.size, list(range(level.size)))
-        if not done and len(remaining) == 1 and {float}.issuperset(map(type, results)):
+        if not done and len(remaining) == 1 and _are_floats(results):
             with native.without_modes(), native.without_transforms():
                 values = torch.tensor(results, dtype=torch.float64, device="cpu")
-            return _Floats(native.attach(values, 0, level.number))
+            return _Floats(native.attach(values, 0, level.number), type(results[0]))
         what = f"per_example({name_of(self.func)})"
         return subsets.join(what, level, list(map(trees.flatten, results)), lambda xs: join(*xs))
 

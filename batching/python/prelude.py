@@ -169,6 +169,24 @@ def accumulate(function: Any, total: Any, items: Any) -> Any:
         yield total
 
 
+def pairwise(items: Any) -> Any:
+    last = ABSENT
+    for item in items:
+        if last is not ABSENT:
+            yield last, item
+        last = item
+
+
+def cycle(items: Any) -> Any:
+    seen = []
+    for item in items:
+        seen.append(item)
+        yield item
+    while seen:
+        for item in seen:
+            yield item
+
+
 def chain(iterables: Any) -> Any:
     for items in iterables:
         for item in items:  # noqa: UP028

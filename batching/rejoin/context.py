@@ -115,6 +115,10 @@ class Context(Narrowing, Stepper):
             self.tally.elements += count
             self.tally.elements_for_rows += count * self.rows.size
 
+    def note_moved(self, tensor: Tensor) -> None:
+        if self.is_on_cpu and (count := tensor.numel()) > LIGHT:
+            self.tally.elements += 3 * count * self.rows.size
+
     def count(self, group: Group, steps: int) -> None:
         self.tally.steps += steps
         self.tally.steps_for_rows += steps * group.world.rows.size

@@ -62,6 +62,7 @@ class Interpreter(Context):
         super().__init__(level, hints)
         self.joins = Joins(self)
         self.natives = Natives(self, self.joins.equals)
+        self.grads.may_wait = True
         # By position, how often groups have been there together since any last joined there.
         self.misses: dict[tuple[Program, int], int] = {}
 
@@ -153,6 +154,7 @@ class Interpreter(Context):
             self._mind_autograd(func, args, kwargs)
         if func not in _RUN_BACKWARD:
             return Narrowing.handle(self, func, args, kwargs)
+        self.grads.check_frozen()
         self.note_settings()  # the backward of a Function may call back
         try:
             return Narrowing.handle(self, func, args, kwargs)
@@ -191,15 +193,14 @@ class Interpreter(Context):
 
     def _mind_flag(self, tensor: Tensor, is_wanted: bool) -> None:
         """Call before `requires_grad` is set."""
-        is_wide = self.home(tensor, self.rows) not in (None, self.rows)
-        self.joins.has_mixed_grad |= is_wide
+        self.joins.has_mixed_grad |= self.home(tensor, self.rows) not in (None, self.rows)
         with native.without_modes():
             if native.needs_grad(tensor) == is_wanted:
                 return
             transaction = self.level.run.transaction
             is_outside = self.heap.is_apart and transaction and transaction.is_shared(tensor)
-        if is_outside or (is_wide and not is_wanted):
-            self.decline("a branch sets requires_grad of a tensor from before it", "Detach it.")
+        if is_outside:
+            self.decline("a branch freezes or unfreezes a tensor that all share", "Detach it.")
         if id(tensor) in self.joins.copies:
             self.identify(tensor)
 

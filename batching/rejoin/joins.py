@@ -45,7 +45,7 @@ class Joins:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return id(tensor)
         # Each row would get a copy of it.
-        if native.level_of(tensor) == -1 and tensor.numel() > LIGHT:
+        if native.level_of(tensor) == -1 and tensor.numel() > LIGHT and self._is_outside(tensor):
             return id(tensor)
         is_inference = torch.is_inference_mode_enabled()
         if is_inference != native.plain(tensor).is_inference():
@@ -60,11 +60,15 @@ class Joins:
         order = moves.order_of(tensor)
         return tensor.shape, tensor.dtype, tensor.device, needs_grad, tangents, order
 
+    def _is_outside(self, tensor: Tensor) -> bool:
+        return native.storage_id(tensor) not in self.context.level.run.made
+
     def leaf(self, union: Union, values: Sequence[Any], place: Hashable) -> Any:
         self.context.tally.leaves += len(values)
         if type(values[0]) not in TENSORS:
             return self._number(union, values)
         joined = union.tensor(values, place)
+        self.context.note_moved(joined)
         if joined is values[0]:
             self.equals[joined] = place
         else:

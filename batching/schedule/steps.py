@@ -130,10 +130,12 @@ class Schedule(Call):
         options, size = self.plan.options, self.batch.size
         # After a draw, plain calls would make the numbers depend on earlier calls.
         may_loop = options.fallback != "error" and options.axis_name is None and not self.has_drawn
-        is_alone = state.top is None and options.owner == "vmap" and options.chunk_size is None
+        chunk = options.chunk_size
+        is_alone = state.top is None and options.owner == "vmap"
+        may_loop &= chunk is None or (type(chunk) is int and self.budget.has_parted)
         if may_loop and is_alone and self.plain is None and self.budget.has_lost(size):
             cause, cure, place = self.last_reason or ("", "", user_place())
-            if is_small := size <= cost.SMALL and not self.has_looped:
+            if is_small := min(size, chunk or size) <= cost.SMALL and not self.has_looped:
                 cause = "there are so few examples that later calls of this size are plain calls"
                 cure = "Map more examples at once."
                 fallbacks.record("few", runner.new_level(self.plan, size), cause, cure)

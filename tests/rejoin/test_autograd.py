@@ -8,6 +8,7 @@ from torch import nn
 
 from batching import vmap
 from tests.oracle import assert_like_loop, assert_same, loop
+from tests.rejoin.checks import assert_rejoins, examples
 
 
 @pytest.fixture
@@ -180,3 +181,18 @@ def test_data_has_no_history_below_the_map(starts):
         return torch.autograd.grad((x * x * w.data).sum(), x)[0] + w * w.data
 
     assert_like_loop(func, starts, wrt=[w])
+
+
+def test_an_attack_that_clips_and_stops_early():
+    def attack(x, n):
+        x = x.clone()
+        for _ in range(n):
+            x.requires_grad = True
+            x.sin().square().sum().backward()
+            torch.nn.utils.clip_grad_norm_([x], 0.5)
+            step, x.grad = x.grad, None
+            x.requires_grad = False
+            x += step
+        return x
+
+    assert_rejoins(attack, *examples())

@@ -140,6 +140,12 @@ def a_float_from_per_example(x):
 
 
 @value
+def floats_from_a_closure_of_per_example(x):
+    third, half = per_example(lambda: (x[0].item() / 3, x[1].item() / 2))()
+    return (third + half) * x * 1e6 % 1
+
+
+@value
 def a_write_by_per_example_in_a_branch(x):
     y, seen = x * 1, []
     if x[0] > 0:
@@ -200,13 +206,25 @@ class Normalised(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad / grad.norm() + 1
+        return grad / grad.norm()
 
 
 @gradient
 def a_backward_that_makes_something_of_zero(x):
     hidden = Normalised.apply(x)
     return hidden * 2 if x[0] > 0 else x * 3
+
+
+class Penalised(Normalised):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + 0.1
+
+
+@gradient
+def a_backward_that_adds_to_a_gradient_of_zero(x):
+    hidden = Penalised.apply(x)
+    return (hidden.sum() - 3).relu() * (2 if x[0] > 0 else 3) if x[1] > 0 else hidden[0] * 0
 
 
 @gradient

@@ -330,6 +330,14 @@ def running_totals(x, n):
 
 
 @program
+def pairs_and_cycles(x, n):
+    signs = itertools.cycle([1, -1, 2])
+    for _ in range(n):
+        x = x * next(signs) + sum(b - a for a, b in itertools.pairwise(x))
+    return x
+
+
+@program
 def a_map_over_a_pytree(x, n):
     state = {"a": x, "b": [x * 2]}
     for _ in range(n):

@@ -20,6 +20,9 @@ _FOLDER = os.path.dirname(torch.__file__) + os.sep
 StopRecomputing = checkpoint._StopRecomputationError
 MODULE_CALL = nn.Module.__call__
 set_grad_enabled = _C._set_grad_enabled
+# Sorts lists of tensors by their device and dtype.
+group_tensors = _C._group_tensors_by_device_and_dtype
+_COMPILER = tuple(_FOLDER + os.path.join(*x) for x in [("_dynamo", "eval"), ("_higher_order_ops",)])
 
 # Each opens a transform, calls its first argument, and closes the transform again.
 TRANSFORMS = (
@@ -89,6 +92,11 @@ def without_compiler_guard(function: types.FunctionType) -> Any:
     if not any(code is x for x in (*_LAZILY_UNCOMPILED, *guards)):
         return None
     return function.__closure__[code.co_freevars.index("fn")].cell_contents  # type: ignore[index]
+
+
+def enters_compiler(code: types.CodeType) -> bool:
+    """Such code has the compiler trace the next frame, which must not be an interpreter's."""
+    return code.co_filename.startswith(_COMPILER)
 
 
 def only_forwards(module: Any) -> bool:

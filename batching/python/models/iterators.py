@@ -24,6 +24,8 @@ CLASSES: dict[Any, type] = {
     prelude.count: itertools.count,
     prelude.repeat: itertools.repeat,
     prelude.chain: itertools.chain,
+    prelude.pairwise: itertools.pairwise,
+    prelude.cycle: itertools.cycle,
     prelude.accumulate: itertools.accumulate,
     prelude.islice: itertools.islice,
 }
@@ -106,6 +108,12 @@ def _accumulate(
     machine: Machine, at: At, _: Any, /, iterable: Any, func: Any = None, *, initial: Any = None
 ) -> Any:
     return _lazily(machine, at, prelude.accumulate, (func, initial), (iterable,))
+
+
+@_for(itertools.pairwise, itertools.cycle)
+def _of_one(machine: Machine, at: At, function: Any, items: Any, /) -> Any:
+    written = prelude.cycle if function is itertools.cycle else prelude.pairwise
+    return _lazily(machine, at, written, (), (items,))
 
 
 @_for(itertools.chain)

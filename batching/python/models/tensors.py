@@ -106,6 +106,7 @@ def _setting(machine: Machine, at: At, function: Any, /, *args: Any) -> Any:
 
 def _new_grad_mode(machine: Machine, at: At, kind: Any, /, *args: Any) -> Any:
     """Solvers enter these at each step, where interpreting them takes a fifth of the time."""
+    args = tuple(machine.value_of(x) if type(x) is Number else x for x in args)
     if not all(type(x) is bool for x in args):
         raise Uncovered
     is_set = kind is torch.set_grad_enabled
@@ -129,6 +130,12 @@ def _copied(machine: Machine, at: At, function: Any, tensor: Any, memo: Any, /) 
         raise Uncovered
     machine.heap.change(memo)
     return machine.call_torch(at, functools.partial(function, tensor, memo), (), {})
+
+
+def _grouped(machine: Machine, at: At, function: Any, /, *args: Any) -> Any:
+    if not is_operand(args):
+        raise Uncovered
+    return machine.heap.adopt([at(function, *args)])
 
 
 def _size(machine: Machine, at: At, function: Any, /, *args: Any) -> Any:
@@ -161,6 +168,7 @@ MODELS: dict[Any, Any] = {
     **{x: _switch_grad_mode for kind in _GRAD_MODES for x in (kind.__enter__, kind.__exit__)},
     **dict.fromkeys((torch.compiler.is_compiling, torch.jit.is_scripting), plain.pure),
     **dict.fromkeys(callers.CAPTURE_CHECKS, _nothing),
+    callers.group_tensors: _grouped,
     Tensor.item: _as_number(None),
     Tensor.__bool__: _as_number(bool),
     Tensor.__int__: _as_number(int),

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from batching.core.internals import callers
 from batching.python.syntax import sources
 from batching.python.syntax.blocks import Blocks, Loop
 from batching.python.syntax.expressions import BINARY
@@ -43,6 +44,8 @@ def program_of(code: CodeType, namespace: dict[str, Any]) -> Program | str:
 
 
 def _translate(code: CodeType, namespace: dict[str, Any]) -> Program:
+    if callers.enters_compiler(code):
+        raise Unsupported("belongs to torch.compile")
     if (found := sources.find(code, namespace)) is None:
         raise Unsupported("has no source that matches its code")
     module = namespace.get("__name__")

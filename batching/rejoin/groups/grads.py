@@ -59,6 +59,10 @@ class Grads:
         self.doubt: Callable[[], NoReturn] | None = None
         # The leaves that require grad only in some rows, and those rows.
         self.unfrozen = WeakIdKeyDictionary()
+        # The rows that have frozen a tensor which has others too. That is harmless until those take
+        # a gradient, and so `may_wait` if the narrowing stays open to the end of the run.
+        self.frozen_by: list[Rows] = []
+        self.may_wait = False
 
     def note_flag(self, tensor: Tensor, wanted: bool) -> None:
         """Call before a branch sets `requires_grad`, of which a tensor has one for all its rows."""
@@ -69,7 +73,15 @@ class Grads:
         if wanted and not is_set:
             self.unfrozen[tensor] = rows
         elif is_set and not wanted and self.unfrozen.pop(tensor, None) is not rows:
-            narrowing.end_in_groups([rows], *_FROZEN)
+            self.frozen_by += [rows] * (rows not in self.frozen_by[-1:])
+            if not self.may_wait:
+                narrowing.end_in_groups([rows], *_FROZEN)
+
+    def check_frozen(self) -> None:
+        """Call before a backward pass."""
+        for rows in self.frozen_by:
+            if not self.narrowing.rows.is_within(rows):
+                self.narrowing.end_in_groups([rows], *_FROZEN)
 
     def reaches(self, leaf: Tensor) -> bool:
         """A joined tensor also leads back to leaves that other groups have made."""

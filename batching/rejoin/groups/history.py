@@ -32,7 +32,8 @@ _TAME = re.compile(
 
 
 class History:
-    def __init__(self, level: Level) -> None:
+    def __init__(self, level: Level, minds_second: bool = True) -> None:
+        self.minds_second = minds_second
         self.own_node = level.run.first_node
         while (outer := level.parent) is not None and outer.vectorised and outer.run.scheduled:
             level = outer
@@ -91,7 +92,7 @@ class History:
             is_safe = all(map(_is_finite, saved))
             return not (is_safe or (callable(node) and _gives_zero(node)))
         return not _gives_zero(node) or (
-            any(map(_has_zero, saved)) and self._is_pole_of_second(node)
+            self.minds_second and any(map(_has_zero, saved)) and self._is_pole_of_second(node)
         )
 
     def _is_pole_of_second(self, node: Any) -> bool:

@@ -201,11 +201,15 @@ class Narrowing(modes.Mode):
                 index = rows.index_in(home)
             try:
                 self.prepare_move(tensor)
+                self.note_moved(tensor)
                 return moves.in_order(
                     lambda x: moves.take(x, self.number, home.size, index), tensor
                 )
             except RuntimeError as error:
                 self.fail_to_move(error)
+
+    def note_moved(self, tensor: Tensor) -> None:
+        """Its rows are copied, which the loop does not do. This is called without modes."""
 
     def fail_to_move(self, error: RuntimeError) -> NoReturn:
         """The loop moves no rows, so this error is not the function's."""
@@ -358,6 +362,7 @@ class Narrowing(modes.Mode):
             if tensor is None:
                 return moves.Join(self.number, home.size, [index])(short)
             self.prepare_move(tensor)
+            self.note_moved(tensor)
             return moves.put(self.from_outside(tensor), self.number, home.size, [index], [short])
 
     def _overwrite(self, target: Tensor, home: Rows, short: Tensor) -> bool:
