@@ -248,8 +248,8 @@ class Interpreter(Context):
         """A constant's rows have a history once it is joined, which higher derivatives follow."""
         super().check_history(outputs := list(outputs))
         if self.heap.is_torn:
-            cause = "a branch changes a variable or an object that the backward pass reads"
-            self.decline(cause, "Pass its value to the checkpoint or the Function as an argument.")
+            cause = "a branch changes an object that a log or the backward pass holds"
+            self.decline(cause, "Log it last, or pass its value to the checkpoint or Function.")
         if self.joins.has_mixed_grad and not self.hints.minds_grad:
             with native.without_modes():
                 self.hints.minds_grad = any(map(self.history.has_pole, outputs))

@@ -231,6 +231,8 @@ class Natives:
     def _call(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
         context, run = self.context, self.context.level.run
         asked, self.stored = run.questions, None
+        hiding = run.transaction and run.transaction.hiding
+        logs = [(x.box[0], len(x.box[0])) for x in hiding.watched] if hiding else ()
         try:
             result = context.heap.adopt([at(function, *args, **kwargs)])
         except BaseException as error:
@@ -239,6 +241,8 @@ class Natives:
             raise
         finally:
             self.stored = None
+        if entries := [record.value for log, count in logs for record in log[count:]]:
+            context.heap.keep(self._reach(entries).values())
         if run.signal is not None:  # the code has swallowed it
             context.passing = run.signal
             raise run.signal

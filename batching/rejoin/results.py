@@ -132,7 +132,7 @@ def exported(context: Context, value: Any) -> Any:
         return value
     for part in objects.parts_of(value):
         context.logged[id(part)] = part, objects.read(part)
-        context.heap.pinned.add(id(part))
+        context.heap.keep([part])
     if kind is tuple or kind is list:
         return kind([exported(context, x) for x in value])
     if kind is dict:

@@ -274,6 +274,27 @@ def power_of_a_count(x):
     return x.relu() ** (1 if x[0] > 0 else 2)
 
 
+def root_of_a_sum_in_place(x):
+    total = x.new_zeros(())
+    if x[0] > 0:
+        total += x[0]
+    return total.sqrt() + x[1] ** 2
+
+
+def test_a_tangent_that_only_some_examples_write():
+    xs, f = examples()[0], root_of_a_sum_in_place
+    found = [torch.func.jvp(call(f), (xs,), (xs,)) for call in (vmap, loop)]
+    assert_same(*found)
+
+
+def test_the_search_for_poles_under_automatic_chunks():
+    def f(x):
+        y = x * 2.0
+        return y if x[0] > 0 else -y
+
+    assert_like_loop(f, examples(grad=True)[0], chunk_size="auto")
+
+
 @pytest.mark.parametrize("f", [root_of_a_constant, power_of_a_count], ids=name)
 def test_forward_and_second_derivatives(f):
     def derivatives(call):

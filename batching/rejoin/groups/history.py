@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.internals import messages, native, nodes
+from batching.core.internals import hollow, messages, native, nodes
 from batching.core.internals.messages import Message
 from batching.core.levels import Level
 from batching.rejoin.groups.rows import Rows
@@ -71,7 +71,8 @@ class History:
             return False
         starts = [layer.grad_fn for layer in native.layers(tensor)]
         found = [x for start in starts for x in self._nodes(start, self.searched, self.first_node)]
-        with torch.no_grad():
+        # A dispatch mode would get a saved Python number in place of the tensor that holds it.
+        with torch.no_grad(), hollow.undispatched():
             poles = [nodes.number_of(x) for x in found if self._is_pole(x)]
         # No way of running this map's examples would keep the rows of an outer one apart.
         if poles and min(poles) < self.own_node:

@@ -15,7 +15,7 @@ from torch import Tensor
 from batching.core import levels
 from batching.core.annotations import Args, TorchFunction
 from batching.core.errors import FallbackError
-from batching.core.internals import dispatcher, modes, native
+from batching.core.internals import autograd, dispatcher, modes, native
 from batching.core.levels import Level, Split, state
 from batching.rejoin.groups import moves
 from batching.rejoin.groups.aliases import Aliases
@@ -436,6 +436,11 @@ class Narrowing(modes.Mode):
         result = self.proceed(func, args, kwargs)
         for key, (target, home) in wide.items():
             self.history.note_write(target, copies[key])
+            if autograd.in_forward_mode():
+                with native.without_modes():
+                    is_new = autograd.has_tangent(copies[key]) and not autograd.has_tangent(target)
+                if is_new:
+                    self.decline("a branch gives a tangent to a constant", "Write `a = a + b`.")
             if not self._overwrite(target, home, copies[key]):
                 self.proceed(Tensor.copy_, (target, self._put(target, home, copies[key])), {})
         originals = {id(copies[key]): target for key, (target, _) in wide.items()}

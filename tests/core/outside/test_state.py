@@ -550,6 +550,24 @@ def fills_an_entry_later(x, state):
         trips.append(len(trips))
 
 
+def _add_entry(state, entry):
+    state.log.append(entry)
+
+
+def fills_an_entry_that_a_helper_adds(x, state):
+    _add_entry(state, path := [])
+    while x.norm() < 4:
+        x = x * 2
+        path.append(x[0])
+
+
+def fills_an_entry_with_numbers(x, state):
+    state.log.append(path := [])
+    while x.norm() < 4:
+        x = x * 2
+        path.append(x[0].item())
+
+
 def changes_a_logged_tensor(x, state):
     y = x * 2
     if x[0] > 0:
@@ -563,7 +581,15 @@ def ends_a_streak(x, state):
 
 @pytest.mark.parametrize(
     "effect",
-    [tallies, logs_its_count, fills_an_entry_later, changes_a_logged_tensor, ends_a_streak],
+    [
+        tallies,
+        logs_its_count,
+        fills_an_entry_later,
+        fills_an_entry_that_a_helper_adds,
+        fills_an_entry_with_numbers,
+        changes_a_logged_tensor,
+        ends_a_streak,
+    ],
     ids=name,
 )
 def test_what_depends_on_the_examples_is_left_as_the_loop_leaves_it(effect):
