@@ -191,3 +191,9 @@ def test_imports_interrupts_forks_and_the_end_of_the_main_thread(tmp_path):
     (path := tmp_path / "processes.py").write_text(_PROCESSES)
     lines = run_python(str(path)).stdout.splitlines()
     assert lines == ["False", "stopped [-1.0, -1.0]", "forked 2.0", "late -1.0"]
+
+
+def test_a_draw_gives_its_parameters_a_gradient_of_zero():
+    x = examples(2, grad=True)
+    y = vmap(lambda x: torch.normal(x, 1.0), randomness="different", compile=True)(x)
+    assert not torch.autograd.grad(y.sum(), x)[0].any()

@@ -308,4 +308,8 @@ class Operators(DispatchMode):
         drawn = self.within(schemas.draw, name, source, like, detached)
         if dispatcher.is_mutable(op):
             return self.within(tensors["self"].copy_, drawn)
-        return self._conformed(drawn, like, [])
+        out = self._array(result := self._conformed(drawn, like, []))
+        if name in ("normal", "bernoulli") and torch.is_grad_enabled():  # with a gradient of zero
+            self._record(out, arrays_in(given))
+            out.storage.is_tracked = any(x.is_tracked for x in arrays_in(given))
+        return result
