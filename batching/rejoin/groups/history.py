@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batching.core import levels
-from batching.core.internals import hollow, messages, native, nodes
+from batching.core.internals import hollow, messages, native, nodes, tensors
 from batching.core.internals.messages import Message
 from batching.core.levels import Level
 from batching.rejoin.groups.rows import Rows
@@ -158,7 +158,8 @@ def _is_finite(tensor: Tensor) -> bool:
     with native.without_transforms():
         data = native.plain(tensor)
         # A sum that overflows only costs a closer look.
-        return data.layout is not torch.strided or bool(
+        is_unknown = data.layout is not torch.strided or data.is_meta or tensors.is_fake(data)
+        return is_unknown or bool(
             data.sum().isfinite() or data.isfinite().all()
         )
 
