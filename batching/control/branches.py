@@ -79,10 +79,14 @@ def cond(
         return true_fn(*operands) if verdict else false_fn(*operands)
 
     def take_branches(narrowing: Narrowing) -> Any:
-        results = {}
+        results, before = {}, narrowing.reachable if narrowing.level.run.scheduled else ()
         for rows in _parts(narrowing, verdict[1]):
             narrowing.enter(rows)
-            results[rows] = trees.flatten(cond(pred, true_fn, false_fn, operands))
+            result = cond(pred, true_fn, false_fn, operands)
+            if type(result) in (list, dict) and id(result) in before:
+                cause = "a branch of cond returns a container from before it"
+                levels.send(narrowing.split([rows], cause, "Return a copy."))
+            results[rows] = trees.flatten(result)
         return _join("cond", narrowing, results)
 
     return _narrowed(verdict[0], take_branches, true_fn, false_fn, operands)
@@ -158,6 +162,7 @@ def _narrowed(level: Level, function: Callable[[Narrowing], Any], *given: object
         if snapshot.streams:
             narrowing.decline("a branch of cond or while_loop may use an iterator", "Use a list.")
         narrowing.given = narrowing.given + snapshot.tensors
+        narrowing.reachable = {*snapshot.found, *map(id, snapshot.empty)}
         result = function(narrowing)
         narrowing.check_step()
         narrowing.check_history(trees.tensors_in(result))

@@ -19,7 +19,8 @@ from torch import Tensor
 from batching.core import objects
 from batching.core.annotations import Args, Kwargs
 from batching.core.errors import name_of
-from batching.core.internals import modes, native, patches
+from batching.core.internals import callers, modes, native, patches
+from batching.core.levels import Split
 from batching.core.objects import State
 from batching.core.outside import hidden, unread
 from batching.core.outside.code import Origin, origin_of
@@ -134,13 +135,34 @@ class Natives:
     def checked(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
         context, name = self.context, name_of(function)
         function, args, kwargs = self.settle((function, args, kwargs), f"it calls {name}")
-        if not context.heap.is_apart or context.is_unwinding:
+        is_apart, may_repeat = context.heap.is_apart, function in callers.SELF_CONTAINED
+        if context.is_unwinding or not (is_apart or may_repeat):
             return self._minding_holders(at, function, args, kwargs)
         snapshot, generators = Snapshot([function, args, kwargs]), hidden.global_generators()
         context.tally.references += snapshot.size + 300
-        if snapshot.streams:
+        if snapshot.streams and is_apart:
             context.decline(f"a branch calls {name}, which may use an iterator", _CURE)
-        result = self._minding_holders(at, function, args, kwargs)
+        effects = self._effects()
+        try:
+            result = self._minding_holders(at, function, args, kwargs)
+        except Split:
+            # If it has done nothing so far, each group can make the call again.
+            is_same = effects == self._effects() and not (snapshot.streams or snapshot.changes())
+            if may_repeat and is_same and not hidden.any_moved(*generators, *snapshot.hidden):
+                context.passing = None
+            raise
+        if is_apart and self._has_changed(snapshot, generators):
+            context.decline(f"a branch calls {name}, which changes an object out of sight", _CURE)
+        return result
+
+    def _effects(self) -> object:
+        level = self.context.level
+        hiding = level.run.transaction and level.run.transaction.hiding
+        notes = hiding and len(hiding.entries())
+        return self.context.writes, level.draws and level.draws.count, len(level.run.updates), notes
+
+    def _has_changed(self, snapshot: Snapshot, generators: list[hidden.Hidden]) -> bool:
+        context = self.context
         changes = (x for x in snapshot.changes() if not context.heap.is_private(x.part))
         moved = [
             x
@@ -149,9 +171,7 @@ class Natives:
         ]
         transaction = context.level.run.transaction
         is_excused = transaction is not None and transaction.has_drawn_apart
-        if any(changes) or any(not (x.is_generator and is_excused) for x in moved):
-            context.decline(f"a branch calls {name}, which changes an object out of sight", _CURE)
-        return result
+        return any(changes) or any(not (x.is_generator and is_excused) for x in moved)
 
     def _applied(self, at: At, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """The user's code in an autograd.Function is interpreted, so it needs no snapshot."""
@@ -258,6 +278,8 @@ class Natives:
             if origin_of(code.co_filename) is Origin.OURS or patches.is_entry(code):
                 if code.co_name == "__torch_function__":
                     break
+            elif callers.enters_compiler(code):
+                continue
             elif isinstance(program := program_of(code, frame.f_globals), Program):
                 hints.branching.add(code)
             else:

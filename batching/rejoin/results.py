@@ -87,15 +87,15 @@ def _leave_state(context: Context, has_others: bool) -> None:
 
 def _check_logs(context: Context, entries: list[Any]) -> None:
     """An entry has to be what its examples leave in the end, and native code has logged no copy."""
-    for part, (keys, values) in context.logged.values():
-        now = objects.read(part)
-        if not (
-            objects.are_identical(now.keys, keys) and objects.are_identical(now.values, values)
-        ):
-            context.decline(*_CHANGED_ENTRY)
+    if not all(_holds(*pair) for pair in context.logged.values()):
+        context.decline(*_CHANGED_ENTRY)
     heap, found = context.heap, reachable(entries, ()).keys() - context.logged.keys()
     if not (found.isdisjoint(heap.made) and found.isdisjoint(heap.foreign)):
         context.decline(*_CHANGED_ENTRY)
+
+
+def _holds(part: object, state: objects.State) -> bool:
+    return all(map(objects.are_identical, objects.read(part), state))
 
 
 def _refuse_stand_ins(context: Context, values: list[Any], kinds: Set[type] = _STAND_INS) -> None:
@@ -131,7 +131,9 @@ def exported(context: Context, value: Any) -> Any:
     if kind in ATOMS:
         return value
     for part in objects.parts_of(value):
-        context.logged[id(part)] = part, objects.read(part)
+        _, before = context.logged.setdefault(id(part), (part, objects.read(part)))
+        if not _holds(part, before):
+            context.decline(*_CHANGED_ENTRY)
         context.heap.keep([part])
     if kind is tuple or kind is list:
         return kind([exported(context, x) for x in value])
@@ -140,6 +142,7 @@ def exported(context: Context, value: Any) -> Any:
     if kind in _STAND_INS or context.heap.is_apart:
         context.decline(f"a branch leaves a {kind.__name__} in an object outside the function")
     _refuse_stand_ins(context, [value])
+    context.heap.keep(reachable([value], context.outside()[0]).values())
     return value
 
 

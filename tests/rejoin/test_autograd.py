@@ -196,3 +196,15 @@ def test_an_attack_that_clips_and_stops_early():
         return x
 
     assert_rejoins(attack, *examples())
+
+
+def test_a_checkpointed_block_that_branches():
+    def block(h):
+        return h.tanh() if h[0] > 0 else h.roll(1).sin()
+
+    def f(x, n):
+        for _ in range(6):
+            x = x.flip(0) + torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+        return x
+
+    assert_rejoins(f, *examples(grad=True))

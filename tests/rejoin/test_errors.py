@@ -194,7 +194,11 @@ def looks_at_its_frame(x, n):
 
 
 def in_a_checkpoint(x, n):
-    return checkpoint(lambda: x if n > 2 else -x, use_reentrant=False)
+    def block():
+        x.clone().zero_()  # after a write, the call cannot be made again
+        return x if n > 2 else -x
+
+    return checkpoint(block, use_reentrant=False)
 
 
 @pytest.mark.parametrize(

@@ -159,9 +159,7 @@ def _is_finite(tensor: Tensor) -> bool:
         data = native.plain(tensor)
         # A sum that overflows only costs a closer look.
         is_unknown = data.layout is not torch.strided or data.is_meta or tensors.is_fake(data)
-        return is_unknown or bool(
-            data.sum().isfinite() or data.isfinite().all()
-        )
+        return is_unknown or bool(data.sum().isfinite() or data.isfinite().all())
 
 
 def _has_zero(tensor: Tensor) -> bool:

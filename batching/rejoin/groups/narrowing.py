@@ -6,7 +6,7 @@ reach an operator, by whatever road, and passes a write into one of them on to i
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
@@ -58,8 +58,9 @@ class Narrowing(modes.Mode):
         self.all = self.rows = Rows(level.size, level.number)
         self.partial = level.partial
         self.aliases = Aliases()
-        # The tensors that `cond` and `while_loop` could reach when they began.
+        # The tensors that `cond` and `while_loop` could reach when they began, and all the ids.
         self.given: list[Tensor] = []
+        self.reachable: Container[int] = ()
         # By the id of a tensor, its latest cut, which dies with it.
         self.cuts: dict[int, tuple[object, Tensor, object]] = {}
         self.history = History(level)

@@ -568,6 +568,20 @@ def fills_an_entry_with_numbers(x, state):
         path.append(x[0].item())
 
 
+def fills_a_list_in_an_entry(x, state):
+    state.log.append(entry := {"steps": types.SimpleNamespace(taken=[])})
+    if x[0] > 0:
+        entry["steps"].taken.append(1)
+
+
+def logs_one_object_twice(x, state):
+    entry = {}
+    for value in x[:2]:
+        entry["last"] = value
+        if value > 0:
+            state.log.append(entry)
+
+
 def changes_a_logged_tensor(x, state):
     y = x * 2
     if x[0] > 0:
@@ -585,6 +599,8 @@ def ends_a_streak(x, state):
         tallies,
         logs_its_count,
         fills_an_entry_later,
+        fills_a_list_in_an_entry,
+        logs_one_object_twice,
         fills_an_entry_that_a_helper_adds,
         fills_an_entry_with_numbers,
         changes_a_logged_tensor,
