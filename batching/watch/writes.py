@@ -28,6 +28,8 @@ def before_call(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -
         return
     if effect is Effect.LENDS and not run.is_quiet:
         return _note_loan(run.transaction, args[0])
+    if func in effects.SETS_FLAG and native.is_wrapped(args[0]) and not native.is_batched(args[0]):
+        return  # the flag is that of a transform's wrapper, and the tensor inside keeps its own
     is_first = func in effects.SETS_FLAG or effect is Effect.LENDS
     targets = args[:1] if is_first else effects.written(func, effect, args, kwargs)
     with native.without_modes():
