@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import batching
+from batching.kernels import precision
 from benchmarks import harness
 
 BASE = "ordinary"
@@ -82,10 +84,13 @@ def calls_of(kind: str) -> dict[str, Call]:
 
 
 def counted(call: Call) -> Count:
-    """Of a warm call."""
-    call()
-    with Count() as count, Reads(count):
+    """Of a warm call, without the checks of rounding that only a CPU makes."""
+    with mock.patch.object(precision, "is_readable", lambda tensor: False):
         call()
+        with Count() as count:
+            call()
+        with Reads(count):
+            call()
     return count
 
 

@@ -96,3 +96,8 @@ def test_launches_and_waits(kind):
     for name, (_, most) in host_cost.CEILINGS.items():
         assert 0 < counts[name].launches <= most * counts[host_cost.BASE].launches
         assert counts[name].waits == 0
+
+
+def test_the_count_of_waits_sees_every_kind():
+    x = torch.ones(1)
+    assert host_cost.counted(lambda: (x.item(), x.tolist(), x.numpy())).waits == 3

@@ -190,7 +190,9 @@ def _obstacle(error: Exception) -> str:
         return f"the loss cannot be recorded: {cause}"
     if fakes.needs_data(error):
         cause = "Python reads the values of a tensor, or they decide a shape"
-    return f"the loss cannot be recorded at {user_place(error.__traceback__)}: {cause.rstrip('.')}"
+    place = user_place(error.__traceback__)
+    cause = cause.removeprefix(f"At {place}, ").partition(". That cannot be traced")[0]
+    return f"the loss cannot be recorded at {place}: {cause.rstrip('.')}"
 
 
 class RecordedCall(GradientCall):
