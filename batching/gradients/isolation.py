@@ -3,6 +3,7 @@
 Otherwise its data would stay in the model, and change what the next example adds.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,7 +28,7 @@ class Isolation:
     transaction: Transaction | None = None
 
     def __init__(self, plan: Plan, roots: list[Any]) -> None:
-        self.plan, self.roots = plan, roots
+        self.plan, self.roots, self.numbers = plan, roots, itertools.count()
 
     def run(self, level: Level, example: Callable[[], T]) -> T:
         plan = self.plan
@@ -72,6 +73,7 @@ class Isolation:
                 transaction.journal.note(target, False)
 
         transaction.begin_plain_calls()
+        transaction.plain_rows = (next(self.numbers),)
         reached = transaction.snapshot.tensors
         before = versions(reached)
         # The loss may call `.backward()`, and reach parameters that are none of the model's.

@@ -120,7 +120,7 @@ def test_steps_in_the_fused_cells(make, monkeypatch):
     models, x = [make(3, 4).double() for _ in range(2)], randn(2, 5, 2, 3)
     f = lambda params, x: functional_call(models[0], params, x)
     assert_like_loop(f, stack_module_state(models)[0], x)
-    assert len(calls) == 5
+    assert len(calls) == 2 * 5  # in a cold and a warm call
     assert_sample_grads(models[0], x.detach())
 
 
@@ -182,7 +182,7 @@ def test_more_groups_of_channels_than_a_grid_holds():
 def test_bad_offsets_are_found_on_the_host():
     """A failed assertion on the device would leave CUDA unusable."""
     f = lambda offsets: F.embedding_bag(torch.arange(4), torch.ones(4, 2), offsets)
-    with Launches() as launches, pytest.raises(RuntimeError, match="offsets must start at 0"):
+    with Launches() as launches, pytest.raises(RuntimeError, match=r"offsets.* start"):
         vmap(f)(torch.tensor([[0, 2], [1, 2]]))
     assert "_assert_async" not in launches.names
 

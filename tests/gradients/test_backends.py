@@ -98,7 +98,7 @@ def test_shared_layers_through_onednn_under_vmap(monkeypatch):
     f = lambda x: torch.addmm(bias, x, weight).relu_().sin() @ weight.T
     xs = torch.randn(8, 80, 256, requires_grad=True)
     assert_like_loop(f, xs, tol=1e-4)
-    assert len(calls) == 4
+    assert len(calls) == 6  # two products: forward, backward, and in the warm call
     assert_like_loop(lambda x: x.mm(weight).mul_(2), xs, tol=1e-4)
     seeds = torch.randn(2, *xs.shape)
     rows = lambda ys: torch.autograd.grad(ys, xs, seeds, is_grads_batched=True)

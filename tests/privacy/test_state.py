@@ -241,3 +241,17 @@ def test_an_example_that_freezes_a_layer_does_so_for_itself_alone():
 
     assert per_sample_grad(loss, model)(x)["bias"].flatten().tolist() == [0, 1, 1]
     assert model.bias.requires_grad
+
+
+@pytest.mark.parametrize("loops", [False, True])
+def test_a_loss_may_keep_notes_outside_the_model(loops):
+    model, notes, x = nn.Linear(1, 1), {"last": torch.zeros(1), "all": []}, torch.randn(5, 1)
+
+    def loss(x):
+        notes["last"] = torch.from_numpy(x[0].numpy()) if loops else x[0]
+        notes["all"].append(x[0] * 2)
+        return model(x).sum()
+
+    function = per_sample_grad(loss, model, fallback="allow", chunk_size=None)
+    assert_close(function(x)["weight"], x[:, None])
+    assert_close(torch.stack(notes["all"]), 2 * x)

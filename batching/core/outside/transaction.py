@@ -50,6 +50,8 @@ class Transaction:
     # Whether no example may see or leave what depends on another's data, so that such changes are
     # undone. Hiding the suspects that were `tried` has not helped.
     is_isolated = False
+    # The example of the plain call that runs now, if its owner counts them.
+    plain_rows: tuple[int, ...] = ()
     tried: frozenset[Hashable] = frozenset()
 
     def __init__(
@@ -132,7 +134,7 @@ class Transaction:
 
     def _record(self, value: Any) -> Record:
         if self.level is None or self.level.run.suspended:
-            return Record((), value)
+            return Record(self.plain_rows, value)
         with native.without_modes(), native.without_transforms():
             rows, inner = self.rows, self.level.rows
             rows = inner if rows is None else rows if inner is None else rows[inner]
@@ -236,6 +238,8 @@ class Transaction:
         if not found:
             return None
         suspects = frozenset(suspect for _, suspect in found)
+        if self.is_isolated and len(suspects) > 1:
+            suspects -= {None}  # that change is undone, and a log beside it may still stay
         return verdicts.for_change(found[0][0], suspects=None if None in suspects else suspects)
 
     def _is_contested(self, change: Change) -> bool:
