@@ -108,7 +108,7 @@ def find(options: Options, batch: Batch, is_thorough: bool) -> tuple[Program | D
             _entries.popitem(last=False)
         entry.moving.update(changed)
         try:
-            variant = _compile(options, batch, call, needed, entry.moving)
+            variant = _compile(options, batch, needed, entry.moving)
         except Exception as error:  # as where LLVM cannot be loaded, or may not write code
             if options.compile is True:
                 raise
@@ -144,11 +144,15 @@ def _as_given(*args: Any, **kwargs: Any) -> Any:
     return args, kwargs
 
 
-def _compile(
-    options: Options, batch: Batch, call: Any, needed: int, moving: set[Hashable]
-) -> Variant:
-    leaves = enumerate(zip(batch.leaves, batch.dims))
-    mapped = {id(x): (n, x.detach().select(dim, 0)) for n, (x, dim) in leaves if dim is not None}
+def _compile(options: Options, batch: Batch, needed: int, moving: set[Hashable]) -> Variant:
+    # Staging leaves cycles behind, which must not keep the examples' memory.
+    leaves, mapped = list(batch.leaves), {}
+    for n, (x, dim) in enumerate(zip(batch.leaves, batch.dims)):
+        if dim is not None:
+            leaves[n] = torch.empty(0, dtype=x.dtype, requires_grad=x.requires_grad)
+            like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+            mapped[id(leaves[n])] = n, like.select(dim, 0)
+    call = options.func, *batch.call(_as_given, leaves)
     is_forced = options.compile is True
     allowed = budget.Budget(budget.FORCED if is_forced else budget.AUTOMATIC, needed)
     found, paths, staged = whole.stage(

@@ -1,7 +1,8 @@
 """One call of a compiled function: its chunks, the examples that leave, and its gradients."""
 
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -151,6 +152,29 @@ def _by_ending(endings: Sequence[Ending], outputs: Sequence[Any]) -> list[tuple[
     return [(ending, [next(rest) for _ in ending.outputs]) for ending in endings]
 
 
+def _in_full_pass(function: Callable[[bool], Any]) -> Any:
+    """Call it inside a backward pass that wants every gradient, and tell it if there can be none.
+
+    Examples that rejoin try out autograd's nodes, which inside `torch.autograd.grad` would compute
+    only what that call has asked for.
+    """
+    found: list[Any] = []
+    own = settings.current()
+
+    def call(_: Tensor) -> None:
+        found.append(None)
+        settings.restore(own)
+        found.append(function(True))
+
+    try:
+        (leaf := torch.zeros((), requires_grad=True)).register_hook(call)  # type: ignore[no-untyped-call]
+        leaf.backward()  # type: ignore[no-untyped-call]
+    except RuntimeError:  # inside a transform, unless it is the function's own
+        if found:
+            raise
+    return found.pop() if found else function(False)
+
+
 class _Swap(modes.Mode):
     def __init__(self, twins: dict[int, Tensor]) -> None:
         super().__init__()
@@ -225,7 +249,7 @@ class _Node:
                 ):
                     if self.seen >> number & 1 and any(x is not None for x in own):
                         rows = (self.endings[: self.chunk.size] == number).nonzero()[:, 0]
-                        outputs = self._again(twins, ending, rows)
+                        outputs = _in_full_pass(functools.partial(self._again, twins, ending, rows))
                         pairs += [
                             (x, y, rows)
                             for x, y in zip(outputs, own)
@@ -245,7 +269,9 @@ class _Node:
         )
         return [next(found) if x.requires_grad else None for x in twins]
 
-    def _again(self, twins: list[Tensor], ending: Ending, rows: Tensor) -> list[Tensor]:
+    def _again(
+        self, twins: list[Tensor], ending: Ending, rows: Tensor, may_rejoin: bool
+    ) -> list[Tensor]:
         run, staged = self.run, self.run.program.staged
         chunk, shared = (
             Selection(list(self.chunk.leaves), list(self.chunk.dims), self.chunk.size),
@@ -266,7 +292,12 @@ class _Node:
             (chunk.take(rows), rows + self.launch.first),
         )
         assembler.add_all(
-            modes.call_under(_Swap(shared), run.ordinary, run.plan.blank(options), *again)
+            modes.call_under(
+                _Swap(shared),
+                run.ordinary,
+                run.plan.blank(options) if may_rejoin else Plan(options),
+                *again,
+            )
         )
         piece = assembler.first
         assert piece is not None

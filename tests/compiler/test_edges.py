@@ -197,3 +197,35 @@ def test_a_draw_gives_its_parameters_a_gradient_of_zero():
     x = examples(2, grad=True)
     y = vmap(lambda x: torch.normal(x, 1.0), randomness="different", compile=True)(x)
     assert not torch.autograd.grad(y.sum(), x)[0].any()
+
+
+def test_a_first_call_leaves_its_input_in_no_cycle():
+    gc.disable()
+    try:
+        reference = weakref.ref((x := torch.randn(1000, 2)).untyped_storage())
+        vmap(lambda x: 2 * x if x[0] > 0 else -x)(x)
+        del x
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_second_derivative_beside_a_pole():
+    def f(x):
+        length = x.norm()
+        return length**3 if length > 0 else x.sum() ** 2
+
+    x, found = examples(2).relu().requires_grad_(), []
+    for mapped in vmap(f, compile=True), loop(f):
+        (first,) = torch.autograd.grad(mapped(x).sin().sum(), x, create_graph=True)
+        found.append([first, *torch.autograd.grad(first.sin().sum(), x)])
+    assert_same(*found)
+
+
+def test_batched_cotangents_beside_a_pole():
+    def f(x):
+        root = x.sqrt()
+        return root if x > 0 else x
+
+    x, jacobian = examples(), torch.autograd.functional.jacobian
+    assert_same(jacobian(vmap(f, compile=True), x, vectorize=True), jacobian(loop(f), x))

@@ -370,7 +370,10 @@ class Staging(Procedures):
         if type(error) is Unsupported:
             self.decline(str(error))
         if not isinstance(error, Exception):
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # or this frame and its traceback would keep the callers' tensors
         self.failure = Declined(f"it raises {type(error).__name__}", "", self.place)
         return None
 
