@@ -193,6 +193,7 @@ def _solve_triangular(
         return _solve_triangular(self.flip(-1, -2), B.flip(-2), True, True, unitriangular).flip(-2)
     if unitriangular:
         self = self.triu(1) + torch.eye(self.shape[-1], dtype=self.dtype)
+    require(self.diagonal(0, -2, -1) != 0)
     return _substitute([row[..., n:] for n, row in enumerate(_rows(self))], list(B.unbind(-2)))
 
 

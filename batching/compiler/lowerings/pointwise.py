@@ -134,12 +134,10 @@ def _logaddexp(a: Value, b: Value) -> Value:
     return derive(value, (a, _sigmoid(a - b)), (b, _sigmoid(b - a)))
 
 
-def _xlogy(x: Value, y: Value, logarithm: Value) -> Value:
-    return select(
-        x.eq(0) & y.eq(y),
-        select(abs(logarithm) < math.inf, x * derive(logarithm), 0.0),
-        x * logarithm,
-    )
+def _xlogy(x: Value, argument: Value, logarithm: Value) -> Value:
+    slope = select(argument <= 0, 0.0, logarithm)
+    zero = derive(constant(0, x.type), (x, slope), (argument, x / argument))
+    return select(x.eq(0) & argument.eq(argument), zero, x * logarithm)
 
 
 def _lerp(a: Value, b: Value, weight: Value) -> Value:
@@ -229,7 +227,7 @@ for _name, _entry in {
     "gelu": _gelu,
     "logaddexp": _logaddexp,
     "xlogy": lambda x, y: _xlogy(x, y, log(y)),
-    "special_xlog1py": lambda x, y: _xlogy(x, y, log1p(y)),
+    "special_xlog1py": lambda x, y: _xlogy(x, y + 1, log1p(y)),
     "nan_to_num": _nan_to_num,
 }.items():
     _define(_name, _entry)  # type: ignore[arg-type]
