@@ -5,7 +5,6 @@ Set TORCHINDUCTOR_CACHE_DIR to an empty folder to see the whole time of compilin
 
 import copy
 import functools
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -22,18 +21,6 @@ from benchmarks.harness import OURS, Case
 EAGER = f"{OURS}, eager"
 # The most time that ours may take, in batch gradients.
 CEILINGS = {"mlp": 1.15, "cnn": 1.4, "transformer": 1.4, **dict.fromkeys(host_cost.MODELS, 0.6)}
-
-
-class Timed(Deferred):
-    """Notes how long it has taken to set up and make its first call."""
-
-    first: float | None = None
-
-    def __call__(self) -> Any:
-        start, result = time.perf_counter(), super().__call__()
-        if self.first is None:
-            self.first = time.perf_counter() - start
-        return result
 
 
 def compiled_gradient(model: nn.Module, loss: Callable[..., Tensor], *batch: Tensor) -> peers.Call:
@@ -61,17 +48,17 @@ def contenders_for(model: nn.Module, loss: Callable[..., Tensor], *batch: Tensor
     parameters = list(model.parameters())
     return {
         BASE: lambda: torch.autograd.grad(loss(*batch), parameters),
-        f"{BASE}, compiled": Timed(compiled_gradient, model, loss, *batch),
+        f"{BASE}, compiled": Deferred(compiled_gradient, model, loss, *batch),
         EAGER: clipped(),
-        OURS: Timed(functools.partial(clipped, compile=True)),
+        OURS: Deferred(functools.partial(clipped, compile=True)),
     }
 
 
 def wide(name: str) -> Case:
     model, x, y = workload = workloads.WORKLOADS[name]()
     contenders = contenders_for(model, lambda x, y: peers.summed_loss(model(x), y), x, y)
-    contenders["torch.vmap, compiled"] = Timed(compiled_vmap, *workload)
-    contenders["JAX"] = Timed(peers.jax_jit, "clipped", *workload)
+    contenders["torch.vmap, compiled"] = Deferred(compiled_vmap, *workload)
+    contenders["JAX"] = Deferred(peers.jax_jit, "clipped", *workload)
     unchecked = BASE, f"{BASE}, compiled"
     return Case(peers.loop("clipped", *workload), contenders, tol=1e-3, unchecked=unchecked)
 
@@ -87,7 +74,7 @@ def deep(name: str) -> Case:
 def main() -> None:
     warnings.simplefilter("ignore")
     cases = {x: functools.partial(deep if x in host_cost.MODELS else wide, x) for x in CEILINGS}
-    for n, (name, case, figures) in enumerate(harness.measure(cases, always=(BASE, EAGER, OURS))):
+    for n, (name, _, figures) in enumerate(harness.measure(cases, always=(BASE, EAGER, OURS))):
         if n == 0:
             harness.print_header("case", "contender", "time", "× gradient", "first call", "target")
         figures.pop(harness.LOOP, None)
@@ -96,9 +83,8 @@ def main() -> None:
             if contender == OURS:
                 met = ratio <= CEILINGS[name] and found.seconds <= figures[EAGER].seconds
                 verdict = f"≤ {CEILINGS[name]} and eager: {'met' if met else 'MISSED'}"
-            first = getattr(case.contenders[contender], "first", None)
             cells = harness.duration(found.seconds), f"{ratio:.2f}"
-            cells += (harness.duration(first) if first else "", verdict)
+            cells += (harness.duration(found.first), verdict)
             shown = (found.failure, "", "", "") if found.failure else cells
             harness.print_row([name, contender, *shown])
 

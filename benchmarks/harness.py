@@ -66,6 +66,8 @@ class Figures:
     seconds: float = float("nan")
     peak: int = 0
     failure: str = ""
+    # The seconds of the first call, with the check of its result.
+    first: float = 0
 
 
 Cases = Mapping[str, Callable[[], Case]]
@@ -191,7 +193,10 @@ def measure(
 
 
 def _interleave(homes: dict[str, Any], rounds: int) -> dict[str, Figures]:
-    figures = {name: Figures(failure=home.check(name)) for name, home in homes.items()}
+    figures = {}
+    for name, home in homes.items():
+        start = time.perf_counter()
+        figures[name] = Figures(failure=home.check(name), first=time.perf_counter() - start)
     times: dict[str, list[float]] = {name: [] for name in homes if not figures[name].failure}
     for _ in range(rounds + 1):
         for name, found in times.items():
@@ -202,7 +207,8 @@ def _interleave(homes: dict[str, Any], rounds: int) -> dict[str, Figures]:
         seconds = statistics.median(found[1:])
         # The profiler's record of a long loop would not fit in memory.
         is_long = name == LOOP and seconds > _LONGEST_PROFILE
-        figures[name] = Figures(seconds, 0 if is_long else homes[name].peak(name))
+        figures[name].seconds = seconds
+        figures[name].peak = 0 if is_long else homes[name].peak(name)
     return figures
 
 
