@@ -12,9 +12,10 @@ from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.draws import Draw, Draws
 from batching.core.internals import autograd, dispatcher, modes, native
-from batching.core.levels import Level, Need, Run, Signal, state
+from batching.core.levels import Level, Run, Signal, state
+from batching.core.needs import Need
 from batching.core.values.selections import versions
-from batching.rejoin.groups.narrowing import restricted
+from batching.rejoin.groups.cuts import restricted
 from batching.watch.watcher import Watcher
 
 T = TypeVar("T")

@@ -13,7 +13,8 @@ from batching.control import subsets
 from batching.core import levels, questions
 from batching.core.errors import describe
 from batching.core.internals import autograd, dispatcher, native
-from batching.core.levels import Level, Need, Run, Split
+from batching.core.levels import Level, Run, Split
+from batching.core.needs import Need
 from batching.core.outside import hidden
 from batching.core.outside.snapshot import Snapshot
 from batching.core.values import trees

@@ -16,9 +16,9 @@ from batching.core.internals import dispatcher, modes, native, nodes
 from batching.core.levels import Level, state
 from batching.core.outside.snapshot import Snapshot
 from batching.core.values import trees
+from batching.rejoin.groups.cuts import restricted, stand_in
 from batching.rejoin.groups.history import POLE, History
 from batching.rejoin.groups.moves import Join, Take
-from batching.rejoin.groups.narrowing import restricted, stand_in
 from batching.rules.arguments import tensors_of
 from batching.watch import refusals
 

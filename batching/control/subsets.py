@@ -13,7 +13,8 @@ from batching.core.levels import Level, state
 from batching.core.values import trees
 from batching.core.values.selections import versions
 from batching.rejoin import results
-from batching.rejoin.groups.narrowing import Narrowing, restricted, stand_in
+from batching.rejoin.groups.cuts import restricted, stand_in
+from batching.rejoin.groups.narrowing import Narrowing
 
 Flat = tuple[list[Any], Any]
 

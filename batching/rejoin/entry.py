@@ -9,7 +9,8 @@ import torch
 from batching.core import levels, objects
 from batching.core.annotations import TorchFunction
 from batching.core.internals import dispatcher, modes, native
-from batching.core.levels import Level, Need, Retry, Signal, state
+from batching.core.levels import Level, Retry, Signal, state
+from batching.core.needs import Need
 from batching.core.outside.records import Inseparable
 from batching.core.outside.unread import STAND_INS
 from batching.core.values import trees

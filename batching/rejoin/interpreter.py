@@ -11,7 +11,8 @@ from torch import Tensor
 
 from batching.core.annotations import AnyFunction, Args, Kwargs, TorchFunction
 from batching.core.internals import native
-from batching.core.levels import Level, Need
+from batching.core.levels import Level
+from batching.core.needs import Need
 from batching.core.outside.unread import Unread
 from batching.python.heap import is_namespace
 from batching.python.machine import Fork, Group, JoinLeaves

@@ -20,7 +20,7 @@ from batching.core.internals import modes, native
 from batching.core.levels import Level, Refusal, state
 from batching.core.options import Options
 from batching.core.values import trees
-from batching.rejoin.groups.narrowing import Subset, restricted
+from batching.rejoin.groups.cuts import Subset, restricted
 from batching.schedule import calls
 from batching.schedule.plan import Plan, Rejoin
 from batching.watch import effects

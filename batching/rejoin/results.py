@@ -18,7 +18,7 @@ from batching.python.machine import Group
 from batching.python.syntax.program import ERROR, RESULT
 from batching.python.values import ATOMS, TENSORS, Generator, Number, Span, kind_of
 from batching.rejoin.context import Context
-from batching.rejoin.groups.narrowing import stand_in
+from batching.rejoin.groups.cuts import stand_in
 from batching.rejoin.groups.union import Union
 from batching.rejoin.numbers import operands, storage
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from batching.core import questions
 from batching.core.internals import native
-from batching.core.levels import Level, Need, Refusal, Retry, Signal, Split, state
+from batching.core.levels import Level, Refusal, Retry, Signal, Split, state
+from batching.core.needs import Need
 from batching.core.outside.records import Inseparable
 from batching.core.outside.snapshot import Snapshot
 from batching.core.outside.transaction import Transaction

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from batching.core import levels, seeding, settings
 from batching.core.internals import native
-from batching.core.levels import Level, Need, Refusal, Retry, Signal, state
+from batching.core.levels import Level, Refusal, Retry, Signal, state
+from batching.core.needs import Need
 from batching.core.outside import unread
 from batching.core.values import outputs, trees
 from batching.core.values.inputs import Batch, overrides_functions

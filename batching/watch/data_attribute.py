@@ -7,7 +7,8 @@ from torch import Tensor
 from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, native
-from batching.core.levels import Level, Need
+from batching.core.levels import Level
+from batching.core.needs import Need
 
 
 def _get(level: Level, func: TorchFunction, args: Args, kwargs: Kwargs) -> Tensor:

@@ -3,7 +3,8 @@
 from batching.core.errors import CannotRunAgain, FallbackError, user_place
 from batching.core.internals import messages
 from batching.core.internals.messages import Message
-from batching.core.levels import Level, Need, Refusal, Retry
+from batching.core.levels import Level, Refusal, Retry
+from batching.core.needs import Need
 
 PER_EXAMPLE = "Move that part into batching.per_example, so that the rest stays vectorised."
 

@@ -14,7 +14,8 @@ from batching.core.internals import dispatcher, modes, native, patches
 from batching.core.internals.dispatcher import count_dispatch_modes
 from batching.core.internals.modes import call_under
 from batching.core.internals.native import level_of, saved_tensor_hooks
-from batching.core.levels import Level, Need, Signal
+from batching.core.levels import Level, Signal
+from batching.core.needs import Need
 from batching.rules.arguments import tensors_of
 from batching.rules.operators import scalars
 from batching.watch import writes

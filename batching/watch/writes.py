@@ -10,7 +10,8 @@ from torch import Tensor
 from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import modes, native
-from batching.core.levels import Level, Need
+from batching.core.levels import Level
+from batching.core.needs import Need
 from batching.rules.arguments import tensors_of
 from batching.watch import effects
 from batching.watch.effects import Effect

@@ -15,7 +15,8 @@ from torch import Tensor
 from batching.core import levels
 from batching.core.errors import user_place
 from batching.core.internals import modules, native, nodes, patches
-from batching.core.levels import Level, Need, Refusal, state
+from batching.core.levels import Level, Refusal, state
+from batching.core.needs import Need
 from batching.core.objects import MISSING
 from batching.core.outside import hidden, verdicts
 from batching.core.outside.hiding import Hiding

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from batching.core.internals import dispatcher, graphs, native, tensors
-from batching.core.levels import Level, Need
+from batching.core.levels import Level
+from batching.core.needs import Need
 from batching.gradients.capture import taps
 from batching.gradients.capture.taps import Explain, Slot, Taps, Use
 from batching.gradients.factors.sums import Region

@@ -8,7 +8,8 @@ from torch import Tensor
 from batching.core.internals import autograd, native
 from batching.core.values import reach
 from batching.rejoin.groups import moves
-from batching.rejoin.groups.narrowing import Narrowing, stand_in
+from batching.rejoin.groups.cuts import stand_in
+from batching.rejoin.groups.narrowing import Narrowing
 from batching.rejoin.groups.rows import Rows, united
 
 

@@ -9,7 +9,7 @@ from batching.core import questions
 from batching.core.internals import native
 from batching.python.values import Number, type_of
 from batching.rejoin.context import Context
-from batching.rejoin.groups.narrowing import stand_in
+from batching.rejoin.groups.cuts import stand_in
 from batching.rejoin.numbers.storage import DTYPES, number_of, stacked, values_of
 
 _LONGEST_LIST = 1024

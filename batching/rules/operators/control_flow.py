@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batching.core import levels
 from batching.core.internals import native, operators, patches, tensors
-from batching.core.levels import Need
+from batching.core.needs import Need
 from batching.rules.arguments import tensors_of
 
 Function = Callable[..., Any]

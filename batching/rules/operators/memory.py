@@ -11,7 +11,7 @@ from torch import Tensor
 from batching.core import levels
 from batching.core.internals import dispatcher, native
 from batching.core.internals.dispatcher import Op
-from batching.core.levels import Need
+from batching.core.needs import Need
 from batching.rules import arguments, registry
 from batching.rules.aliasing import copies
 from batching.rules.arguments import batch_first

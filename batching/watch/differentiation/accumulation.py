@@ -15,7 +15,8 @@ from torch.overrides import handle_torch_function, has_torch_function
 from batching.core import levels, questions
 from batching.core.annotations import Args, Kwargs, TorchFunction
 from batching.core.internals import autograd, modes, native, patches
-from batching.core.levels import Level, Need, state
+from batching.core.levels import Level, state
+from batching.core.needs import Need
 from batching.rules.arguments import tensors_of
 from batching.watch.differentiation.ledger import ledger_of, refuse
 from batching.watch.differentiation.own_grads import leaves_of, own_grads_of

@@ -13,7 +13,8 @@ from torch import Tensor
 from batching.core import levels, updates
 from batching.core.annotations import TorchFunction
 from batching.core.internals import autograd, native
-from batching.core.levels import Level, Need
+from batching.core.levels import Level
+from batching.core.needs import Need
 from batching.core.outside.records import Inseparable
 from batching.watch.differentiation.ledger import Ledger, refuse
 
