@@ -8,6 +8,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from batching.core import levels
 from batching.core.internals import modes, native
+from batching.core.needs import Need
 
 
 def as_seen(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -28,7 +29,7 @@ def any_needs_grad(values: Sequence[object]) -> bool:
         if level.run.omits_graph:
             cause = "a Function or a checkpoint asks whether its inputs need a gradient"
             cure = "Freeze the parameters that `parameters` leaves out."
-            levels.retry(cause, cure, levels.Need.WHOLE_GRAPH, level=level)
+            levels.retry(cause, cure, Need.WHOLE_GRAPH, level=level)
         level = level.parent
     return False
 

@@ -135,10 +135,8 @@ class Schedule(Call):
         may_loop &= chunk is None or (type(chunk) is int and self.budget.has_parted)
         if may_loop and is_alone and self.plain is None and self.budget.has_lost(size):
             cause, cure, place = self.last_reason or ("", "", user_place())
-            if (
-                is_small := min(size, chunk if type(chunk) is int else size) <= cost.SMALL
-                and not self.has_looped
-            ):
+            at_once = min(size, chunk) if type(chunk) is int else size
+            if is_small := at_once <= cost.SMALL and not self.has_looped:
                 cause = "there are so few examples that later calls of this size are plain calls"
                 cure = "Map more examples at once."
                 fallbacks.record("few", runner.new_level(self.plan, size), cause, cure)
