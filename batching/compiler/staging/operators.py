@@ -36,6 +36,7 @@ _NO_VIEWS = names(
 )
 # Their decompositions have other derivatives than they have, at some points.
 _OTHER_SLOPES = names("special_entr adaptive_max_pool2d adaptive_max_pool3d")
+_NORMS = "native_batch_norm", "native_group_norm"
 _INDICES = names("index indices target offsets")
 _MOST_PAIRS = 256
 
@@ -205,7 +206,9 @@ class Operators(DispatchMode):
             raise Unsupported(f"a kernel has no {name}")
 
         # A decomposition neither checks indices nor treats odd ones as the operator does.
-        if any(x.type is INT for key in _INDICES for x in arrays_in(given.get(key))):
+        # Nor does it round an image of ints in the same way.
+        keys = ["self"] if "upsample" in name else _INDICES
+        if any(x.type is INT for key in keys for x in arrays_in(given.get(key))):
             raise Unsupported(f"a kernel has no {name}")
         is_tracked = torch.is_grad_enabled() and any(x.is_tracked for x in arrays_in(given))
         if is_tracked and name in _OTHER_SLOPES:
@@ -216,6 +219,8 @@ class Operators(DispatchMode):
             try:
                 if (result := schemas.call(op, given, known)) is NotImplemented:
                     raise Unsupported(f"a kernel has no {name}")
+                if name.endswith(_NORMS):  # the statistics that these return have no gradient
+                    return result[0], *(x.detach() for x in result[1:])
                 return result
             finally:
                 self.decomposing.pop()

@@ -192,7 +192,7 @@ def _normal(f: Functions, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         drawn = f.plain(function, given.pop("self"), **given)
     else:
         like = mean if type(mean) is Staged else std
-        zero = f.plain(torch.zeros_like, like) if type(like) is Staged else 0.0
+        zero = f.plain(lambda: like.clone().zero_()) if type(like) is Staged else 0.0
         drawn = f.plain(function, zero, 1.0, **given)
     _require(f, std, lambda x: x >= 0)
     return _affine(f, drawn, std, mean)
