@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from batching import FallbackError, vmap
+from batching import FallbackError, explain, vmap
 from tests.compiler.checks import assert_compiles, examples
 from tests.oracle import assert_same, loop
 from tests.processes import run_python
@@ -135,12 +135,23 @@ def queue(n):
 def comparisons(n):
     x = n.double()
     is_near = torch.allclose(x, x.flip(0), atol=5)
-    return is_near, torch.equal(n % 2, n % 3), math.hypot(*x[:2]), math.lgamma(x[0].abs() + 1)
+    return is_near, torch.equal(n % 2, n % 3)
 
 
 @pytest.mark.parametrize("function", [whole_numbers, sorts, queue, comparisons])
 def test_functions_of_numbers(function):
     assert_compiles(function, torch.randint(-20, 20, (60, 3)))
+
+
+def test_hypot_has_every_digit_of_pythons():
+    def f(x):
+        return torch.tensor(math.hypot(x[0].item(), x[1].item()), dtype=torch.float64)
+
+    xs = torch.randn(5000, 2, dtype=torch.float64) * 10.0 ** torch.randint(-9, 9, (5000, 2))
+    xs[:3] = torch.tensor([[0, 0], [3, 4], [1e200, 1e-200]], dtype=torch.float64)
+    mapped = vmap(f, compile=True)
+    assert mapped(xs).tolist() == [math.hypot(*x) for x in xs.tolist()]
+    assert not explain(mapped, xs[3:]).findings
 
 
 def test_a_nan_is_sorted_by_python():
@@ -158,6 +169,7 @@ def f(x):
     return x
 mapped = batching.vmap(f, compile=True)
 mapped(-torch.ones(2))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 # It can only go off if the kernel has let go of the GIL.
 threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
 try:

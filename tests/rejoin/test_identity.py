@@ -305,3 +305,23 @@ def test_forward_and_second_derivatives(f):
 
     data = examples()[0]
     assert_same(derivatives(vmap(f, fallback="error")), derivatives(loop(f)))
+
+
+def test_a_pole_in_a_map_that_a_backward_pass_runs():
+    def f(x):
+        root = x[0].sqrt()
+        return root if x[0] > 0 else x[1] * 2
+
+    def slopes(call):
+        def hook(grad):
+            with torch.enable_grad():
+                xs = data.clone().requires_grad_()
+                found.append(torch.autograd.grad(call(xs).sum(), xs)[0])
+
+        found, start = [], torch.ones((), requires_grad=True)
+        (middle := start * 2).register_hook(hook)
+        torch.autograd.grad(middle * 2, start)
+        return found
+
+    data = examples()[0].relu()
+    assert_same(slopes(vmap(f, fallback="error")), slopes(loop(f)))

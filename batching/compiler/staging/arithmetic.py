@@ -97,6 +97,24 @@ def _power(e: Emitter, x: Value, n: Value) -> Value:
     return result
 
 
+def _square(x: Value) -> tuple[Value, Value]:
+    """The rounded square, and what rounding has lost (Dekker, 1971)."""
+    scaled = x * (2.0**27 + 1)
+    low = x - (high := scaled - (scaled - x))
+    return x * x, (high * high - x * x + high * low * 2.0) + low * low
+
+
+def _hypot(e: Emitter, a: Value, b: Value) -> Value:
+    """Python's own rounds correctly except very near a tie, where the example leaves."""
+    large, small, found = select(a < b, b, a), select(a < b, a, b), make("hypot", a, b)
+    (first, lost), (second, more), (total, less) = map(_square, (large, small, found))
+    rest = (first - total + second) + (lost + more - less)
+    gap = found - make("nextafter", found, constant(0.0, DOUBLE))
+    e.guard((found < 1e150) & ((found > 1e-140) | found.eq(0)))
+    e.guard(abs(rest) <= found * gap * (1 - 1e-6))
+    return found
+
+
 def compute(machine: State, at: At, function: Any, values: Sequence[Any]) -> Any:
     """An example for which a guard fails leaves."""
     if (entry := numbers.entry_for(function, list(map(kind_of, values)))) is None:
@@ -122,11 +140,8 @@ def _without_entry(machine: State, at: At, function: Any, values: Sequence[Any])
     kinds, e = list(map(kind_of, values)), machine.emitter
     if function in _ANGLES and len(values) == 1:
         return compute(machine, at, operator.mul, (values[0], _ANGLES[function]))
-    if (function, len(values)) in ((math.hypot, 2), (math.lgamma, 1)):
-        # Python has formulas of its own for them, which may differ in the last digit.
-        found = make(function.__name__, *(machine.lift(x).to(DOUBLE) for x in values))
-        e.guard(abs(found) < math.inf)
-        return machine.number(found)
+    if function is math.hypot and len(values) == 2:
+        return machine.number(_hypot(e, *(abs(machine.lift(x).to(DOUBLE)) for x in values)))
     if function is math.isqrt and kinds == [int]:
         e.guard(((n := machine.lift(values[0])) >= 0) & (n < 2**52))
         return machine.number(make("sqrt", n.to(DOUBLE)).to(INT))

@@ -11,6 +11,11 @@ from torch import Tensor
 next_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 
 
+def is_in_backward_pass() -> bool:
+    """There a node that is called by hand may compute nothing, as that pass does not need it."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def number_of(node: Any) -> int:
     number: int = node._sequence_nr()
     return number

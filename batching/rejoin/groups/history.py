@@ -151,7 +151,8 @@ def _results(node: Any) -> list[Tensor]:
 
 
 def _gives_zero(node: Any) -> bool:
-    return all(map(_is_finite, _results(node)))
+    results = _results(node)
+    return all(map(_is_finite, results)) if results else not nodes.is_in_backward_pass()
 
 
 def _is_finite(tensor: Tensor) -> bool:
