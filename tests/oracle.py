@@ -66,6 +66,7 @@ def assert_like_loop(func, *args, in_dims=0, out_dims=0, wrt=(), tol=None, pair=
 
     Gradients are compared too: those of every argument that requires grad, and of `wrt`. A warm
     call follows on other data: the two examples of `pair` in turn, so that a branch splits evenly.
+    Without a `pair` there is only one call.
     """
     options.setdefault("fallback", "error")
     want = loop(func, in_dims, out_dims)(*args)
@@ -84,6 +85,9 @@ def assert_like_loop(func, *args, in_dims=0, out_dims=0, wrt=(), tol=None, pair=
             for outputs in zip(*pairs)
         ]
         assert_same(*grads, tol)
+
+    if pair is None:
+        return got
 
     def in_turn(leaf, dim):
         size = leaf.shape[dim]

@@ -35,6 +35,10 @@ class DrawRefused(RuntimeError):
     """A function draws random numbers under `randomness="error"`."""
 
 
+class BadRule(ValueError):
+    """A rule of the user's has returned what no example can be blamed for."""
+
+
 class CannotRunAgain(NotImplementedError):
     """Nothing can start the run that a level needs. At this type, torch.compile breaks a graph."""
 

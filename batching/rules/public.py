@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 from torch import Tensor
 
 from batching.core.annotations import Args, Kwargs
-from batching.core.errors import describe
+from batching.core.errors import BadRule, describe
 from batching.core.internals.dispatcher import Op
 from batching.rules import registry
 from batching.rules.dispatch import loader
@@ -172,7 +172,7 @@ def _check_dims(info: Info, output: Any, dim: Any) -> None:
     if isinstance(output, (list, tuple)):
         dims = dim if isinstance(dim, (list, tuple)) else [dim] * len(output)
         if len(dims) != len(output):
-            raise ValueError(
+            raise BadRule(
                 f"The rule for {info.op.name()} returned {len(output)} outputs and {len(dims)} "
                 f"out_dims. Give one dim for each output."
             )
@@ -181,7 +181,7 @@ def _check_dims(info: Info, output: Any, dim: Any) -> None:
     elif isinstance(output, Tensor) and dim is not None:
         valid = isinstance(dim, int) and -output.ndim <= dim < output.ndim
         if not valid or output.shape[dim] != info.batch_size:
-            raise ValueError(
+            raise BadRule(
                 f"The rule for {info.op.name()} returned {describe(output)} with out_dim {dim!r}, "
                 f"but that is no dim of size {info.batch_size}, the number of examples."
             )

@@ -139,7 +139,7 @@ class Schedule(Call):
             if is_small := at_once <= cost.SMALL and not self.has_looped:
                 cause = "there are so few examples that later calls of this size are plain calls"
                 cure = "Map more examples at once."
-                fallbacks.record("few", runner.new_level(self.plan, size), cause, cure)
+                fallbacks.record("few", runner.new_level(self.plan, size), cause, cure, place)
             elif not self.has_looped and not (self.batch.irregular and cause):
                 cause = "the examples go such different ways that running them together is slower"
                 cure = "Give each variable one type and shape on all paths."

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batching.core import levels
 from batching.core.annotations import Args, Kwargs, TorchFunction
-from batching.core.errors import CannotRunAgain, FallbackError, describe, user_place
+from batching.core.errors import BadRule, CannotRunAgain, FallbackError, describe, user_place
 from batching.core.internals import dispatcher, messages, modes, native
 from batching.core.internals.messages import Message
 from batching.core.levels import Failure, Level, Refusal, Signal, state
@@ -30,7 +30,7 @@ class Failures:
     def note(self, error: Exception, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
         """Call as the error leaves a PyTorch call, before any `except` of the function sees it."""
         level, self.last = self.level, error
-        if isinstance(error, (FallbackError, CannotRunAgain)):
+        if isinstance(error, (FallbackError, CannotRunAgain, BadRule)):
             return
         tensors = list(tensors_of((*args, *kwargs.values())))
         message = refusals.refused_with(error)

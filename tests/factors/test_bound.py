@@ -248,6 +248,7 @@ def test_small_layers_of_one_shape_share_their_kernels(kind_of_device):
             assert len([*run.weighted(clip_weights(run.norms().bounds, [1.0]))]) == depth
         return mode.count
 
+    launches(1)  # the first call also fills caches
     assert launches(12) == launches(2)
 
 

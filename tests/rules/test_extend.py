@@ -1,3 +1,4 @@
+import functools
 import itertools
 import warnings
 
@@ -14,10 +15,13 @@ from batching.extend import (
     remove_decompositions,
 )
 from batching.rules import public, registry
-from tests.oracle import assert_like_loop, assert_same, loop
+from tests import oracle
+from tests.oracle import assert_same, loop
 from tests.processes import run_python
 
 aten = torch.ops.aten
+# These tests count the calls of a rule.
+assert_like_loop = functools.partial(oracle.assert_like_loop, pair=None)
 _numbers = itertools.count()
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")

@@ -79,5 +79,5 @@ def test_ctc_of_one_sequence():
 
 def test_ctc_targets_reach_no_neighbour():
     lengths = torch.full((2, 1), 6), torch.tensor([[1], [3]])
-    with pytest.raises(RuntimeError, match="target_lengths"):
-        vmap(F.ctc_loss)(randn(2, 6, 1, 4), torch.ones(2, 2, dtype=torch.long), *lengths)
+    with pytest.raises(RuntimeError, match=r"(?s)size at least 3.*example 1"):
+        vmap(F.ctc_loss)(randn(2, 6, 1, 4), torch.ones(2, 1, 2, dtype=torch.long), *lengths)

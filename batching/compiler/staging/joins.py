@@ -11,6 +11,7 @@ from batching.compiler.ir.graph import Block, Cut, Unsupported
 from batching.compiler.ir.values import INT, Value, constant, lift
 from batching.compiler.staging import aliases, budget, gradients
 from batching.compiler.staging.state import State, World, is_laid_out
+from batching.core.internals.hollow import Staged
 from batching.python import forms
 from batching.python.machine import Group, JoinLeaves
 from batching.python.syntax.program import Program
@@ -217,11 +218,8 @@ class Joins(State):
         self, program: Program, group: Group, worlds: Sequence[World]
     ) -> set[Storage]:
         """Those of a joined group."""
-        tensors = [
-            x
-            for x in self.live(program, group)
-            if id(x) in self.inputs or id(x) not in self.reader.numbers
-        ]
+        live = self.live(program, group)
+        tensors = [x for x in live if id(x) in self.inputs or type(x) is Staged]
         for tensor in tensors if any(world.rebound for world in worlds) else ():
             if len({self.array(tensor, world) for world in worlds}) > 1:
                 raise Unsupported("a tensor requires a gradient on some paths only")

@@ -47,7 +47,7 @@ QUESTIONS = [
     for module in (_C, _C._functorch)
     for name, function in vars(module).items()
     if type(function) is types.BuiltinFunctionType
-    and re.match("_?(is|are|get|len|cuda_is)_|_log_api_usage|_cuda_isIn", name)
+    and re.match("_?(is|are|get|len|cuda_is)_|_log_api_usage|_cuda_(is|get)", name)
 ]
 
 

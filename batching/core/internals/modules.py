@@ -55,6 +55,8 @@ def contents(model: nn.Module) -> tuple[list[nn.Module], dict[str, nn.Parameter]
     return list(found.values()), dict(parameters.values())
 
 
+# Where a custom operator keeps its batching rule, which no plain call runs.
+RULE_SLOT = "_vmap_fn"
 # A recurrent module, or a transform of a distribution, finds out by itself when these are stale.
 CACHES = {"_flat_weights", "_flat_weight_refs", "_cached_x_y"}
 GLOBAL_HOOKS = [

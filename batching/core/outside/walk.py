@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.utils import data
 
 from batching.core import objects
+from batching.core.internals import modules
 from batching.core.objects import ATOMS, MISSING, State
 from batching.core.outside import code, hidden
 from batching.core.outside.code import Origin
@@ -230,7 +231,8 @@ class Walk:
 
     def _ours(self, value: object, onward: list[Any]) -> None:
         """Our objects keep what they learn. Only the functions in them are the user's."""
-        onward += filter(callable, (objects.attributes_of(value) or {}).values())
+        own = objects.attributes_of(value) or {}
+        onward += (x for name, x in own.items() if callable(x) and name != modules.RULE_SLOT)
 
     def _cache(self, function: Any, onward: list[Any]) -> None:
         self.hidden.append(hidden.of_cache(function))

@@ -15,5 +15,6 @@ FAMILIES = (
     *("embedding", "flex", "foreign_rules", "grouped", "histograms", "indexing", "linalg"),
     *("linear_cross_entropy", "losses", "masks", "memory", "norms", "packing", "quantisation"),
     *("random", "ranges", "recurrence", "recurrent", "recurrent_kernels", "reductions", "search"),
-    *("shapes", "sparse", "spectra", "statistics", "subscripts", "tangents", "transformers"),
+    *("sampling", "shapes", "sparse", "spectra", "statistics", "subscripts", "tangents"),
+    "transformers",
 )
