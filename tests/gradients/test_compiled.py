@@ -32,8 +32,6 @@ from tests.privacy.reference import Tagger, clipped_by_loop, examples, grads_of,
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 clipped = functools.partial(clipped_grad_sum, max_norm=0.5, return_norms=True)
 
-FIXES_LENGTHS = torch.__version__ < "2.13"
-
 
 class Replay:
     """A backend that counts its graphs, and their runs."""
@@ -122,7 +120,6 @@ def test_micro_batches_and_fresh_noise(replay):
     assert (replay.graphs, replay.runs) == (1, 4)
 
 
-@pytest.mark.skipif(FIXES_LENGTHS, reason="its kernels need a length as a plain number")
 def test_sizes_and_lengths_that_keep_changing(replay):
     model, chance = nn.Sequential(nn.Embedding(9, 4), mlp(nn.LayerNorm(6))), random.Random(0)
 
@@ -370,7 +367,7 @@ def test_on_the_zoo(replay, kind, lengths):
     for length in lengths:
         cut = {name: x[:, :length] for name, x in batch.items()}
         assert_close(function(cut), by_loop(loss, model, cut), atol=2e-5, rtol=1e-4)
-    assert (replay.graphs, replay.runs) == (min(2 + FIXES_LENGTHS, len(lengths)), len(lengths))
+    assert (replay.graphs, replay.runs) == (min(2, len(lengths)), len(lengths))
 
 
 def test_dropout_on_fake_tensors():

@@ -171,6 +171,8 @@ class _Lifting(dispatcher.DispatchMode):
                     modes.substitute(
                         self._note, args[n] if n < len(args) else kwargs.get(each.name)
                     )
+        if func is aten.bmm.out and torch.__version__ < "2.13":  # there it fixes the lengths
+            return aten.copy_.default(kwargs["out"], aten.bmm.default(*args))
         if func is operators.grouped_mm and args[0].dtype != torch.bfloat16:
             return _grouped_mm(*args[:2], args[2] if len(args) > 2 else kwargs.get("offs"))
         return func(*args, **kwargs)
