@@ -33,6 +33,7 @@ class Foresight:
         self.used: set[Value] = set()
         # A loop that is still being staged has ways back that the graph lacks.
         self.incoming = incoming(graph)
+        spend(2 * len(self.flow.order) + len(self.incoming))
         for block in unsettled:
             for param in block.params:
                 self.incoming.pop(param, None)
