@@ -26,6 +26,7 @@ from batching.compiler.ir.values import (
     select,
 )
 from batching.compiler.lowerings.kinds import Lowering, Table
+from batching.core.internals.autograd import CLAMP_SHARES_TIES
 
 TABLE = Table()
 
@@ -163,11 +164,32 @@ def _extreme(a: Value, b: Value, name: str) -> Value:
 
 
 def _clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    if CLAMP_SHARES_TIES:  # the bounds are numbers
+        x = x if low is None else select(x <= low, derive(x), x)
+        x = x if high is None else select(x >= high, derive(x), x)
     if low is not None:
         # Between equal bounds, PyTorch gives neither of them the gradient of a smaller element.
         bound = low if high is None else select(low.eq(high), derive(low), low)
         x = select((x < low) | is_nan(low), bound, x)
     return x if high is None else select((x > high) | is_nan(high), high, x)
+
+
+def _clamp_by_tensors(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    if not CLAMP_SHARES_TIES:
+        return _clamp(x, low, high)
+    y = x if low is None else _extreme(x, low, "max")
+    y = y if high is None else _extreme(y, high, "min")
+    if low is None or high is None:
+        return y
+    at_one_point = select(x < low, low, select(x > high, high, x))
+    return select(low.eq(high), at_one_point, y)
+
+
+def _extreme_of_numbers(a: Value, b: Value, name: str) -> Value:
+    """A NaN loses."""
+    if CLAMP_SHARES_TIES:
+        return select(is_nan(b), a, select(is_nan(a), b, _extreme(a, b, name)))
+    return select((a >= b if name == "max" else a <= b) | is_nan(b), a, b)
 
 
 def _logit(x: Value, eps: Value | None) -> Value:
@@ -204,11 +226,14 @@ for _name, _entry in {
     "lerp": _lerp,
     "maximum": lambda a, b: _extreme(a, b, "max"),
     "minimum": lambda a, b: _extreme(a, b, "min"),
-    "fmax": lambda a, b: select((a >= b) | is_nan(b), a, b),
-    "fmin": lambda a, b: select((a <= b) | is_nan(b), a, b),
+    "fmax": lambda a, b: _extreme_of_numbers(a, b, "max"),
+    "fmin": lambda a, b: _extreme_of_numbers(a, b, "min"),
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
+    "clamp by tensors": _clamp_by_tensors,
+    "clamp_min by tensors": _clamp_by_tensors,
+    "clamp_max by tensors": lambda x, high: _clamp_by_tensors(x, None, high),
     "relu": lambda x: select(x <= 0, 0, x),
     "threshold": lambda x, edge, value: select(x <= edge, value, x),
     "leaky_relu": lambda x, slope: select(x > 0, x, x * slope),

@@ -35,8 +35,7 @@ _NO_VIEWS = names(
     "as_strided_ view_as_complex view_as_real _neg_view _conj set_ resize_ resize_as_"
 )
 # Their decompositions have other derivatives than they have, at some points.
-_OTHER_SLOPES = names("special_entr adaptive_max_pool2d adaptive_max_pool3d")
-_NORMS = "native_batch_norm", "native_group_norm"
+_OTHER_SLOPES = names("special_entr adaptive_max_pool2d adaptive_max_pool3d native_group_norm")
 _INDICES = names("index indices target offsets")
 _MOST_PAIRS = 256
 
@@ -130,7 +129,8 @@ class Operators(DispatchMode):
             return self._constants(name, schemas.call(op, map_arrays(e.known, given)))
         if name in indexing.SHAPED_BY_DATA:
             return self.within(indexing.SHAPED_BY_DATA[name], **tensors)
-        own = LOWERINGS.get(name) or self._by_writing(op, name)
+        own = LOWERINGS.get(f"{name} by tensors") if len(arrays) > 1 else None
+        own = own or LOWERINGS.get(name) or self._by_writing(op, name)
         entry = own or self._decomposition(op, name, given)
         self._check_work(name, [] if name in _PICKS else arrays)
         likes = self.trial(op, given)
@@ -219,7 +219,7 @@ class Operators(DispatchMode):
             try:
                 if (result := schemas.call(op, given, known)) is NotImplemented:
                     raise Unsupported(f"a kernel has no {name}")
-                if name.endswith(_NORMS):  # the statistics that these return have no gradient
+                if name.endswith("native_batch_norm"):  # its statistics have no gradient
                     return result[0], *(x.detach() for x in result[1:])
                 return result
             finally:

@@ -14,6 +14,8 @@ from batching.compiler.ir.values import DOUBLE, INT, Value, lift, select
 from batching.compiler.lowerings.kinds import names
 from batching.compiler.staging.functions import Functions, Models, has_numbers
 from batching.compiler.staging.state import Staged
+from batching.core.internals.autograd import CLAMP_SHARES_TIES
+from batching.kernels import clamps
 from batching.python.values import Number, kind_of
 
 _OPERATORS = names("add sub mul truediv floordiv mod pow and or xor lshift rshift")
@@ -49,12 +51,22 @@ def _common_dtype(operands: list[Any]) -> torch.dtype:
     return found.dtype  # type: ignore[no-any-return]
 
 
+def _needs_grad(f: Functions, args: Any) -> bool:
+    return any(type(x) is Staged and f.machine.array(x).is_tracked for x in args)
+
+
 def _promoted(f: Functions, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def settled(x: Any) -> Any:
         return f.machine.value_of(x) if type(x) is Number and x.kind is bool else x
 
     if not has_numbers([*args, *kwargs.values()]):
         return NotImplemented
+    is_clamp = function.__name__.startswith(("clamp", "clip"))
+    if is_clamp and CLAMP_SHARES_TIES and _needs_grad(f, args):
+        if (bounds := clamps.bounds_of(function.__name__, args, kwargs)) is None:
+            return NotImplemented
+        held = (f.scalar(x, args[0].dtype) if type(x) is Number else x for x in bounds)
+        return f.plain(clamps.at_numbers, args[0], *held)
     args, kwargs = tuple(map(settled, args)), {key: settled(x) for key, x in kwargs.items()}
     if type(kwargs.get("alpha")) is Number:
         if [*map(type, args)] != [Staged] * 2 or args[0].dtype != args[1].dtype:

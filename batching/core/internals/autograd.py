@@ -18,6 +18,8 @@ from batching.core.internals import native
 _C: Any = torch._C
 _ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
 
+# From then on, `clamp` shares the gradient at a bound that is a tensor, and gives none at a number.
+CLAMP_SHARES_TIES = torch.__version__ >= "2.14"
 transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
 forward_mode_enabled = forward_ad._set_fwd_grad_enabled
 # What a TorchFunctionMode sees when `no_grad` and its kin begin or end.

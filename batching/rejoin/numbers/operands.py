@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from batching.core.annotations import Args, TorchFunction
-from batching.core.internals import native
+from batching.core.internals import autograd, native
+from batching.kernels import clamps
 from batching.python.values import Number, kind_of
 from batching.rejoin.context import Context
 from batching.rejoin.numbers.storage import stacked, substitute, value_of, values_of
@@ -107,6 +108,12 @@ def lowered(context: Context, func: TorchFunction, args: Args, kwargs: dict[str,
         return _promoted(context, func, name, args, kwargs)
     first = args[0] if args else None
     if name in _CLAMPS and isinstance(first, Tensor) and first.is_floating_point():
+        if autograd.CLAMP_SHARES_TIES and (native.needs_grad(first) or autograd.in_forward_mode()):
+            if (bounds := clamps.bounds_of(name, args, kwargs)) is None:
+                return func, _concrete(context, tuple(args)), _concrete(context, kwargs)
+            held = substitute(lambda x: as_tensor(context, x, first.dtype, first.device), bounds)
+            return clamps.at_numbers, (first, *held), {}
+
         # They take two numbers or two tensors.
         def limit(x: object) -> Any:
             if type(x) is Number:

@@ -78,7 +78,10 @@ def _scan(
     return _scan_in_python(step, carry, xs, additional_inputs)
 
 
-def _map(defer: Callable[[], Any], function: Callable[..., Any], xs: Any, constants: Any) -> Any:
+def _map(
+    defer: Callable[[], Any], function: Callable[..., Any], xs: Any, constants: Any, **options: Any
+) -> Any:
+    """The options say which operands it changes, which plain steps need not know."""
     return _map_in_python(function, xs, constants) if _steps_in_python(xs, constants) else defer()
 
 
@@ -102,7 +105,7 @@ def _scan_in_python(step: Function, carry: Any, xs: Any, additional_inputs: Any)
     return [*carry, *stacked]
 
 
-def _map_in_python(function: Function, xs: Any, constants: Any) -> Any:
+def _map_in_python(function: Function, xs: Any, constants: Any, **options: Any) -> Any:
     rows = [function(*row, *constants) for row in zip(*(x.unbind() for x in xs))]
     return optree.tree_map(lambda *column: torch.stack(column), *rows, namespace="torch")
 
