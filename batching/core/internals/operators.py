@@ -19,6 +19,7 @@ flex_attention_by_steps: Callable[..., tuple[Tensor, ...]] = math_attention
 fused_gru_cell = _aten._thnn_fused_gru_cell.default
 fused_lstm_cell = _aten._thnn_fused_lstm_cell.default
 grouped_mm = _aten._grouped_mm.default
+cast = torch.ops.aten._to_copy.default
 histogram_edges = _aten._histogramdd_bin_edges.default
 pack_padded = _aten._pack_padded_sequence.default
 pad_packed = _aten._pad_packed_sequence.default

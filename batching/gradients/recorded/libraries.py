@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, fx
 
-from batching.core.internals import dispatcher, native, symbols
+from batching.core.internals import dispatcher, native, operators, symbols
 from batching.kernels import products
 
 aten = torch.ops.aten
@@ -37,7 +37,7 @@ def _keep_rounding(module: fx.GraphModule) -> None:
     graph = module.graph
     writes = (x for x in graph.nodes if isinstance(x.target, dispatcher.Op))
     written = {_storage(x) for x in writes if dispatcher.is_mutable(x.target)}
-    for cast in graph.find_nodes(op="call_function", target=aten._to_copy.default):
+    for cast in graph.find_nodes(op="call_function", target=operators.cast):
         half = cast.args[0]
         is_widened = half.meta["val"].dtype in _HALVES and cast.meta["val"].dtype not in _HALVES
         if is_widened and half.target is not _ROUNDED:
