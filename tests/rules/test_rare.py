@@ -52,7 +52,9 @@ def test_like_the_loop(f):
 
 def test_what_a_batch_dim_would_make_valid_still_raises():
     assert_raises_like_loop(torch.tril, floats(3, 3), match="at least 2 dimensions")
-    assert_raises_like_loop(lambda x: x.clone().fill_(x), floats(3, 3), match="0-dimension value")
+    assert_raises_like_loop(
+        lambda x: x.clone().fill_(x), floats(3, 3), match="0-d(imension)? value"
+    )
 
 
 def test_an_assertion_holds_for_every_example():
