@@ -38,7 +38,8 @@ def _keep_rounding(module: fx.GraphModule) -> None:
     writes = (x for x in graph.nodes if isinstance(x.target, dispatcher.Op))
     written = {_storage(x) for x in writes if dispatcher.is_mutable(x.target)}
     for cast in graph.find_nodes(op="call_function", target=operators.cast):
-        half = cast.args[0]
+        if not isinstance(half := cast.args[0], fx.Node):  # a Python number
+            continue
         is_widened = half.meta["val"].dtype in _HALVES and cast.meta["val"].dtype not in _HALVES
         if is_widened and half.target is not _ROUNDED:
             users = [cast] if _storage(half) in written else list(half.users)
